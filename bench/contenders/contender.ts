@@ -1,0 +1,20 @@
+/** A way to move messages between two processes. */
+export type Contender =
+  | { readonly library: 'shardwire'; readonly device?: string; readonly progress?: 'auto' | 'worker' }
+  | { readonly library: 'node:net'; readonly socket: 'unix' | 'tcp' };
+
+/** The message is valid until the handler returns. */
+export type Handler = (message: Uint8Array) => void;
+
+export interface Pipe {
+  /** The device or kind of socket in use. */
+  readonly medium: string;
+  /** False asks to wait for `drain`. The message is not changed afterwards. */
+  send(message: Uint8Array): boolean;
+  drain(): Promise<unknown>;
+}
+
+export interface Library {
+  listen(onMessage: Handler): Promise<{ address: string; pipe: Promise<Pipe> }>;
+  connect(address: string, onMessage: Handler): Promise<Pipe>;
+}

@@ -1,0 +1,44 @@
+/** Messages cycle through this many different contents, so that a lost, repeated or misplaced one shows. */
+const VARIANTS = 3;
+/** A prime, so that every variant has its turn. */
+const FULL_CHECK_EVERY = 61;
+const PAGE_BYTES = 4096;
+
+/** The messages of one size, the same in both processes. */
+export class Payloads {
+  private readonly variants: Uint8Array[];
+  private sent = 0;
+  private expected = 0;
+  private untilFullCheck = 1;
+
+  constructor(readonly messageBytes: number) {
+    this.variants = Array.from({ length: VARIANTS }, (_, variant) =>
+      Buffer.alloc(messageBytes).map((_zero, at) => Math.imul(at + 1, 0x9e3779b1) / 2 ** 24 + 85 * variant),
+    );
+  }
+
+  rewound(): this {
+    this.sent = this.expected = 0;
+    return this;
+  }
+
+  next(): Uint8Array {
+    const message = this.variants[this.sent];
+    this.sent = this.sent === VARIANTS - 1 ? 0 : this.sent + 1;
+    return message;
+  }
+
+  /** Checks each message's length, last byte and a byte of each page, and every byte of some. */
+  check(message: Uint8Array): void {
+    const expected = this.variants[this.expected];
+    this.expected = this.expected === VARIANTS - 1 ? 0 : this.expected + 1;
+    const { length } = expected;
+    let good = message.length === length && message[length - 1] === expected[length - 1];
+    for (let at = 0; at < length; at += PAGE_BYTES) good &&= message[at] === expected[at];
+    if (--this.untilFullCheck === 0) {
+      this.untilFullCheck = FULL_CHECK_EVERY;
+      good &&= Buffer.compare(message, expected) === 0;
+    }
+    if (!good) throw new Error(`A message of ${length} bytes arrived damaged or out of order.`);
+  }
+}

@@ -1,0 +1,23 @@
+#include "addon.h"
+
+#include <unistd.h>
+
+namespace shardwire {
+
+Owned::~Owned() {
+  for (int fd : descriptors) close(fd);
+  for (int32_t id : mappings) RetireMapping(id);
+}
+
+}  // namespace shardwire
+
+static Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
+  env.SetInstanceData(new shardwire::Owned);
+  shardwire::ExportDescriptors(exports);
+  shardwire::ExportLoop(exports);
+  shardwire::ExportMemory(exports);
+  shardwire::ExportSockets(exports);
+  return exports;
+}
+
+NODE_API_MODULE(shardwire, Initialize)

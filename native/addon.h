@@ -1,0 +1,107 @@
+// What the addon's files share: argument checks and the state of one JavaScript environment.
+// A system call's failure is returned as -errno. Only a bad argument throws.
+#pragma once
+
+#include <napi.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <string>
+#include <unordered_set>
+
+namespace shardwire {
+
+// Any thread may use a descriptor or mapping, but one environment owns it and frees it on exit.
+struct Owned {
+  std::unordered_set<int> descriptors;
+  std::unordered_set<int32_t> mappings;
+  ~Owned();
+};
+
+inline Owned& OwnedBy(Napi::Env env) { return *env.GetInstanceData<Owned>(); }
+
+template <typename T>
+struct Span {
+  T* data;
+  size_t length;
+};
+
+class Arguments {
+ public:
+  explicit Arguments(const Napi::CallbackInfo& info) : info_(info) {}
+
+  int32_t Index(size_t position) const {
+    return static_cast<int32_t>(Integer(position, INT32_MAX));
+  }
+  size_t Size(size_t position) const {
+    return static_cast<size_t>(Integer(position, int64_t{1} << 53));
+  }
+  bool Flag(size_t position) const { return info_[position].As<Napi::Boolean>().Value(); }
+  std::string Text(size_t position) const { return info_[position].As<Napi::String>(); }
+  Span<uint8_t> Bytes(size_t position) const { return Array<uint8_t>(position, napi_uint8_array); }
+  Span<int32_t> Words(size_t position) const { return Array<int32_t>(position, napi_int32_array); }
+
+  uint8_t* Within(Span<uint8_t> bytes, size_t offset, size_t length) const {
+    Require(offset <= bytes.length && length <= bytes.length - offset, "range outside its buffer");
+    return bytes.data + offset;
+  }
+
+  void Require(bool holds, const char* problem) const {
+    if (!holds) throw Napi::RangeError::New(info_.Env(), std::string("shardwire: ") + problem);
+  }
+
+  // Turns a system call's result into a number or -errno.
+  Napi::Value Result(int64_t result) const {
+    const int32_t value = result < 0 ? -errno : static_cast<int32_t>(result);
+    napi_value number = nullptr;
+    napi_create_int32(info_.Env(), value, &number);
+    return {info_.Env(), number};
+  }
+
+  // As Result, for a call that makes a descriptor.
+  Napi::Value NewDescriptor(int fd) const {
+    if (fd >= 0) OwnedBy(info_.Env()).descriptors.insert(fd);
+    return Result(fd);
+  }
+
+ private:
+  int64_t Integer(size_t position, int64_t most) const {
+    double value = -1;
+    napi_get_value_double(info_.Env(), info_[position], &value);
+    Require(value >= 0 && value <= static_cast<double>(most), "integer out of range");
+    return static_cast<int64_t>(value);
+  }
+
+  template <typename T>
+  Span<T> Array(size_t position, napi_typedarray_type wanted) const {
+    napi_typedarray_type type;
+    size_t length = 0;
+    void* data = nullptr;
+    const napi_status status = napi_get_typedarray_info(info_.Env(), info_[position], &type,
+                                                        &length, &data, nullptr, nullptr);
+    Require(status == napi_ok && type == wanted, "wrong kind of array");
+    return {static_cast<T*>(data), length};
+  }
+
+  const Napi::CallbackInfo& info_;
+};
+
+template <typename Call>
+auto Uninterrupted(Call call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+template <auto Function>
+void Export(Napi::Object exports, const char* name) {
+  exports.Set(name, Napi::Function::New<Function>(exports.Env(), name));
+}
+
+void ExportDescriptors(Napi::Object exports);
+void ExportLoop(Napi::Object exports);
+void ExportMemory(Napi::Object exports);
+void ExportSockets(Napi::Object exports);
+void RetireMapping(int32_t id);
+
+}  // namespace shardwire

@@ -1,0 +1,155 @@
+// Memory that processes share, plain views of it, and copying.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "addon.h"
+
+namespace shardwire {
+namespace {
+
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+
+// Its addresses stay reserved until the last view in any thread has been collected.
+struct Mapping {
+  explicit Mapping(Span<uint8_t> mapped) : bytes(mapped) {}
+  ~Mapping() { munmap(bytes.data, bytes.length); }
+  const Span<uint8_t> bytes;
+};
+
+class MappingTable {
+ public:
+  int32_t Add(Span<uint8_t> bytes) {
+    std::lock_guard lock(mutex_);
+    do last_id_ = last_id_ % INT32_MAX + 1;
+    while (mappings_.count(last_id_));
+    mappings_[last_id_] = std::make_shared<Mapping>(bytes);
+    return last_id_;
+  }
+  std::shared_ptr<Mapping> Find(int32_t id) {
+    std::lock_guard lock(mutex_);
+    const auto found = mappings_.find(id);
+    return found == mappings_.end() ? nullptr : found->second;
+  }
+  void Remove(int32_t id) {
+    std::lock_guard lock(mutex_);
+    mappings_.erase(id);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<int32_t, std::shared_ptr<Mapping>> mappings_;
+  int32_t last_id_ = 0;
+};
+
+// Never destroyed: other threads may still run while the process exits.
+MappingTable& table = *new MappingTable;
+
+Napi::Value CreateSharedFile(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const off_t length = args.Size(0);
+  const int fd = memfd_create("shardwire", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (fd < 0 || (ftruncate(fd, length) == 0 &&
+                 fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)) {
+    return args.NewDescriptor(fd);
+  }
+  const Napi::Value failure = args.Result(-1);
+  close(fd);
+  return failure;
+}
+
+Napi::Value Map(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int fd = args.Index(0);
+  const size_t offset = args.Size(1), length = args.Size(2);
+  // A file that is short, or could become so, would turn an access into SIGBUS.
+  const int seals = fcntl(fd, F_GET_SEALS);
+  struct stat file {};
+  if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &file) < 0 ||
+      static_cast<size_t>(file.st_size) < offset + length) {
+    errno = EPROTO;
+    return args.Result(-1);
+  }
+  void* address = mmap(nullptr, length, kReadWrite, MAP_SHARED, fd, offset);
+  if (address == MAP_FAILED) return args.Result(-1);
+  const int32_t id = table.Add({static_cast<uint8_t*>(address), length});
+  OwnedBy(info.Env()).mappings.insert(id);
+  return args.Result(id);
+}
+
+Napi::Value View(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const std::shared_ptr<Mapping> mapping = table.Find(args.Index(0));
+  args.Require(mapping != nullptr, "no such mapping");
+  const size_t length = args.Size(1);
+  return Napi::ArrayBuffer::New(info.Env(), args.Within(mapping->bytes, 0, length), length,
+                                [mapping](Napi::Env, void*) {});
+}
+
+void Unmap(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int32_t id = args.Index(0);
+  args.Require(OwnedBy(info.Env()).mappings.erase(id) == 1, "not this thread's mapping");
+  RetireMapping(id);
+}
+
+Napi::Value Alias(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const size_t length = args.Size(2);
+  uint8_t* start = args.Within(args.Bytes(0), args.Size(1), length);
+  auto owner = std::make_shared<Napi::Reference<Napi::Value>>(Napi::Persistent(info[0]));
+  return Napi::ArrayBuffer::New(info.Env(), start, length, [owner](Napi::Env, void*) {});
+}
+
+void Discard(const Napi::CallbackInfo& info) {
+  const Span<uint8_t> bytes = Arguments(info).Bytes(0);
+  const uintptr_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<uintptr_t>(bytes.data);
+  const uintptr_t first = (start + page - 1) / page * page;
+  const uintptr_t end = (start + bytes.length) / page * page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+}
+
+void Copy(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  size_t length = args.Size(4);
+  uint8_t* to = args.Within(args.Bytes(0), args.Size(1), length);
+  const uint8_t* from = args.Within(args.Bytes(2), args.Size(3), length);
+  // On AMD processors `rep movsb` is 10-25 times slower when the target is just ahead of the
+  // source within a page. glibc does not use it for pieces this short.
+  constexpr size_t kPiece = 1024;
+  const uintptr_t ahead = (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from));
+  if (ahead % 4096 > 0 && ahead % 4096 < 32) {
+    for (; length > kPiece; length -= kPiece, to += kPiece, from += kPiece) {
+      std::memmove(to, from, kPiece);
+    }
+  }
+  if (length > 0) std::memmove(to, from, length);
+}
+
+}  // namespace
+
+// Zero pages take the file's place at once, so its memory goes back and a stale view is harmless.
+void RetireMapping(int32_t id) {
+  const std::shared_ptr<Mapping> mapping = table.Find(id);
+  table.Remove(id);
+  mmap(mapping->bytes.data, mapping->bytes.length, kReadWrite,
+       MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+void ExportMemory(Napi::Object exports) {
+  Export<CreateSharedFile>(exports, "createSharedFile");
+  Export<Map>(exports, "map");
+  Export<View>(exports, "view");
+  Export<Unmap>(exports, "unmap");
+  Export<Alias>(exports, "alias");
+  Export<Discard>(exports, "discard");
+  Export<Copy>(exports, "copy");
+}
+
+}  // namespace shardwire

@@ -1,0 +1,152 @@
+// Non-blocking socket calls, and the passing of descriptors between processes of one host.
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
+#include "addon.h"
+
+namespace shardwire {
+namespace {
+
+constexpr size_t kMostSpans = 256;
+constexpr int kSendFlags = MSG_DONTWAIT | MSG_NOSIGNAL;
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kBacklog = 16;
+
+Napi::Value Send(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int fd = args.Index(0);
+  const Span<uint8_t> bytes = args.Bytes(1);
+  const Span<int32_t> spans = args.Words(2);
+  const size_t count = args.Size(3);
+  args.Require(count <= std::min(spans.length / 2, kMostSpans), "too many spans");
+  iovec parts[kMostSpans];
+  for (size_t i = 0; i < count; i++) {
+    const size_t offset = static_cast<uint32_t>(spans.data[2 * i]);
+    const size_t length = static_cast<uint32_t>(spans.data[2 * i + 1]);
+    parts[i] = {args.Within(bytes, offset, length), length};
+  }
+  msghdr message{};
+  message.msg_iov = parts;
+  message.msg_iovlen = count;
+  return args.Result(Uninterrupted([&] { return sendmsg(fd, &message, kSendFlags); }));
+}
+
+Napi::Value Receive(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int fd = args.Index(0);
+  const size_t length = args.Index(3);
+  uint8_t* into = args.Within(args.Bytes(1), args.Size(2), length);
+  return args.Result(Uninterrupted([&] { return recv(fd, into, length, MSG_DONTWAIT); }));
+}
+
+void Shutdown(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  shutdown(args.Index(0), args.Flag(1) ? SHUT_RDWR : SHUT_WR);
+}
+
+// Makes a Unix socket and calls `attach` with the abstract address that argument 0 names.
+template <typename Attach>
+Napi::Value OpenLocal(const Napi::CallbackInfo& info, Attach attach) {
+  Arguments args(info);
+  const std::string name = args.Text(0);
+  sockaddr_un address{};
+  args.Require(name.size() < sizeof address.sun_path, "socket name too long");
+  address.sun_family = AF_UNIX;
+  std::memcpy(address.sun_path + 1, name.data(), name.size());
+  const socklen_t length = offsetof(sockaddr_un, sun_path) + 1 + name.size();
+
+  const int fd = socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0);
+  if (fd < 0 || attach(fd, reinterpret_cast<sockaddr*>(&address), length)) {
+    return args.NewDescriptor(fd);
+  }
+  const Napi::Value failure = args.Result(-1);
+  close(fd);
+  return failure;
+}
+
+Napi::Value ListenLocal(const Napi::CallbackInfo& info) {
+  return OpenLocal(info, [](int fd, sockaddr* address, socklen_t length) {
+    return bind(fd, address, length) == 0 && listen(fd, kBacklog) == 0;
+  });
+}
+
+Napi::Value ConnectLocal(const Napi::CallbackInfo& info) {
+  return OpenLocal(info, [](int fd, sockaddr* address, socklen_t length) {
+    return connect(fd, address, length) == 0;
+  });
+}
+
+Napi::Value AcceptLocal(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  return args.NewDescriptor(accept4(args.Index(0), nullptr, nullptr, kSocketFlags));
+}
+
+Napi::Value PeerIsSameUser(const Napi::CallbackInfo& info) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  const int result = getsockopt(Arguments(info).Index(0), SOL_SOCKET, SO_PEERCRED, &peer, &length);
+  return Napi::Boolean::New(info.Env(), result == 0 && peer.uid == geteuid());
+}
+
+// A message of some bytes with room for a descriptor.
+struct Parcel {
+  explicit Parcel(Span<uint8_t> bytes) : part{bytes.data, bytes.length} {
+    message.msg_iov = &part;
+    message.msg_iovlen = 1;
+    message.msg_control = control;
+    // Unpadded, so that the kernel cannot fit a second descriptor.
+    message.msg_controllen = CMSG_LEN(sizeof(int));
+  }
+  iovec part;
+  msghdr message{};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))]{};
+};
+
+Napi::Value SendDescriptor(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int fd = args.Index(1);
+  Parcel parcel(args.Bytes(2));
+  cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  header->cmsg_level = SOL_SOCKET;
+  header->cmsg_type = SCM_RIGHTS;
+  header->cmsg_len = CMSG_LEN(sizeof fd);
+  std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
+  return args.Result(sendmsg(args.Index(0), &parcel.message, kSendFlags));
+}
+
+Napi::Value ReceiveDescriptor(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  Parcel parcel(args.Bytes(1));
+  if (recvmsg(args.Index(0), &parcel.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) < 0) {
+    return args.Result(-1);
+  }
+  const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  int fd = -1;
+  if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof fd)) {
+    std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
+  } else {
+    errno = parcel.message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
+  }
+  return args.NewDescriptor(fd);
+}
+
+}  // namespace
+
+void ExportSockets(Napi::Object exports) {
+  Export<Send>(exports, "send");
+  Export<Receive>(exports, "receive");
+  Export<Shutdown>(exports, "shutdown");
+  Export<ListenLocal>(exports, "listenLocal");
+  Export<ConnectLocal>(exports, "connectLocal");
+  Export<AcceptLocal>(exports, "acceptLocal");
+  Export<PeerIsSameUser>(exports, "peerIsSameUser");
+  Export<SendDescriptor>(exports, "sendDescriptor");
+  Export<ReceiveDescriptor>(exports, "receiveDescriptor");
+}
+
+}  // namespace shardwire

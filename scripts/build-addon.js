@@ -1,0 +1,31 @@
+// Builds the addon if it is missing or older than its source. With --werror, always, and warnings fail.
+import { spawnSync } from 'node:child_process';
+import { readdirSync } from 'node:fs';
+import { isStale, run, stop } from './steps.js';
+
+const { CXX, MAKE, PYTHON, npm_config_python, npm_config_node_gyp } = process.env;
+const tools = [
+  { what: 'a C++ compiler', command: CXX ?? 'g++', debian: 'g++', fedora: 'gcc-c++' },
+  { what: 'make', command: MAKE ?? 'make', debian: 'make', fedora: 'make' },
+  { what: 'Python', command: npm_config_python ?? PYTHON ?? 'python3', debian: 'python3', fedora: 'python3' },
+];
+
+function requireTools() {
+  const missing = tools.filter(({ command }) => spawnSync(`${command} --version`, { shell: true }).status !== 0);
+  if (missing.length === 0) return;
+  stop(
+    `cannot build the addon without ${missing.map(({ what, command }) => `${what} (${command})`).join(' and ')}.\n` +
+      `  Debian, Ubuntu: sudo apt-get install ${missing.map(({ debian }) => debian).join(' ')}\n` +
+      `  Fedora, RHEL:   sudo dnf install ${missing.map(({ fedora }) => fedora).join(' ')}`,
+  );
+}
+
+const werror = process.argv.includes('--werror');
+const sources = ['binding.gyp', ...readdirSync('native').map((name) => `native/${name}`)];
+if (werror || isStale('build/Release/shardwire.node', sources)) {
+  requireTools();
+  console.error('Building the addon...');
+  const args = ['rebuild', '--jobs=max', '--', `-Dwerror=${werror}`];
+  if (npm_config_node_gyp) run(process.execPath, [npm_config_node_gyp, ...args]);
+  else run('node-gyp', args);
+}

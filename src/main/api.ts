@@ -1,0 +1,106 @@
+import type { Deadline } from '../shared/base/deadline.js';
+import type { Channel, Stream, Traffic } from '../shared/channel/api.js';
+
+export interface EngineOptions {
+  /**
+   * In order of preference: a kind, or `kind:name` ('tcp:eth0'). Default: SHARDWIRE_DEVICES (comma-separated), else
+   * shm, verbs, tcp. An unknown kind throws; one that this host lacks is skipped.
+   */
+  devices?: readonly string[];
+  /** Most links that one connection stripes over. Default 1. Connections have one link in this release. */
+  rails?: number;
+  /** Worker threads per device; links are spread over them. Default 1. */
+  shardsPerDevice?: number;
+  /** 'auto' (default): this thread also polls while that is faster. 'worker': only the workers do. */
+  progress?: 'auto' | 'worker';
+  /** Both sides prove that they hold it. It authenticates and does not encrypt. Default: SHARDWIRE_SECRET. */
+  secret?: string | Uint8Array;
+  /** How long a thread polls after activity before it sleeps. Default 50; 0 never spins. */
+  spinUs?: number;
+  /** Silence after which a peer counts as lost. Default 10,000. */
+  peerTimeoutMs?: number;
+  /** Default 1 GiB. A connection uses the smaller of the two sides' limits. */
+  maxMessageBytes?: number;
+  /** What a stream copies for a sender that ignores back-pressure, beyond one message. Default 256 MiB. */
+  maxQueuedBytes?: number;
+}
+
+/** Later releases add members. */
+export type DeviceKind = 'shm' | 'tcp' | 'udp' | 'verbs' | 'verbs-ud' | 'sctp' | (string & {});
+
+/** Disposing an engine, listener or connection closes it, and never throws because of a peer. */
+export interface Engine extends AsyncDisposable {
+  /** What `onConnection` sends before it returns is delivered, even if the peer is already closing. */
+  listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener>;
+  /** `address` is 'host:port' or '[v6]:port'. Resolves once the data path has been proven. Default deadline 10 s. */
+  connect(address: string, options?: ConnectOptions): Promise<Connection>;
+  stats(): EngineStats;
+  /** Closes every listener and connection gracefully, then stops the workers. Default deadline 30 s. */
+  close(options?: Deadline): Promise<void>;
+}
+
+export interface ListenOptions {
+  /** Default '127.0.0.1'. Any address beyond loopback needs the engine's `secret`, or `insecure: true`. */
+  host?: string;
+  /** Default 0: any free port. The port is this process's alone, also under node:cluster. */
+  port?: number;
+  insecure?: boolean;
+  /** Decides on each authenticated request; a throw rejects that request only. Default: accept. */
+  decide?(request: ConnectionRequest): Decision | Promise<Decision>;
+}
+
+export interface ConnectionRequest {
+  readonly remoteAddress: string;
+  readonly privateData: Buffer;
+}
+
+/** Private data, in a request or a decision, is at most 4,096 bytes. */
+export interface Decision {
+  accept: boolean;
+  privateData?: Uint8Array;
+}
+
+export interface ConnectOptions extends Deadline {
+  privateData?: Uint8Array;
+}
+
+export interface Listener extends AsyncDisposable {
+  readonly host: string;
+  readonly port: number;
+  /** 'host:port', ready to pass to `connect`. */
+  readonly address: string;
+  /** Stops accepting; open connections go on. */
+  close(): Promise<void>;
+}
+
+export interface Connection extends Channel, AsyncDisposable {
+  /** The peer's IP address, as in node:net. */
+  readonly remoteAddress: string;
+  /** What the peer sent with its request or its acceptance. */
+  readonly privateData: Buffer;
+  readonly device: DeviceKind;
+  /** The preferred devices that were passed over, and why. */
+  readonly skipped: readonly { device: string; reason: string }[];
+  /** Called once for each stream that the peer made with `openStream`, also those made before this call. */
+  onStream(handler: (stream: Stream) => void): void;
+  stats(): ConnectionStats;
+  /**
+   * Ends every stream, delivers all that either side had sent by the time it learned of the close, then closes.
+   * Rejects if it could not. Default deadline 30 s.
+   */
+  close(options?: Deadline): Promise<void>;
+  /** Closes at once; the peer sees ERR_PEER_LOST. */
+  destroy(): void;
+}
+
+export interface ConnectionStats extends Traffic {
+  /** A link's `bytesSent` includes framing. `retransmits` are shardwire's own, not the kernel's. */
+  links: { device: string; up: boolean; bytesSent: number; retransmits: number }[];
+}
+
+export interface EngineStats extends Traffic {
+  connections: number;
+  /** Fragments that hold someone's data: 0 once every connection has closed. */
+  fragmentsInUse: number;
+  shards: { device: string }[];
+}

@@ -1,0 +1,28 @@
+import { BlockList, isIPv6 } from 'node:net';
+import { invalidArgument } from '../../shared/base/errors.js';
+
+export const LAST_PORT = 65_535;
+
+const loopback = new BlockList();
+loopback.addSubnet('127.0.0.0', 8, 'ipv4');
+loopback.addAddress('::1', 'ipv6');
+
+export function isLoopback(ip: string): boolean {
+  return loopback.check(ip, isIPv6(ip) ? 'ipv6' : 'ipv4');
+}
+
+export function formatAddress(host: string, port: number): string {
+  return isIPv6(host) ? `[${host}]:${port}` : `${host}:${port}`;
+}
+
+export function parseAddress(address: unknown): { host: string; port: number } {
+  const match =
+    typeof address === 'string'
+      ? /^(?:\[(?<v6>[^\]]+)\]|(?<name>[^\s:[\]/\0]+)):(?<port>\d{1,5})$/.exec(address)
+      : null;
+  const { v6, name, port: digits }: Record<string, string | undefined> = match?.groups ?? {};
+  const host = v6 !== undefined && isIPv6(v6) ? v6 : name;
+  const port = Number(digits);
+  if (host !== undefined && port >= 1 && port <= LAST_PORT) return { host, port };
+  throw invalidArgument('address', `'host:port' or '[v6]:port', with a port from 1 to ${LAST_PORT}`, address);
+}

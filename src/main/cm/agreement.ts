@@ -1,0 +1,62 @@
+import { invalidArgument } from '../../shared/base/errors.js';
+import type { LinkEnd } from '../../shared/shard/link-end.js';
+import { FEATURES, type FieldValues, type Frame, MAX_PRIVATE_DATA_BYTES } from '../../shared/wire/handshake.js';
+import type { Connection } from '../api.js';
+import type { Settings } from '../settings.js';
+import type { ShardSet } from '../shard-set.js';
+
+/** What a handshake needs of its engine. */
+export interface Manager {
+  readonly settings: Settings;
+  readonly shards: ShardSet;
+  /** Makes the connection, which takes over the link before it returns. */
+  adopt(agreement: Agreement): Connection;
+}
+
+/** What the request and the acceptance each say. */
+export interface Terms {
+  readonly privateData: Buffer;
+  readonly maxMessageBytes: number;
+  readonly peerTimeoutMs: number;
+  readonly deviceKinds: readonly string[];
+}
+
+export interface Skip {
+  readonly device: string;
+  readonly reason: string;
+}
+
+/** The result of a handshake. */
+export interface Agreement {
+  readonly link: LinkEnd;
+  readonly isConnectingSide: boolean;
+  readonly remoteAddress: string;
+  readonly privateData: Buffer;
+  readonly maxMessageBytes: number;
+  readonly device: string;
+  readonly skipped: readonly Skip[];
+}
+
+export function writeTerms({ maxMessageBytes, peerTimeoutMs, devices }: Settings, privateData: Buffer): FieldValues {
+  return { features: FEATURES, privateData, maxMessageBytes, peerTimeoutMs, devices: devices.map(({ kind }) => kind) };
+}
+
+export function readTerms(frame: Frame): Terms {
+  return {
+    privateData: readPrivateData(frame),
+    maxMessageBytes: frame.integer('maxMessageBytes', 1),
+    peerTimeoutMs: frame.integer('peerTimeoutMs', 1),
+    deviceKinds: frame.texts('devices'),
+  };
+}
+
+export function readPrivateData(frame: Frame): Buffer {
+  return frame.bytes('privateData', 0, MAX_PRIVATE_DATA_BYTES);
+}
+
+/** A copy, since the handshake sends it later. */
+export function checkPrivateData(given: unknown = Buffer.alloc(0)): Buffer {
+  if (given instanceof Uint8Array && given.length <= MAX_PRIVATE_DATA_BYTES) return Buffer.from(given);
+  const shown = given instanceof Uint8Array ? `${given.length} bytes` : given;
+  throw invalidArgument('privateData', `a Uint8Array of at most ${MAX_PRIVATE_DATA_BYTES} bytes`, shown);
+}

@@ -1,0 +1,52 @@
+import { createHmac, randomBytes, timingSafeEqual } from 'node:crypto';
+import { ShardwireError } from '../../shared/base/errors.js';
+import { type Frame, PROTOCOL_VERSION } from '../../shared/wire/handshake.js';
+import type { Conversation } from './conversation.js';
+
+const NONCE_BYTES = 32;
+const PROOF_BYTES = 32;
+
+type Role = 'connector' | 'listener';
+
+/**
+ * Each side sends a fresh nonce, and then proves that it has the secret with a MAC over both nonces and its role.
+ * A recording answers no later challenge, and one side's proof is no use as the other's. The connector proves itself
+ * first, so a listener gives strangers nothing to test guesses against.
+ */
+export async function greetListener(conversation: Conversation, secret: Buffer | undefined): Promise<void> {
+  const nonce = sendHello(conversation, secret);
+  const nonces = [nonce, readHello(await conversation.receive('hello'), secret)];
+  if (!secret) return;
+  void conversation.send('proof', { proof: prove(secret, 'connector', nonces) });
+  verify(await conversation.receive('proof'), prove(secret, 'listener', nonces));
+}
+
+export async function greetConnector(conversation: Conversation, secret: Buffer | undefined): Promise<void> {
+  const nonces = [readHello(await conversation.receive('hello'), secret), sendHello(conversation, secret)];
+  if (!secret) return;
+  verify(await conversation.receive('proof'), prove(secret, 'connector', nonces));
+  void conversation.send('proof', { proof: prove(secret, 'listener', nonces) });
+}
+
+function sendHello(conversation: Conversation, secret: Buffer | undefined): Buffer {
+  const nonce = randomBytes(NONCE_BYTES);
+  void conversation.send('hello', { version: PROTOCOL_VERSION, nonce, hasSecret: secret !== undefined });
+  return nonce;
+}
+
+/** Returns the peer's nonce. Each side names the highest version that it speaks, and the lower one holds. */
+function readHello(hello: Frame, secret: Buffer | undefined): Buffer {
+  hello.integer('version', 1);
+  const nonce = hello.bytes('nonce', NONCE_BYTES);
+  if (hello.flag('hasSecret') === (secret !== undefined)) return nonce;
+  throw new ShardwireError('ERR_AUTH', 'Only one side has a secret. Give both the same "secret" or SHARDWIRE_SECRET.');
+}
+
+function prove(secret: Buffer, role: Role, nonces: readonly Buffer[]): Buffer {
+  return createHmac('sha256', secret).update(`shardwire ${role}`).update(Buffer.concat(nonces)).digest();
+}
+
+function verify(frame: Frame, expected: Buffer): void {
+  if (timingSafeEqual(frame.bytes('proof', PROOF_BYTES), expected)) return;
+  throw new ShardwireError('ERR_AUTH', 'The two sides have different secrets.');
+}

@@ -1,0 +1,75 @@
+import type { Socket } from 'node:net';
+import { closeEndpoint, type Device, type Endpoint, type Meeting } from '../../shared/devices/device.js';
+import type { Connection } from '../api.js';
+import type { DeviceChoice } from '../settings.js';
+import type { Manager, Skip, Terms } from './agreement.js';
+import { Conversation } from './conversation.js';
+import { PathTest } from './path-test.js';
+
+export const NOT_IN_THIS_RELEASE = 'this release has no such device';
+export const NOT_LISTED_BY_PEER = 'the peer does not list it in its devices';
+
+/** What both sides of a handshake do alike. */
+export abstract class Handshake {
+  protected readonly conversation: Conversation;
+  protected readonly skipped: Skip[] = [];
+  protected remoteAddress = '';
+  protected abortion: Error | undefined = undefined;
+  protected pathTest: PathTest<Connection> | undefined = undefined;
+
+  constructor(
+    protected readonly manager: Manager,
+    socket: Socket,
+    private readonly isConnectingSide: boolean,
+  ) {
+    this.conversation = new Conversation(socket, (error) => this.explainHangUp(error));
+  }
+
+  abort(cause: Error): void {
+    this.abortion ??= cause;
+    this.conversation.abort(cause);
+    this.pathTest?.abort(cause);
+  }
+
+  protected abstract explainHangUp(error: NodeJS.ErrnoException | undefined): Error;
+
+  /** Called with the new connection, before anything is delivered to it. */
+  protected abstract onConnected(connection: Connection): void;
+
+  protected meeting({ name }: DeviceChoice, token: Buffer): Meeting {
+    const { fd, socket } = this.conversation;
+    return { socket: fd, localAddress: socket.localAddress ?? '', deviceName: name, token };
+  }
+
+  /** Owns the endpoint, also if it throws. */
+  protected startPathTest(device: Device, endpoint: Endpoint, token: Buffer, terms: Terms): PathTest<Connection> {
+    const { manager, isConnectingSide, remoteAddress, skipped } = this;
+    if (this.abortion) {
+      closeEndpoint(endpoint);
+      throw this.abortion;
+    }
+    // From here on node:net must not read ahead into the link's bytes.
+    if (device.takesSocket) this.conversation.socket.destroy();
+    return (this.pathTest = new PathTest(manager.shards.addLink(device, endpoint, terms.peerTimeoutMs), {
+      isConnectingSide,
+      token,
+      probeBytes: device.probeBytes,
+      onProven: (link) => {
+        const maxMessageBytes = Math.min(terms.maxMessageBytes, manager.settings.maxMessageBytes);
+        const { privateData } = terms;
+        const agreement = {
+          link,
+          isConnectingSide,
+          remoteAddress,
+          privateData,
+          maxMessageBytes,
+          device: device.kind,
+          skipped,
+        };
+        const connection = manager.adopt(agreement);
+        this.onConnected(connection);
+        return connection;
+      },
+    }));
+  }
+}

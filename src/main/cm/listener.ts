@@ -1,0 +1,121 @@
+import { lookup } from 'node:dns/promises';
+import { once } from 'node:events';
+import { type AddressInfo, createServer, type Socket } from 'node:net';
+import { checkFunction, checkInteger, checkObject } from '../../shared/base/checks.js';
+import { Deferred } from '../../shared/base/deferred.js';
+import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/errors.js';
+import { addon, systemError } from '../../shared/native/addon.js';
+import type { Connection, Listener, ListenOptions } from '../api.js';
+import { formatAddress, isLoopback, LAST_PORT } from './address.js';
+import { Admission, type Host } from './admission.js';
+import type { Manager } from './agreement.js';
+
+/** Clients that have not got as far as a request. Beyond this the oldest makes way, so they cannot keep one out. */
+const MOST_STRANGERS = 4096;
+const BACKLOG = 4096;
+
+const LISTEN_CODES: Record<string, string | undefined> = { EADDRINUSE: 'ERR_ADDRESS_IN_USE', EACCES: 'ERR_ACCESS' };
+
+/** A listening socket and the handshakes that it has begun. */
+export class SocketListener {
+  private readonly ending = new Deferred<undefined>();
+  /** Resolves when the port is free and every handshake has ended. */
+  readonly finished: Promise<void> = this.ending.promise;
+  private readonly server = createServer((socket) => this.admit(socket));
+  private readonly admissions = new Set<Admission>();
+  /** Oldest first. */
+  private readonly strangers = new Set<Admission>();
+  private readonly mostStrangers = Math.min(MOST_STRANGERS, Math.floor(addon.descriptorLimit() / 2));
+  private readonly host: Host;
+  private readonly where: { host: string; port: number; insecure: boolean };
+  private opening: Promise<unknown> = Promise.resolve();
+  private closing = false;
+
+  constructor(
+    private readonly manager: Manager,
+    options: ListenOptions,
+    onConnection: (connection: Connection) => void,
+  ) {
+    checkObject('options', options);
+    const { host = '127.0.0.1', port = 0, insecure = false } = options;
+    if (typeof host !== 'string' || !/^[^\s\0]+$/.test(host))
+      throw invalidArgument('host', 'a host name or IP address', host);
+    if (typeof insecure !== 'boolean') throw invalidArgument('insecure', 'a boolean', insecure);
+    checkInteger('port', port, 0, LAST_PORT);
+    const { decide } = options as { decide?: unknown };
+    if (decide !== undefined) checkFunction('decide', decide);
+    checkFunction('onConnection', onConnection);
+    this.where = { host: host.replace(/^\[(.*)\]$/, '$1'), port, insecure };
+    this.host = { decide: options.decide?.bind(options), onConnection };
+  }
+
+  async open(): Promise<Listener> {
+    try {
+      await (this.opening = this.bind());
+      if (this.closing) throw new ShardwireError('ERR_CLOSED', 'Cannot listen: the engine was closed.');
+    } catch (error) {
+      await this.close();
+      throw error;
+    }
+    // A failed accept, for lack of descriptors say, concerns that client alone.
+    this.server.on('error', () => undefined);
+    const { address: host, port } = this.server.address() as AddressInfo;
+    const close = (): Promise<void> => this.close();
+    return { host, port, address: formatAddress(host, port), close, [Symbol.asyncDispose]: close };
+  }
+
+  close(): Promise<void> {
+    if (!this.closing) void this.stop();
+    return this.finished;
+  }
+
+  abortHandshakes(which: (admission: Admission) => boolean = () => true): void {
+    const cause = new ShardwireError('ERR_CLOSED', 'The listener was closed.');
+    for (const admission of this.admissions) if (which(admission)) admission.abort(cause);
+  }
+
+  private async bind(): Promise<void> {
+    const { host, port, insecure } = this.where;
+    try {
+      const { address } = await lookup(host);
+      if (!isLoopback(address) && !insecure && !this.manager.settings.secret) {
+        const advice = 'Give the engine a "secret", or pass "insecure: true"';
+        throw new ShardwireError(
+          'ERR_INVALID_ARGUMENT',
+          `"host" ${host} is beyond loopback, where anyone could connect. ${advice}.`,
+        );
+      }
+      await once(this.server.listen({ host: address, port, backlog: BACKLOG, exclusive: true }), 'listening');
+    } catch (error) {
+      if (error instanceof ShardwireError) throw error;
+      const name = (error as NodeJS.ErrnoException).code ?? messageOf(error);
+      const code = LISTEN_CODES[name] ?? 'ERR_INVALID_ARGUMENT';
+      throw systemError(code, `listen on host ${host}, port ${port}`, name, error);
+    }
+  }
+
+  private async stop(): Promise<void> {
+    this.closing = true;
+    if (!this.server.listening) await this.opening.catch(() => undefined);
+    this.server.close();
+    this.abortHandshakes((admission) => !admission.isTestingPath);
+    await Promise.all([...this.admissions].map((admission) => admission.finished));
+    this.ending.resolve(undefined);
+  }
+
+  private admit(socket: Socket): void {
+    const { admissions, strangers } = this;
+    if (strangers.size >= this.mostStrangers) {
+      const [oldest] = strangers;
+      strangers.delete(oldest);
+      oldest.abort(new ShardwireError('ERR_NO_RESOURCES', 'Too many handshakes are waiting.'));
+    }
+    const admission: Admission = new Admission(this.manager, socket, this.host, () => strangers.delete(admission));
+    admissions.add(admission);
+    strangers.add(admission);
+    void admission.finished.then(() => {
+      admissions.delete(admission);
+      strangers.delete(admission);
+    });
+  }
+}

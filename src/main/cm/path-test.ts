@@ -1,0 +1,109 @@
+import { asShardwireError, protocolError, type ShardwireError } from '../../shared/base/errors.js';
+import { FragmentWriter } from '../../shared/channel/fragment-writer.js';
+import { Chunk } from '../../shared/channel/payload.js';
+import type { TransportListener } from '../../shared/link/transport.js';
+import type { Block } from '../../shared/memory/block.js';
+import type { LinkEnd } from '../../shared/shard/link-end.js';
+import { Kind } from '../../shared/wire/fragment.js';
+import type { NewLink } from '../shard-host.js';
+
+export const TOKEN_BYTES = 16;
+
+export interface PathTestOptions<T> {
+  readonly isConnectingSide: boolean;
+  readonly token: Buffer;
+  readonly probeBytes: number;
+  /** Takes over the link. It is called before anything that follows the test is delivered. */
+  readonly onProven: (link: LinkEnd) => T;
+}
+
+/**
+ * Proves a new link through its real data path. The connecting side sends a small and a full-size Probe, both filled
+ * with the token; the other side checks them and sends the same; the first checks those and sends Ready.
+ */
+export class PathTest<T> implements TransportListener {
+  /** Rejects only when the link has been dropped. */
+  readonly result: Promise<T>;
+  private resolve!: (value: T) => void;
+  private reject!: (cause: Error) => void;
+  private readonly link: LinkEnd;
+  private readonly writer: FragmentWriter;
+  private readonly expected: Buffer;
+  private checkedBytes = 0;
+  private readonly unsent: { kind: Kind; payload?: Chunk }[] = [];
+  private isOver = false;
+
+  constructor(
+    { end, attached }: NewLink,
+    private readonly options: PathTestOptions<T>,
+  ) {
+    this.result = new Promise((resolve, reject) => {
+      this.resolve = resolve;
+      this.reject = reject;
+    });
+    this.link = end;
+    this.writer = new FragmentWriter(end);
+    this.expected = Buffer.alloc(TOKEN_BYTES + options.probeBytes, options.token);
+    end.listener = this;
+    attached
+      .then(() => {
+        if (options.isConnectingSide && !this.isOver) this.sendProbes();
+      })
+      .catch((error: unknown) => this.abort(asShardwireError(error)));
+  }
+
+  /** Does nothing once the link has been proven. */
+  abort(cause: Error): void {
+    if (this.isOver) return;
+    this.isOver = true;
+    void this.link.drop().then(() => this.reject(cause));
+  }
+
+  onFragment(kind: Kind, _subject: number, { bytes }: Block, offset: number, length: number): void {
+    const { expected, options } = this;
+    if (kind === Kind.Ready && !options.isConnectingSide && this.checkedBytes === expected.length) return this.prove();
+    const due = expected.subarray(this.checkedBytes, this.checkedBytes + length);
+    if (kind !== Kind.Probe || length === 0 || !due.equals(bytes.subarray(offset, offset + length))) {
+      throw protocolError('the path test got a wrong answer');
+    }
+    this.checkedBytes += length;
+    if (this.checkedBytes < expected.length) return;
+    if (!options.isConnectingSide) return this.sendProbes();
+    this.unsent.push({ kind: Kind.Ready });
+    this.onRoom();
+  }
+
+  onRoom(): void {
+    for (let next = this.unsent.at(0); next; next = this.unsent.at(0)) {
+      if (!this.writer.writeControl(next.kind, 0, next.payload)) return;
+      if (!next.payload?.remainingBytes) this.unsent.shift();
+      if (next.kind === Kind.Ready) this.prove();
+    }
+  }
+
+  onAcknowledged(): void {
+    throw protocolError('it acknowledged a mark during the path test');
+  }
+
+  onTurnEnd(): void {
+    this.writer.endTurn();
+  }
+
+  onLost(cause: ShardwireError): void {
+    this.abort(cause);
+  }
+
+  private sendProbes(): void {
+    for (const byteCount of [TOKEN_BYTES, this.options.probeBytes]) {
+      const payload = new Chunk(byteCount);
+      payload.appendBytes(this.expected, 0, byteCount);
+      this.unsent.push({ kind: Kind.Probe, payload });
+    }
+    this.onRoom();
+  }
+
+  private prove(): void {
+    this.isOver = true;
+    this.resolve(this.options.onProven(this.link));
+  }
+}

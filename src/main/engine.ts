@@ -1,0 +1,128 @@
+import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
+import { ShardwireError } from '../shared/base/errors.js';
+import type { Traffic } from '../shared/channel/api.js';
+import { noTraffic } from '../shared/channel/context.js';
+import type { Connection, ConnectOptions, Engine, EngineOptions, EngineStats, Listener, ListenOptions } from './api.js';
+import type { Agreement, Manager } from './cm/agreement.js';
+import { Dial } from './cm/dial.js';
+import { SocketListener } from './cm/listener.js';
+import { CLOSE_TIMEOUT_MS, EngineConnection } from './connection.js';
+import { readSettings, type Settings } from './settings.js';
+import { ShardSet } from './shard-set.js';
+
+/** How long after the last connection the pool's pages go back to the system. */
+const TRIM_DELAY_MS = 500;
+
+/**
+ * Shard workers start when a device is first used. Listeners, open connections and pending operations keep the
+ * process alive; an engine with none of them does not.
+ */
+export function createEngine(options?: EngineOptions): Promise<Engine> {
+  return new Promise((resolve) => resolve(new ShardedEngine(readSettings(options))));
+}
+
+class ShardedEngine implements Engine {
+  readonly #manager: Manager;
+  readonly #listeners = new Set<SocketListener>();
+  readonly #dials = new Set<Dial>();
+  readonly #connections = new Set<Connection>();
+  readonly #pastTraffic = noTraffic();
+  #trimTimer: NodeJS.Timeout | undefined;
+  /** Set by the first `close`. It resolves when the workers have stopped. */
+  #stopped: Promise<void> | undefined;
+
+  constructor(settings: Settings) {
+    this.#manager = { settings, shards: new ShardSet(settings), adopt: (agreement) => this.#adopt(agreement) };
+  }
+
+  async listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener> {
+    this.#checkOpen('listen');
+    const listener = new SocketListener(this.#manager, options, onConnection);
+    this.#listeners.add(listener);
+    void listener.finished.then(() => this.#listeners.delete(listener));
+    return await listener.open();
+  }
+
+  async connect(address: string, options?: ConnectOptions): Promise<Connection> {
+    this.#checkOpen('connect');
+    const dial = new Dial(this.#manager, address, options);
+    this.#dials.add(dial);
+    void dial.finished.then(() => this.#dials.delete(dial));
+    return await dial.connection;
+  }
+
+  stats(): EngineStats {
+    const { shards } = this.#manager;
+    const traffic = { ...this.#pastTraffic };
+    for (const connection of this.#connections) addTraffic(traffic, connection.stats());
+    return {
+      ...traffic,
+      connections: this.#connections.size,
+      fragmentsInUse: shards.fragmentsInUse,
+      shards: shards.deviceKinds.map((device) => ({ device })),
+    };
+  }
+
+  async close(options?: Deadline): Promise<void> {
+    checkDeadline(options);
+    const deadline = withDefaultTimeout(options, CLOSE_TIMEOUT_MS);
+    const closes = [...this.#connections].map((connection) => connection.close(deadline));
+    // A connection's own deadline has been set first, so it fires first and says what was not delivered.
+    const stopWatching = watchDeadline(
+      deadline,
+      () => 'the engine to close',
+      () => this.#giveUp(),
+    );
+    this.#stopped ??= this.#stop();
+    const results = await Promise.allSettled([...closes, this.#stopped]);
+    stopWatching();
+    for (const result of results) if (result.status === 'rejected') throw result.reason;
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    // The causes stay available from each connection's `closed`.
+    await this.close().catch(() => undefined);
+  }
+
+  async #stop(): Promise<void> {
+    const cause = new ShardwireError('ERR_CLOSED', 'The engine was closed.');
+    for (const dial of this.#dials) dial.abort(cause);
+    await Promise.all([
+      ...[...this.#listeners].map((each) => each.close()),
+      ...[...this.#dials].map((each) => each.finished),
+    ]);
+    // These include any whose handshake was too far along to be stopped.
+    await Promise.allSettled([...this.#connections].map((connection) => connection.close({ timeoutMs: Infinity })));
+    clearTimeout(this.#trimTimer);
+    await this.#manager.shards.stop();
+  }
+
+  #giveUp(): void {
+    for (const listener of this.#listeners) listener.abortHandshakes();
+    for (const connection of this.#connections) connection.destroy();
+  }
+
+  #adopt(agreement: Agreement): Connection {
+    const { settings, shards } = this.#manager;
+    const connection = new EngineConnection(agreement, settings.maxQueuedBytes, (traffic) => {
+      this.#connections.delete(connection);
+      addTraffic(this.#pastTraffic, traffic);
+      if (this.#connections.size > 0) return;
+      this.#trimTimer ??= setTimeout(() => shards.trimIfIdle(), TRIM_DELAY_MS).unref();
+      this.#trimTimer.refresh();
+    });
+    this.#connections.add(connection);
+    return connection;
+  }
+
+  #checkOpen(verb: string): void {
+    if (this.#stopped) throw new ShardwireError('ERR_CLOSED', `Cannot ${verb}: the engine was closed.`);
+  }
+}
+
+function addTraffic(total: Traffic, part: Traffic): void {
+  total.messagesSent += part.messagesSent;
+  total.messagesReceived += part.messagesReceived;
+  total.bytesSent += part.bytesSent;
+  total.bytesReceived += part.bytesReceived;
+}

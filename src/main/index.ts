@@ -1,0 +1,5 @@
+export type { Deadline } from '../shared/base/deadline.js';
+export { type ErrorCode, ShardwireError } from '../shared/base/errors.js';
+export type * from '../shared/channel/api.js';
+export type * from './api.js';
+export { createEngine } from './engine.js';

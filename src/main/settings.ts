@@ -1,0 +1,80 @@
+import { checkInteger, checkObject } from '../shared/base/checks.js';
+import { LONGEST_TIMER_MS } from '../shared/base/deadline.js';
+import { invalidArgument } from '../shared/base/errors.js';
+import { DEFAULT_DEVICES, DEVICE_KINDS } from '../shared/devices/index.js';
+import { LONGEST_MESSAGE_BYTES } from '../shared/wire/record.js';
+import type { EngineOptions } from './api.js';
+
+const MOST_DEVICES = 32;
+const MOST_RAILS = 64;
+const MOST_SHARDS_PER_DEVICE = 64;
+const LONGEST_SPIN_US = 60_000_000;
+
+/** One entry of `devices`. */
+export interface DeviceChoice {
+  readonly label: string;
+  readonly kind: string;
+  readonly name: string | undefined;
+}
+
+/** An engine's options, checked and with their defaults. */
+export interface Settings {
+  readonly devices: readonly DeviceChoice[];
+  readonly shardsPerDevice: number;
+  readonly progress: 'auto' | 'worker';
+  readonly secret: Buffer | undefined;
+  readonly spinUs: number;
+  readonly peerTimeoutMs: number;
+  readonly maxMessageBytes: number;
+  readonly maxQueuedBytes: number;
+}
+
+export function readSettings(options: EngineOptions = {}): Settings {
+  checkObject('options', options);
+  const { rails = 1, shardsPerDevice = 1, spinUs = 50, peerTimeoutMs = 10_000 } = options;
+  const { maxMessageBytes = 2 ** 30, maxQueuedBytes = 2 ** 28 } = options;
+  checkInteger('rails', rails, 1, MOST_RAILS);
+  return {
+    devices: readDevices(options.devices),
+    shardsPerDevice: checkInteger('shardsPerDevice', shardsPerDevice, 1, MOST_SHARDS_PER_DEVICE),
+    progress: readProgress(options.progress),
+    secret: readSecret(options.secret),
+    spinUs: checkInteger('spinUs', spinUs, 0, LONGEST_SPIN_US),
+    peerTimeoutMs: checkInteger('peerTimeoutMs', peerTimeoutMs, 1, LONGEST_TIMER_MS),
+    maxMessageBytes: checkInteger('maxMessageBytes', maxMessageBytes, 1, LONGEST_MESSAGE_BYTES),
+    maxQueuedBytes: checkInteger('maxQueuedBytes', maxQueuedBytes, 0, Number.MAX_SAFE_INTEGER),
+  };
+}
+
+function readDevices(given: unknown): DeviceChoice[] {
+  if (given !== undefined) return parseDevices('devices', given);
+  const listed = (process.env.SHARDWIRE_DEVICES ?? '')
+    .split(',')
+    .map((label) => label.trim())
+    .filter(Boolean);
+  return parseDevices('SHARDWIRE_DEVICES', listed.length > 0 ? listed : DEFAULT_DEVICES);
+}
+
+function parseDevices(source: string, labels: unknown): DeviceChoice[] {
+  if (!Array.isArray(labels) || labels.length === 0 || labels.length > MOST_DEVICES) {
+    throw invalidArgument(source, `a list of 1 to ${MOST_DEVICES} devices`, labels);
+  }
+  return Array.from(labels, (label: unknown) => {
+    const match = typeof label === 'string' ? /^([^:]+)(?::(.{1,64}))?$/.exec(label) : null;
+    if (match && DEVICE_KINDS.includes(match[1])) return { label: match[0], kind: match[1], name: match[2] };
+    throw invalidArgument(source, `made of ${DEVICE_KINDS.join(', ')}, each with an optional ":name"`, label);
+  });
+}
+
+function readProgress(given: unknown = 'auto'): Settings['progress'] {
+  if (given === 'auto' || given === 'worker') return given;
+  throw invalidArgument('progress', "'auto' or 'worker'", given);
+}
+
+function readSecret(given: unknown): Buffer | undefined {
+  const { SHARDWIRE_SECRET } = process.env;
+  if (given === undefined) return SHARDWIRE_SECRET ? Buffer.from(SHARDWIRE_SECRET) : undefined;
+  if ((typeof given === 'string' || given instanceof Uint8Array) && given.length > 0) return Buffer.from(given);
+  // Its type alone: an error message is no place for something that was meant as a secret.
+  throw invalidArgument('secret', 'a string or Uint8Array that is not empty', given === '' ? given : typeof given);
+}

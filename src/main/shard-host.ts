@@ -1,0 +1,141 @@
+import { ShardwireError } from '../shared/base/errors.js';
+import { closeEndpoint, type Device, type Endpoint } from '../shared/devices/device.js';
+import type { Patience } from '../shared/link/heartbeat.js';
+import { type LinkId, MAX_LINKS } from '../shared/link/link.js';
+import { Doorbell } from '../shared/memory/doorbell.js';
+import { Layout } from '../shared/memory/layout.js';
+import type { FragmentPool } from '../shared/memory/pool.js';
+import { addon, checked, errorName, systemError } from '../shared/native/addon.js';
+import type { Driver } from '../shared/shard/driver.js';
+import { LinkEnd } from '../shared/shard/link-end.js';
+import { Port } from '../shared/shard/port.js';
+import { Shard } from '../shared/shard/shard.js';
+import type { Settings } from './settings.js';
+import { ShardThread } from './shard-thread.js';
+
+export interface HostParts {
+  readonly device: Device;
+  readonly settings: Settings;
+  readonly driver: Driver;
+  readonly pool: FragmentPool;
+  readonly poolBuffer: SharedArrayBuffer;
+  readonly owner: number;
+}
+
+/** A link that has just been made. Its listener may hear from it before `attached` resolves, and may then send. */
+export interface NewLink {
+  readonly end: LinkEnd;
+  readonly attached: Promise<void>;
+}
+
+/** A shard's life on the engine thread: its memory, descriptors and worker, and the numbers of its links. */
+export class ShardHost {
+  /** Resolves when the worker has exited and all of the shard has been freed. */
+  readonly finished: Promise<void>;
+  /** It takes no new links. */
+  isStopping = false;
+  private readonly port: Port;
+  private readonly thread: ShardThread;
+  private readonly links = new Map<LinkId, LinkEnd>();
+  private readonly freeIds: LinkId[] = [];
+  private crash: ShardwireError | undefined = undefined;
+
+  constructor(readonly parts: HostParts) {
+    const { device, settings, driver, pool, poolBuffer, owner } = parts;
+    const { spinUs } = settings;
+    const descriptors: number[] = [];
+    const own = (result: number, what: string): number => descriptors[descriptors.push(checked(result, what)) - 1];
+    try {
+      const poller = own(addon.createPoller(), 'create a poller');
+      const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
+      const shardParts = { device, pool, owner, poller, spinUs, readerDoorbell: driver.doorbell };
+      const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));
+      const shard = new Shard(new Layout(shardBuffer), shardParts);
+      const readerDoorbell = { fd: driver.doorbell.fd, armed: driver.doorbell.armed };
+      const task = {
+        deviceKind: device.kind,
+        shardBuffer,
+        poolBuffer,
+        owner,
+        poller,
+        spinUs,
+        workerDoorbellFd,
+        readerDoorbell,
+      };
+      this.thread = new ShardThread(task);
+      this.port = new Port(shard, {
+        driver,
+        workerDoorbell: new Doorbell(workerDoorbellFd, shard.workerArmed),
+        inline: settings.progress === 'auto',
+        onCrash: (error) => {
+          this.crash ??= error;
+          void this.stop();
+        },
+      });
+    } catch (error) {
+      for (const fd of descriptors) addon.close(fd);
+      throw error;
+    }
+    this.finished = this.thread.exited.then((death) => this.dismantle(this.crash ?? death, descriptors));
+  }
+
+  get linkCount(): number {
+    return this.links.size;
+  }
+
+  /** Owns the endpoint if it returns. */
+  addLink(endpoint: Endpoint, patience: Patience): NewLink {
+    if (this.links.size === MAX_LINKS) {
+      throw new ShardwireError('ERR_NO_RESOURCES', `A shard holds ${MAX_LINKS} links. Raise shardsPerDevice.`);
+    }
+    const id = this.freeIds.at(-1) ?? this.links.size;
+    const end = new LinkEnd(this.port, id, endpoint, {
+      peerTimeoutMs: patience.ownMs,
+      // If the worker is gone, the link is about to hear of it.
+      finish: () => void this.thread.call((control) => control.finishLink(id)).catch(() => undefined),
+      drop: () => this.dropLink(id, endpoint),
+    });
+    this.freeIds.pop();
+    this.links.set(id, end);
+    this.port.readers[id] = end;
+    this.parts.driver.hold(1);
+    const attached = this.thread
+      .call((control) => control.addLink(id, endpoint, patience))
+      .then((result) => {
+        if (result < 0) throw systemError('ERR_INTERNAL', 'poll a link', errorName(result));
+      });
+    return { end, attached };
+  }
+
+  async stop(): Promise<void> {
+    this.isStopping = true;
+    await this.thread.stop();
+    await this.finished;
+  }
+
+  private async dropLink(id: LinkId, endpoint: Endpoint): Promise<void> {
+    try {
+      await this.thread.call((control) => control.dropLink(id));
+      // The inbox may still name this link and hold its fragments.
+      this.port.deliverAll();
+    } catch {
+      await this.finished;
+    }
+    this.port.shard.forget(id);
+    this.port.readers[id] = undefined;
+    this.links.delete(id);
+    this.freeIds.push(id);
+    closeEndpoint(endpoint);
+    this.parts.driver.hold(-1);
+  }
+
+  private dismantle(cause: ShardwireError, descriptors: readonly number[]): void {
+    this.isStopping = true;
+    this.port.stopDriving();
+    this.port.deliverAll();
+    for (const end of this.links.values()) end.fail(cause);
+    this.port.close();
+    this.parts.pool.reclaim(this.parts.owner);
+    for (const fd of descriptors) addon.close(fd);
+  }
+}

@@ -1,0 +1,83 @@
+import { MessageChannel, type MessagePort, type Worker } from 'node:worker_threads';
+import { type Endpoint as ComlinkEndpoint, type Remote, wrap } from 'comlink';
+import { Piscina } from 'piscina';
+import { Deferred } from '../shared/base/deferred.js';
+import { messageOf, ShardwireError } from '../shared/base/errors.js';
+import { BUNDLING_ADVICE } from '../shared/native/addon.js';
+import type { ShardControl, ShardTask } from '../workers/control.js';
+
+const WORKER_FILE = new URL('../workers/shard-worker.js', import.meta.url).href;
+
+/** A shard's worker thread, and the calls to it. It never keeps the process alive by itself. */
+export class ShardThread {
+  /** Resolves when the thread has exited, for whatever reason. */
+  readonly exited: Promise<ShardwireError>;
+  private readonly pool: Piscina;
+  private readonly port: MessagePort;
+  private readonly control: Remote<ShardControl>;
+  /** comlink's own promises never settle once the thread is gone. */
+  private readonly pending = new Set<(error: ShardwireError) => void>();
+  private death: ShardwireError | undefined = undefined;
+
+  constructor(task: Omit<ShardTask, 'controlPort'>) {
+    const { port1, port2 } = new MessageChannel();
+    this.port = port1;
+    this.control = wrap<ShardControl>(port1 as unknown as ComlinkEndpoint);
+    port1.unref();
+    // With no minimum, piscina does not replace a thread that dies. The program's own flags may not suit a worker.
+    this.pool = new Piscina({
+      minThreads: 0,
+      maxThreads: 1,
+      idleTimeout: Infinity,
+      atomics: 'disabled',
+      recordTiming: false,
+      execArgv: [],
+      filename: WORKER_FILE,
+    });
+
+    let problem: string | undefined;
+    const failToStart = (error: unknown): void => {
+      problem ??= `could not start: ${messageOf(error)}. ${BUNDLING_ADVICE}`;
+      void this.pool.destroy();
+    };
+    this.pool.on('error', () => undefined);
+    this.pool.run({ ...task, controlPort: port2 }, { transferList: [port2] }).catch(failToStart);
+
+    const exit = new Deferred<ShardwireError>();
+    this.exited = exit.promise;
+    const onExit = (): void => {
+      const what = `The worker of the ${task.deviceKind} shard ${problem ?? 'has stopped.'}`;
+      const death = (this.death = new ShardwireError('ERR_INTERNAL', what));
+      for (const reject of this.pending) reject(death);
+      port1.close();
+      exit.resolve(death);
+    };
+    const worker = this.pool.threads.at(0) as Worker | undefined;
+    worker?.once('error', (error) => (problem ??= `has crashed: ${messageOf(error)}`));
+    // After a failed start has been told.
+    if (worker) worker.once('exit', () => setImmediate(onExit));
+    else setImmediate(onExit);
+  }
+
+  /** Rejects with ERR_INTERNAL if the thread is gone. A call that throws there ends the thread. */
+  call<T>(invoke: (control: Remote<ShardControl>) => Promise<T>): Promise<T> {
+    return new Promise((resolve, reject) => {
+      if (this.death) return reject(this.death);
+      this.pending.add(reject);
+      this.port.ref();
+      invoke(this.control).then(
+        (result) => {
+          this.pending.delete(reject);
+          if (this.pending.size === 0) this.port.unref();
+          resolve(result);
+        },
+        () => void this.stop(),
+      );
+    });
+  }
+
+  async stop(): Promise<void> {
+    await this.pool.destroy();
+    await this.exited;
+  }
+}

@@ -1,0 +1,87 @@
+import { checkObject } from './checks.js';
+import { invalidArgument, ShardwireError } from './errors.js';
+
+/** A passed deadline rejects with ERR_TIMEOUT, an abort with Node's AbortError. */
+export interface Deadline {
+  timeoutMs?: number;
+  signal?: AbortSignal;
+}
+
+/** About 25 days. `setTimeout` fires at once for more, so a longer deadline counts as none. */
+export const LONGEST_TIMER_MS = 2 ** 31 - 1;
+
+/** Has the shape of Node's own, which is not exported. */
+class AbortError extends Error {
+  override readonly name = 'AbortError';
+  readonly code = 'ABORT_ERR';
+
+  constructor(signal: AbortSignal | undefined) {
+    super('The operation was aborted', { cause: signal?.reason });
+  }
+}
+
+/** Throws for a malformed deadline, and for one that was aborted already. */
+export function checkDeadline(deadline: Deadline | undefined): void {
+  if (deadline === undefined) return;
+  checkObject('options', deadline);
+  const { timeoutMs, signal } = deadline;
+  if (timeoutMs !== undefined && !(typeof timeoutMs === 'number' && timeoutMs >= 0)) {
+    throw invalidArgument('timeoutMs', 'a number that is not negative', timeoutMs);
+  }
+  if (signal !== undefined && !(signal instanceof AbortSignal)) {
+    throw invalidArgument('signal', 'an AbortSignal', signal);
+  }
+  if (signal?.aborted) throw new AbortError(signal);
+}
+
+export function withDefaultTimeout(deadline: Deadline | undefined, timeoutMs: number): Deadline {
+  return { timeoutMs: deadline?.timeoutMs ?? timeoutMs, signal: deadline?.signal };
+}
+
+/**
+ * Calls `expire` when a checked deadline passes, unless the returned function is called first.
+ * `waitingFor` completes the sentence "Timed out waiting for ...".
+ */
+export function watchDeadline(
+  { timeoutMs = Infinity, signal }: Deadline = {},
+  waitingFor: () => string,
+  expire: (error: Error) => void,
+): () => void {
+  const stop = (): void => {
+    clearTimeout(timer);
+    signal?.removeEventListener('abort', abort);
+  };
+  const abort = (): void => {
+    stop();
+    expire(new AbortError(signal));
+  };
+  const timeOut = (): void => {
+    stop();
+    expire(new ShardwireError('ERR_TIMEOUT', `Timed out after ${timeoutMs} ms waiting for ${waitingFor()}.`));
+  };
+  const timer = timeoutMs <= LONGEST_TIMER_MS ? setTimeout(timeOut, timeoutMs) : undefined;
+  signal?.addEventListener('abort', abort);
+  return stop;
+}
+
+/** Callers that wait for the same thing, each until its own deadline. */
+export class Waiters {
+  private readonly waiting = new Set<(error?: Error) => void>();
+
+  wait(deadline: Deadline | undefined, waitingFor: () => string): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const settle = (error?: Error): void => {
+        stopWatching();
+        this.waiting.delete(settle);
+        if (error) reject(error);
+        else resolve();
+      };
+      const stopWatching = watchDeadline(deadline, waitingFor, settle);
+      this.waiting.add(settle);
+    });
+  }
+
+  settle(error?: Error): void {
+    for (const settle of this.waiting) settle(error);
+  }
+}

@@ -1,0 +1,62 @@
+import { inspect } from 'node:util';
+
+/** Later releases add members. */
+export type ErrorCode =
+  | 'ERR_INVALID_ARGUMENT'
+  | 'ERR_UNSUPPORTED'
+  | 'ERR_ADDRESS_IN_USE'
+  | 'ERR_UNREACHABLE'
+  | 'ERR_NO_PATH'
+  | 'ERR_TIMEOUT'
+  | 'ERR_REJECTED'
+  | 'ERR_AUTH'
+  | 'ERR_PROTOCOL'
+  | 'ERR_PEER_LOST'
+  | 'ERR_CLOSED'
+  | 'ERR_RESET'
+  | 'ERR_TOO_LARGE'
+  | 'ERR_QUEUE_FULL'
+  | 'ERR_NO_RESOURCES'
+  | 'ERR_ACCESS'
+  | 'ERR_BUSY'
+  | 'ERR_INTERNAL'
+  | (string & {});
+
+export class ShardwireError extends Error {
+  readonly code: ErrorCode;
+  /** With ERR_REJECTED: the peer's reason. */
+  readonly privateData?: Buffer;
+
+  constructor(code: ErrorCode, message: string, details: { cause?: unknown; privateData?: Buffer } = {}) {
+    super(message, details);
+    this.code = code;
+    if (details.privateData) this.privateData = details.privateData;
+  }
+}
+ShardwireError.prototype.name = 'ShardwireError';
+
+export function invalidArgument(name: string, expected: string, actual: unknown): ShardwireError {
+  const shown = inspect(actual, { depth: 0, maxArrayLength: 4, maxStringLength: 60, breakLength: Infinity });
+  return new ShardwireError('ERR_INVALID_ARGUMENT', `"${name}" must be ${expected}; got ${shown}.`);
+}
+
+export function protocolError(what: string): ShardwireError {
+  return new ShardwireError('ERR_PROTOCOL', `The peer broke the protocol: ${what}.`);
+}
+
+export function messageOf(thrown: unknown): string {
+  return thrown instanceof Error ? thrown.message : inspect(thrown);
+}
+
+/** What was thrown where nothing but a ShardwireError was foreseen. */
+export function asShardwireError(thrown: unknown): ShardwireError {
+  if (thrown instanceof ShardwireError) return thrown;
+  return new ShardwireError('ERR_INTERNAL', `Internal error: ${messageOf(thrown)}`, { cause: thrown });
+}
+
+/** Raises what a user's callback threw as an uncaught exception, once the engine's own frames are off the stack. */
+export function throwLater(thrown: unknown): void {
+  process.nextTick(() => {
+    throw thrown;
+  });
+}

@@ -1,0 +1,68 @@
+import type { Duplex } from 'node:stream';
+import type { Deadline } from '../base/deadline.js';
+import type { ShardwireError } from '../base/errors.js';
+
+/** The bytes of any view (Buffer, Float32Array, ...), a string as UTF-8, or several of them as one message. */
+export type Data = ArrayBufferView | string | readonly (ArrayBufferView | string)[];
+
+/** The streams of a connection. */
+export interface Channel {
+  /** A stream that both sides know by number, 0 (the default) to 65,535. It exists once either side uses it. */
+  stream(id?: number): Stream;
+  /** A new stream, with an id above 65,535 that is never used again. At most 65,536 are open at once. */
+  openStream(): Stream;
+  /** Never rejects: undefined after a clean close, else the cause. */
+  readonly closed: Promise<ShardwireError | undefined>;
+}
+
+/**
+ * Messages arrive once, whole, and in the order in which one thread sent them. No stream waits for another's reader.
+ * Every received message or view starts on an 8-byte boundary, and what has arrived stays readable after the close.
+ *
+ * A stream has one receiver at a time (a handler, an iterator or a Duplex); a second gets ERR_BUSY.
+ * Until there is one, messages wait within the stream's credit: 1 to 32 MiB, unless the connection's own limit on
+ * waiting data is reached first. Leaving a `for await` early frees the role and loses nothing. The iterator finishes
+ * after the peer's `end` or `close`, and throws if the stream was cut short.
+ * What a handler throws is an uncaught exception, as with any Node callback, and leaves the engine sound.
+ */
+export interface Stream extends AsyncIterable<Buffer> {
+  readonly id: number;
+  /**
+   * Copies or writes `data` before it returns, so `data` is always yours again. False asks you to wait for `drain`;
+   * the message is still sent. Past `maxQueuedBytes` the stream fails with ERR_QUEUE_FULL. When the stream has failed
+   * or the peer has closed, it sends nothing, returns false, and `drain` rejects with the cause. It throws only for a
+   * bad argument, ERR_TOO_LARGE, or ERR_CLOSED after your own `end` or `close`.
+   */
+  send(data: Data): boolean;
+  /**
+   * As `send`, but waits for room and makes no extra copy: leave `data` alone until the promise settles.
+   * If the deadline passes first, the peer gets nothing of this message and the stream goes on.
+   */
+  write(data: Data, options?: Deadline): Promise<void>;
+  drain(options?: Deadline): Promise<void>;
+  /** Resolves when the peer's engine holds everything that this thread has sent so far. */
+  flush(options?: Deadline): Promise<void>;
+  /** What `send` and `write` have accepted and could not pass on yet, with 8 to 15 bytes of framing a message. */
+  readonly queuedBytes: number;
+  /** Keep the message as long as you like. From 64 KiB up it has an ArrayBuffer of its own, which may be transferred. */
+  onMessage(handler: (message: Buffer) => void): void;
+  /** As `onMessage`, without a copy: the view is valid until the handler returns. An async handler is refused. */
+  onView(handler: (view: Uint8Array) => void): void;
+  pause(): void;
+  resume(): void;
+  /** No more messages from this side. */
+  end(): void;
+  /** Abandons both directions; the peer's side fails with ERR_RESET. The connection goes on. */
+  destroy(): void;
+  /** Never rejects: undefined once the peer's last message has been delivered, else why the stream was cut short. */
+  readonly ended: Promise<ShardwireError | undefined>;
+  /** The stream as bytes, half-open like a socket, for `pipeline` or node:http2. It owns the stream, not the connection. */
+  toDuplex(): Duplex;
+}
+
+export interface Traffic {
+  messagesSent: number;
+  messagesReceived: number;
+  bytesSent: number;
+  bytesReceived: number;
+}

@@ -1,0 +1,202 @@
+import { checkFunction, checkInteger } from '../base/checks.js';
+import { type Deadline, watchDeadline } from '../base/deadline.js';
+import { Deferred } from '../base/deferred.js';
+import { protocolError, ShardwireError } from '../base/errors.js';
+import type { Transport, TransportListener } from '../link/transport.js';
+import type { Block } from '../memory/block.js';
+import { GRANT_BYTES, grantedBytes, grantedStream } from '../wire/credit.js';
+import { Kind } from '../wire/fragment.js';
+import type { Channel, Stream } from './api.js';
+import { type ChannelContext, type Limits, noTraffic } from './context.js';
+import { InboundCredit } from './inbound-credit.js';
+import { Marks } from './marks.js';
+import { Outbound } from './outbound.js';
+import type { ChannelStream } from './stream.js';
+import { LAST_NUMBERED_STREAM, StreamTable, type TableEvents } from './stream-table.js';
+
+/**
+ * A connection's streams over one transport, and its life until the close.
+ *
+ * A side sends Close behind the last of its data, and Done once it has also received the peer's Close. The peer's
+ * Done proves that it has everything, so whatever happens to the link after that, the close was clean.
+ */
+export class StreamChannel implements Channel, ChannelContext, TransportListener, TableEvents {
+  readonly traffic = noTraffic();
+  readonly outbound: Outbound;
+  readonly marks: Marks;
+  readonly credit: InboundCredit;
+  private readonly streams: StreamTable;
+  private readonly closing = new Deferred<ShardwireError | undefined>();
+  private closedHere = false;
+  private closeSent = false;
+  /** Set when the peer's Close has arrived: why nothing more can be sent. */
+  private peerClose: ShardwireError | undefined = undefined;
+  private doneSent = false;
+  private doneReceived = false;
+  private finishing = false;
+  private undelivered = '';
+  private outcome: { readonly cause: ShardwireError | undefined } | undefined = undefined;
+
+  constructor(
+    private readonly transport: Transport,
+    readonly limits: Limits,
+    isConnectingSide: boolean,
+  ) {
+    this.outbound = new Outbound(transport);
+    this.marks = new Marks(this.outbound);
+    this.credit = new InboundCredit(transport, this.outbound);
+    this.streams = new StreamTable(this, this, isConnectingSide);
+    transport.listener = this;
+  }
+
+  get closed(): Promise<ShardwireError | undefined> {
+    return this.closing.promise;
+  }
+
+  stream(id = 0): Stream {
+    return this.streams.numbered(checkInteger('id', id, 0, LAST_NUMBERED_STREAM));
+  }
+
+  openStream(): Stream {
+    if (this.closedHere) throw new ShardwireError('ERR_CLOSED', 'Cannot open a stream after close().');
+    return this.streams.open();
+  }
+
+  onStream(handler: (stream: Stream) => void): void {
+    checkFunction('handler', handler);
+    this.streams.setHandler(handler);
+  }
+
+  /** The deadline has been checked. */
+  async close(deadline: Deadline): Promise<void> {
+    let expiry: Error | undefined;
+    const stopWatching = watchDeadline(
+      deadline,
+      () => `the connection to close: ${this.describeUndelivered()}`,
+      (error) => {
+        expiry = error;
+        this.fail(error instanceof ShardwireError ? error : new ShardwireError('ERR_CLOSED', 'The close was aborted.'));
+      },
+    );
+    if (!this.closedHere) {
+      this.closedHere = true;
+      for (const stream of this.streams.all()) stream.end();
+      this.advanceClose();
+    }
+    const cause = await this.closed;
+    stopWatching();
+    if (cause) throw expiry ?? new ShardwireError(cause.code, `${cause.message} ${this.undelivered}`, { cause });
+  }
+
+  fail(cause: ShardwireError): void {
+    if (this.outcome) return;
+    const outcome = (this.outcome = { cause: this.doneReceived ? undefined : cause });
+    if (outcome.cause) this.undelivered = `At that time ${this.describeUndelivered()}.`;
+    this.outbound.stop();
+    const dropped = this.transport.drop();
+    if (outcome.cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
+    else this.marks.acknowledgeAll();
+    void dropped.then(() => this.closing.resolve(outcome.cause));
+  }
+
+  onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): void {
+    if (kind === Kind.Data) this.receiving(subject).receiver.onData(block, offset, length);
+    else if (kind === Kind.Credit) this.onGrants(block, offset, length);
+    else if (length === 0) this.onControl(kind, subject);
+    else throw protocolError(`a fragment of kind ${kind} has a payload`);
+  }
+
+  onRoom(): void {
+    this.outbound.pump();
+    this.advanceClose();
+  }
+
+  onAcknowledged(mark: number): void {
+    this.marks.acknowledge(mark);
+  }
+
+  onTurnEnd(): void {
+    this.outbound.writer.endTurn();
+    this.credit.grantIfDue();
+  }
+
+  onLost(cause: ShardwireError): void {
+    this.fail(cause);
+  }
+
+  onCreated(stream: ChannelStream): void {
+    if (this.outcome?.cause) stream.onConnectionFailed(this.outcome.cause);
+    if (this.closedHere) stream.end();
+    if (this.peerClose) stream.onPeerClose(this.peerClose);
+  }
+
+  onAllSent(): void {
+    this.advanceClose();
+  }
+
+  private onControl(kind: Kind, subject: number): void {
+    switch (kind) {
+      case Kind.Open:
+        return this.streams.onPeerOpen(subject);
+      case Kind.Cancel:
+        return this.receiving(subject).receiver.onCancel();
+      case Kind.End:
+        return this.streams.find(subject)?.onPeerEnd();
+      case Kind.Reset:
+        return this.streams.find(subject)?.onPeerReset();
+      case Kind.Close:
+        return this.onPeerClose();
+      case Kind.Done:
+        if (!this.closeSent || !this.peerClose) throw protocolError('it confirmed a close that had not happened');
+        this.doneReceived = true;
+        return this.advanceClose();
+      case Kind.Mark:
+        // The shard has answered it.
+        return;
+      default:
+        throw protocolError(`a fragment has the unknown kind ${kind}`);
+    }
+  }
+
+  private receiving(id: number): ChannelStream {
+    const stream = this.streams.find(id);
+    if (!stream?.isReceiving) throw protocolError(`it sent on stream ${id} after ending it`);
+    return stream;
+  }
+
+  private onGrants({ words }: Block, offset: number, length: number): void {
+    if (length % GRANT_BYTES !== 0) throw protocolError('a list of grants is cut short');
+    for (let at = offset; at < offset + length; at += GRANT_BYTES) {
+      this.outbound.grant(this.streams.find(grantedStream(words, at))?.sender, grantedBytes(words, at));
+    }
+    this.onRoom();
+  }
+
+  private onPeerClose(): void {
+    if (this.peerClose) throw protocolError('it closed twice');
+    const cause = (this.peerClose = new ShardwireError('ERR_CLOSED', 'The peer has closed the connection.'));
+    for (const stream of this.streams.all()) stream.onPeerClose(cause);
+    this.advanceClose();
+  }
+
+  private advanceClose(): void {
+    const { outbound } = this;
+    if (this.outcome || !(this.closedHere || this.peerClose) || !this.streams.allSent) return;
+    if (!this.closeSent) outbound.sendControl(Kind.Close, 0);
+    this.closeSent = true;
+    if (this.peerClose && !this.doneSent) {
+      this.doneSent = true;
+      outbound.sendControl(Kind.Done, 0);
+    }
+    if (!this.doneReceived || this.finishing || outbound.hasQueuedControls) return;
+    this.finishing = true;
+    outbound.stop();
+    this.transport.finish();
+  }
+
+  private describeUndelivered(): string {
+    const queuedBytes = this.streams.all().reduce((sum, stream) => sum + stream.queuedBytes, 0);
+    const unconfirmed = `up to ${this.outbound.outstandingBytes} bytes had left without being confirmed`;
+    return `${queuedBytes} bytes were still queued, and ${unconfirmed}`;
+  }
+}

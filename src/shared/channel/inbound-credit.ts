@@ -1,0 +1,79 @@
+import { protocolError } from '../base/errors.js';
+import type { Transport } from '../link/transport.js';
+import {
+  allowanceBytes,
+  CONNECTION_WINDOW_BYTES,
+  GRANT_BYTES,
+  MOST_GRANTS,
+  STREAM_WINDOW_BYTES,
+  writeGrant,
+} from '../wire/credit.js';
+import { Kind } from '../wire/fragment.js';
+import type { Outbound } from './outbound.js';
+import { Chunk } from './payload.js';
+
+/** Credit goes back once this much has been consumed, over all streams. */
+const GRANT_THRESHOLD_BYTES = STREAM_WINDOW_BYTES / 4;
+
+/** One stream's bytes of records that the peer counts as outstanding. */
+export class Account {
+  waitingBytes = 0;
+  consumedBytes = 0;
+
+  constructor(readonly id: number) {}
+}
+
+/** Holds the peer to its credit, and gives credit back as the application consumes. */
+export class InboundCredit {
+  private waitingBytes = 0;
+  private consumedBytes = 0;
+  private readonly owed = new Set<Account>();
+
+  constructor(
+    private readonly transport: Transport,
+    private readonly outbound: Outbound,
+  ) {}
+
+  arrived(account: Account, byteCount: number): void {
+    account.waitingBytes += byteCount;
+    this.waitingBytes += byteCount;
+    if (allowanceBytes(account.waitingBytes + account.consumedBytes, this.waitingBytes + this.consumedBytes) < 0) {
+      throw protocolError(`it overran its credit on stream ${account.id}`);
+    }
+    if (this.isDue) this.transport.requestTurnEnd();
+  }
+
+  /** Never more than waits: a handler may have destroyed its stream, which consumed everything. */
+  consumed(account: Account, byteCount: number): void {
+    const count = Math.min(byteCount, account.waitingBytes);
+    if (count === 0) return;
+    if (account.consumedBytes === 0) this.owed.add(account);
+    account.waitingBytes -= count;
+    account.consumedBytes += count;
+    this.waitingBytes -= count;
+    this.consumedBytes += count;
+    if (this.isDue) this.transport.requestTurnEnd();
+  }
+
+  grantIfDue(): void {
+    if (!this.isDue) return;
+    let grants: Chunk | undefined;
+    for (const account of this.owed) {
+      grants ??= new Chunk(Math.min(this.owed.size, MOST_GRANTS) * GRANT_BYTES);
+      writeGrant(grants.block.words, grants.end, account.id, account.consumedBytes);
+      grants.end += GRANT_BYTES;
+      account.consumedBytes = 0;
+      this.owed.delete(account);
+      if (this.owed.size > 0 && grants.end < MOST_GRANTS * GRANT_BYTES) continue;
+      this.outbound.sendControl(Kind.Credit, 0, grants);
+      grants = undefined;
+    }
+    this.consumedBytes = 0;
+  }
+
+  /** When unread streams fill the connection's window, the others live on their floor and need every byte back. */
+  private get isDue(): boolean {
+    const isTight = this.waitingBytes > CONNECTION_WINDOW_BYTES / 2;
+    return this.consumedBytes >= (isTight ? 1 : GRANT_THRESHOLD_BYTES);
+  }
+}

@@ -1,0 +1,158 @@
+import { protocolError, ShardwireError } from '../base/errors.js';
+import { List, ListItem } from '../base/list.js';
+import type { Transport } from '../link/transport.js';
+import { allowanceBytes, CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES } from '../wire/credit.js';
+import { Kind, MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
+import { FragmentWriter } from './fragment-writer.js';
+import type { Payload } from './payload.js';
+
+/** Several for every stream there can be. Only a peer that asks for answers and reads none gets there. */
+const MOST_QUEUED_CONTROLS = 1 << 20;
+
+export const enum Step {
+  Done,
+  Progressed,
+  NeedsRoom,
+  NeedsCredit,
+}
+
+/** One stream's share of the sending side. */
+export abstract class Lane extends ListItem {
+  /** Sent, and not yet granted again. */
+  outstandingBytes = 0;
+
+  constructor(readonly id: number) {
+    super();
+  }
+
+  /** Sends at most one fragment of what is queued. */
+  abstract step(): Step;
+}
+
+class Control extends ListItem {
+  constructor(
+    readonly kind: Kind,
+    public subject: number,
+    readonly payload?: Payload,
+  ) {
+    super();
+  }
+}
+
+/**
+ * The sending side of a connection: it shares credit and the transport's room among lanes. Control fragments need no
+ * credit and go first, so a lane's data never overtakes its own Open or Cancel.
+ */
+export class Outbound {
+  readonly writer: FragmentWriter;
+  outstandingBytes = 0;
+  private readonly controls = new List<Control>();
+  private controlCount = 0;
+  private readonly awaitingRoom = new List<Lane>();
+  private readonly awaitingCredit = new Set<Lane>();
+  private stopped = false;
+
+  constructor(transport: Transport) {
+    this.writer = new FragmentWriter(transport);
+  }
+
+  get hasQueuedControls(): boolean {
+    return this.controlCount > 0;
+  }
+
+  sendControl(kind: Kind, subject: number, payload?: Payload): void {
+    if (this.stopped || (this.controlCount === 0 && this.writer.writeControl(kind, subject, payload))) return;
+    const { last } = this.controls;
+    if (kind === Kind.Mark && last?.kind === Kind.Mark) {
+      last.subject = subject;
+      return;
+    }
+    if (this.controlCount === MOST_QUEUED_CONTROLS) {
+      throw new ShardwireError('ERR_NO_RESOURCES', 'The peer keeps sending, but has stopped reading.');
+    }
+    this.controls.push(new Control(kind, subject, payload));
+    this.controlCount++;
+  }
+
+  /** Sends one fragment of the payload. A record that fits a fragment waits until it can go in one. */
+  sendData(lane: Lane, payload: Payload): Step {
+    const wantedBytes = Math.min(payload.remainingBytes, MAX_PAYLOAD_BYTES);
+    const creditBytes = this.creditFor(lane, wantedBytes);
+    if (creditBytes <= 0) return Step.NeedsCredit;
+    if (this.controlCount > 0) return Step.NeedsRoom;
+    const sentBytes = this.writer.writeData(lane.id, payload, Math.min(wantedBytes, creditBytes), creditBytes);
+    this.charge(lane, sentBytes);
+    if (sentBytes === 0) return Step.NeedsRoom;
+    return payload.remainingBytes === 0 ? Step.Done : Step.Progressed;
+  }
+
+  /** Done if `sendData` would take a fragment of this size now. */
+  probe(lane: Lane, wantedBytes: number): Step {
+    if (this.creditFor(lane, wantedBytes) <= 0) return Step.NeedsCredit;
+    return this.controlCount === 0 && this.writer.hasRoom(wantedBytes) ? Step.Done : Step.NeedsRoom;
+  }
+
+  charge(lane: Lane, byteCount: number): void {
+    lane.outstandingBytes += byteCount;
+    this.outstandingBytes += byteCount;
+  }
+
+  /** Has the lane stepped again when what it lacks has come. */
+  park(lane: Lane, lack: Step): void {
+    if (lack === Step.NeedsCredit) this.awaitingCredit.add(lane);
+    else if (!this.awaitingRoom.has(lane)) this.awaitingRoom.push(lane);
+  }
+
+  unpark(lane: Lane): void {
+    this.awaitingCredit.delete(lane);
+    if (this.awaitingRoom.has(lane)) this.awaitingRoom.remove(lane);
+  }
+
+  /** `lane` is undefined if its stream has been retired. Call `pump` after the last grant of a list. */
+  grant(lane: Lane | undefined, byteCount: number): void {
+    if (byteCount > (lane ?? this).outstandingBytes || byteCount > this.outstandingBytes || byteCount % 8 !== 0) {
+      throw protocolError('it granted credit for bytes that were never sent');
+    }
+    const wasExhausted = this.outstandingBytes >= CONNECTION_WINDOW_BYTES;
+    this.outstandingBytes -= byteCount;
+    if (lane) {
+      lane.outstandingBytes -= byteCount;
+      this.wake(lane);
+    }
+    if (wasExhausted && this.outstandingBytes < CONNECTION_WINDOW_BYTES) {
+      for (const waiting of this.awaitingCredit) this.wake(waiting);
+    }
+  }
+
+  /** Sends what waits, a fragment from each lane in turn, until the room runs out. */
+  pump(): void {
+    const { controls, awaitingRoom } = this;
+    for (let control = controls.first; control; control = controls.first) {
+      if (!this.writer.writeControl(control.kind, control.subject, control.payload)) return;
+      controls.remove(control);
+      this.controlCount--;
+    }
+    for (let lane = awaitingRoom.first; lane; lane = awaitingRoom.first) {
+      const step = lane.step();
+      if (step === Step.NeedsRoom) return;
+      this.unpark(lane);
+      if (step !== Step.Done) this.park(lane, step);
+    }
+  }
+
+  /** The transport is not touched again. */
+  stop(): void {
+    this.stopped = true;
+    this.writer.seal();
+    while (this.controls.shift()) this.controlCount--;
+  }
+
+  private wake(lane: Lane): void {
+    if (this.awaitingCredit.delete(lane)) this.park(lane, Step.NeedsRoom);
+  }
+
+  private creditFor({ outstandingBytes }: Lane, wantedBytes: number): number {
+    if (outstandingBytes + wantedBytes > STREAM_WINDOW_BYTES) return 0;
+    return allowanceBytes(outstandingBytes, this.outstandingBytes);
+  }
+}

@@ -1,0 +1,138 @@
+import { invalidArgument } from '../base/errors.js';
+import { ListItem } from '../base/list.js';
+import { Block, copyBytes } from '../memory/block.js';
+import { clearPadding, RECORD_HEADER_BYTES, recordBytes, writeRecordHeader } from '../wire/record.js';
+import type { Data } from './api.js';
+
+/** Bytes on their way into fragments. Every count is a multiple of 8. */
+export interface Payload {
+  readonly remainingBytes: number;
+  moveTo(target: Block, at: number, byteCount: number): void;
+}
+
+/** A message as its parts. The usual case, one part, needs no array. */
+export type Message = Uint8Array | readonly Uint8Array[];
+
+export function toMessage(data: Data): Message {
+  return Array.isArray(data) ? Array.from(data, (part, index) => toBytes(part, index)) : toBytes(data);
+}
+
+function toBytes(part: unknown, index?: number): Uint8Array {
+  if (typeof part === 'string') return Buffer.from(part);
+  const name = index === undefined ? 'data' : `data[${index}]`;
+  if (!ArrayBuffer.isView(part)) {
+    throw invalidArgument(
+      name,
+      `a string or a view such as a Buffer${index === undefined ? ', or an array of them' : ''}`,
+      part,
+    );
+  }
+  if (part instanceof Uint8Array && part.length > 0) return part;
+  try {
+    return new Uint8Array(part.buffer, part.byteOffset, part.byteLength);
+  } catch {
+    throw invalidArgument(name, 'a view whose buffer has not been transferred', part);
+  }
+}
+
+export function byteLengthOf(message: Message): number {
+  return message instanceof Uint8Array ? message.length : message.reduce((sum, part) => sum + part.length, 0);
+}
+
+const NO_PARTS: readonly Uint8Array[] = [];
+
+/** Encodes one message as a record, piece by piece, straight from the caller's memory. */
+export class RecordCursor implements Payload {
+  remainingBytes = 0;
+  private message: Message = NO_PARTS;
+  private messageBytes = 0;
+  private partIndex = 0;
+  private partOffset = 0;
+
+  start(message: Message, messageBytes: number): this {
+    this.message = message;
+    this.messageBytes = messageBytes;
+    this.remainingBytes = recordBytes(messageBytes);
+    this.partIndex = this.partOffset = 0;
+    return this;
+  }
+
+  /** Lets go of the caller's memory. */
+  clear(): void {
+    this.message = NO_PARTS;
+  }
+
+  get hasBegun(): boolean {
+    return this.remainingBytes < recordBytes(this.messageBytes);
+  }
+
+  /** False if the caller has transferred or resized a buffer meanwhile. */
+  get isIntact(): boolean {
+    return byteLengthOf(this.message) === this.messageBytes;
+  }
+
+  moveTo({ bytes, words }: Block, at: number, byteCount: number): void {
+    const end = at + byteCount;
+    if (byteCount === this.remainingBytes) clearPadding(words, end);
+    if (!this.hasBegun) {
+      writeRecordHeader(words, at, this.messageBytes);
+      at += RECORD_HEADER_BYTES;
+    }
+    this.remainingBytes -= byteCount;
+
+    const { message } = this;
+    const partCount = message instanceof Uint8Array ? 1 : message.length;
+    while (at < end && this.partIndex < partCount) {
+      const part = message instanceof Uint8Array ? message : message[this.partIndex];
+      const length = Math.min(part.length - this.partOffset, end - at);
+      if (length > 0) copyBytes(bytes, at, part, this.partOffset, length);
+      at += length;
+      this.partOffset += length;
+      if (this.partOffset < part.length) break;
+      this.partIndex++;
+      this.partOffset = 0;
+    }
+  }
+}
+
+const SMALLEST_CHUNK_BYTES = 256;
+const LARGEST_SPARE_BYTES = 64 * 1024;
+
+/** Part of a stream's records, in this thread's own memory. */
+export class Chunk extends ListItem implements Payload {
+  readonly block: Block;
+  start = 0;
+  end = 0;
+
+  /** Each chunk of a queue is larger than the one before, so that spare room stays in proportion to the contents. */
+  constructor(neededBytes: number, before?: Chunk) {
+    super();
+    const roomy = before ? Math.min(2 * before.block.bytes.length, LARGEST_SPARE_BYTES) : SMALLEST_CHUNK_BYTES;
+    this.block = new Block(Buffer.allocUnsafeSlow(Math.max(neededBytes, roomy)).buffer);
+  }
+
+  get remainingBytes(): number {
+    return this.end - this.start;
+  }
+
+  get spareBytes(): number {
+    return this.block.bytes.length - this.end;
+  }
+
+  /** Takes all that remains of `payload`. */
+  append(payload: Payload): void {
+    const byteCount = payload.remainingBytes;
+    payload.moveTo(this.block, this.end, byteCount);
+    this.end += byteCount;
+  }
+
+  appendBytes(source: Uint8Array, from: number, byteCount: number): void {
+    copyBytes(this.block.bytes, this.end, source, from, byteCount);
+    this.end += byteCount;
+  }
+
+  moveTo(target: Block, at: number, byteCount: number): void {
+    copyBytes(target.bytes, at, this.block.bytes, this.start, byteCount);
+    this.start += byteCount;
+  }
+}

@@ -1,0 +1,248 @@
+import { Deferred } from '../base/deferred.js';
+import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater } from '../base/errors.js';
+import { List } from '../base/list.js';
+import { type Block, copyBytes } from '../memory/block.js';
+import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
+import type { ChannelContext, StreamEvents } from './context.js';
+import { Account } from './inbound-credit.js';
+import { allocateBorrowed, allocateOwned, MessageCopier, recycle } from './message-memory.js';
+import { Chunk } from './payload.js';
+import { RecordScanner } from './record-scanner.js';
+
+/** Whoever has a stream's receiver role. */
+export interface Consumer {
+  /** Whether messages must outlive the call of `take`. If so, they are Buffers. */
+  readonly keepsMessages: boolean;
+  readonly take: (message: Uint8Array) => void;
+  /** Called after the last message, perhaps more than once. */
+  readonly finish?: (cause: ShardwireError | undefined) => void;
+}
+
+/** A message that spans fragments. */
+interface Assembly {
+  readonly message: Uint8Array;
+  readonly borrowed: boolean;
+  /** Of the record, not counting its header. */
+  filledBytes: number;
+}
+
+/** The receiving half of a stream. It delivers in place when it can, and otherwise sets the bytes aside. */
+export class Receiver {
+  private readonly account: Account;
+  private readonly scanner: RecordScanner;
+  private readonly backlog = new List<Chunk>();
+  private readonly copier = new MessageCopier();
+  private assembly: Assembly | undefined = undefined;
+  private consumer: Consumer | undefined = undefined;
+  private hungry = false;
+  private paused = false;
+  /** There is a consumer, and it wants a message now. */
+  private flowing = false;
+  private delivering = false;
+  private discarding = false;
+  /** Set when no more will arrive. */
+  private outcome: { readonly cause: ShardwireError | undefined } | undefined = undefined;
+  private readonly ending = new Deferred<ShardwireError | undefined>();
+
+  constructor(
+    id: number,
+    private readonly context: ChannelContext,
+    private readonly events: StreamEvents,
+  ) {
+    this.account = new Account(id);
+    this.scanner = new RecordScanner(context.limits.maxMessageBytes, context.traffic);
+  }
+
+  get ended(): Promise<ShardwireError | undefined> {
+    return this.ending.promise;
+  }
+
+  claim(consumer: Consumer, hungry: boolean): void {
+    if (this.consumer) throw new ShardwireError('ERR_BUSY', `Stream ${this.account.id} has a receiver already.`);
+    this.consumer = consumer;
+    this.setHungry(hungry);
+    this.catchUpSoon();
+  }
+
+  release(): void {
+    this.consumer = undefined;
+    this.setHungry(false);
+  }
+
+  /** For a consumer that pulls. It calls `catchUp` after asking for more. */
+  setHungry(hungry: boolean): void {
+    this.hungry = hungry;
+    this.flowing = hungry && !this.paused && !this.discarding;
+  }
+
+  setPaused(paused: boolean): void {
+    this.paused = paused;
+    this.setHungry(this.hungry);
+    if (!paused) this.catchUpSoon();
+  }
+
+  /** Delivers what was set aside, for as long as the consumer wants it. */
+  catchUp(): void {
+    if (this.delivering) return;
+    const { backlog } = this;
+    try {
+      for (let chunk = backlog.first; chunk && this.flowing; chunk = backlog.first) {
+        chunk.start = this.deliver(chunk.block, chunk.start, chunk.end);
+        if (chunk.remainingBytes > 0 || !backlog.has(chunk)) break;
+        backlog.remove(chunk);
+        this.copier.reset();
+      }
+    } catch (error) {
+      this.discard(asShardwireError(error));
+      this.context.fail(asShardwireError(error));
+    }
+    this.settle();
+  }
+
+  onData(block: Block, offset: number, length: number): void {
+    const end = offset + length;
+    this.context.credit.arrived(this.account, length);
+    this.scanner.scan(block.words, offset, end);
+    let rest = offset;
+    if (this.flowing && !this.backlog.first) {
+      rest = this.deliver(block, offset, end);
+      this.copier.reset();
+    }
+    if (this.discarding) this.consumeAll();
+    else if (rest < end) this.setAside(block, rest, end - rest);
+    if (this.outcome) this.settle();
+  }
+
+  /** Forgets the part of a message that has arrived. */
+  onCancel(): void {
+    const { backlog, scanner } = this;
+    let excess = scanner.arrivedBytes;
+    scanner.arrivedBytes = 0;
+    for (let chunk = backlog.last; chunk && excess > 0; chunk = backlog.last) {
+      const cut = Math.min(excess, chunk.remainingBytes);
+      chunk.end -= cut;
+      excess -= cut;
+      this.context.credit.consumed(this.account, cut);
+      if (chunk.remainingBytes === 0) backlog.remove(chunk);
+    }
+    if (excess > 0) this.assembly = undefined;
+    this.copier.reset();
+  }
+
+  onEnd(): void {
+    if (this.scanner.arrivedBytes > 0) throw protocolError(`it ended stream ${this.account.id} in mid-message`);
+    this.outcome ??= { cause: undefined };
+    this.settle();
+  }
+
+  /** No more will arrive. The whole messages that have stay readable. */
+  cutShort(cause: ShardwireError): void {
+    if (this.outcome) return;
+    this.outcome = { cause };
+    this.ending.resolve(cause);
+    this.settle();
+  }
+
+  /** Drops what waits and all that follows, and gives its credit back. */
+  discard(cause: ShardwireError): void {
+    const losesMessages = this.backlog.first !== undefined || this.delivering;
+    this.discarding = true;
+    this.flowing = false;
+    while (this.backlog.shift());
+    this.consumeAll();
+    if (losesMessages) this.outcome = undefined;
+    this.cutShort(cause);
+  }
+
+  /** Returns the offset that it got to. */
+  private deliver(block: Block, offset: number, end: number): number {
+    const { buffer, words } = block;
+    let at = offset;
+    this.delivering = true;
+    try {
+      while (at < end && this.flowing && this.consumer) {
+        if (this.assembly) {
+          at = this.assemble(this.assembly, this.consumer, block, at, end);
+          continue;
+        }
+        // Checked again: over shm the peer can change a length after the scan.
+        const messageBytes = this.scanner.check(messageBytesAt(words, at));
+        const start = at + RECORD_HEADER_BYTES;
+        const next = at + recordBytes(messageBytes);
+        const { keepsMessages, take } = this.consumer;
+        if (next > end) {
+          this.beginAssembly(messageBytes, keepsMessages);
+          at = start;
+          continue;
+        }
+        at = next;
+        const message = keepsMessages
+          ? this.copier.copy(block, start, messageBytes, end)
+          : new Uint8Array(buffer, start, messageBytes);
+        hand(take, message);
+      }
+    } finally {
+      this.delivering = false;
+    }
+    this.context.credit.consumed(this.account, at - offset);
+    return at;
+  }
+
+  private beginAssembly(messageBytes: number, keepsMessages: boolean): void {
+    try {
+      const message = keepsMessages ? allocateOwned(messageBytes) : allocateBorrowed(messageBytes);
+      this.assembly = { message, borrowed: !keepsMessages, filledBytes: 0 };
+    } catch (cause) {
+      const problem = `Cannot hold a message of ${messageBytes} bytes on stream ${this.account.id}: ${messageOf(cause)}.`;
+      this.events.abandon(new ShardwireError('ERR_NO_RESOURCES', problem, { cause }));
+    }
+  }
+
+  private assemble(assembly: Assembly, { take }: Consumer, { bytes }: Block, at: number, end: number): number {
+    const { message, filledBytes } = assembly;
+    const missingBytes = recordBytes(message.length) - RECORD_HEADER_BYTES - filledBytes;
+    const takenBytes = Math.min(missingBytes, end - at);
+    copyBytes(message, filledBytes, bytes, at, Math.min(takenBytes, message.length - filledBytes));
+    assembly.filledBytes += takenBytes;
+    if (takenBytes === missingBytes) {
+      this.assembly = undefined;
+      hand(take, message);
+      if (assembly.borrowed) recycle(message);
+    }
+    return at + takenBytes;
+  }
+
+  private setAside({ bytes }: Block, offset: number, byteCount: number): void {
+    let chunk = this.backlog.last;
+    if (!chunk || chunk.spareBytes < byteCount) this.backlog.push((chunk = new Chunk(byteCount, chunk)));
+    chunk.appendBytes(bytes, offset, byteCount);
+  }
+
+  private consumeAll(): void {
+    this.context.credit.consumed(this.account, this.account.waitingBytes);
+  }
+
+  private catchUpSoon(): void {
+    if (this.backlog.first || this.outcome) queueMicrotask(() => this.catchUp());
+  }
+
+  /** Tells of the end, once the last message has been delivered. */
+  private settle(): void {
+    const { outcome, consumer } = this;
+    if (!outcome || this.delivering) return;
+    // A discarded stream may go on arriving, and the scanner must stay in step with it.
+    if (outcome.cause && !this.discarding) this.onCancel();
+    if (this.backlog.first) return;
+    this.assembly = undefined;
+    this.ending.resolve(outcome.cause);
+    consumer?.finish?.(outcome.cause);
+  }
+}
+
+function hand(take: (message: Uint8Array) => void, message: Uint8Array): void {
+  try {
+    take(message);
+  } catch (thrown) {
+    throwLater(thrown);
+  }
+}

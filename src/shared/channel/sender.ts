@@ -1,0 +1,298 @@
+import { type Deadline, Waiters, watchDeadline } from '../base/deadline.js';
+import { messageOf, ShardwireError } from '../base/errors.js';
+import { List, ListItem } from '../base/list.js';
+import { Kind, MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
+import { recordBytes } from '../wire/record.js';
+import type { ChannelContext, StreamEvents } from './context.js';
+import { type FragmentWriter, LARGEST_PACKED_BYTES } from './fragment-writer.js';
+import { Lane, type Outbound, Step } from './outbound.js';
+import { byteLengthOf, Chunk, type Message, RecordCursor } from './payload.js';
+
+/** A `write` that waits. The caller's memory is borrowed until it is settled. */
+class PendingWrite extends ListItem {
+  constructor(
+    readonly cursor: RecordCursor,
+    readonly messageBytes: number,
+    readonly settle: (error?: Error) => void,
+  ) {
+    super();
+  }
+}
+
+/** The place in the queue that some calls of `flush` wait for. */
+class Flush extends ListItem {
+  readonly waiters = new Waiters();
+}
+
+type Queued = Chunk | PendingWrite | Flush;
+
+/** `send` never keeps it beyond the call, so one serves the thread. */
+const sharedCursor = new RecordCursor();
+
+/** The sending half of a stream. What cannot leave at once waits in its queue, in order. */
+export class Sender extends Lane {
+  queuedBytes = 0;
+  private readonly outbound: Outbound;
+  private readonly writer: FragmentWriter;
+  private readonly queue = new List<Queued>();
+  /** The part of `queuedBytes` that `send` has copied, and the largest message since there was none. */
+  private copiedBytes = 0;
+  private largestCopiedBytes = 0;
+  /** After a large message, `drain` waits until another like it could leave without being queued. */
+  private wantedBytes = 0;
+  /** Nothing is queued or wanted, and messages are taken. */
+  private isClear = true;
+  private ending = false;
+  private failure: ShardwireError | undefined = undefined;
+  /** Why `send` takes nothing more, though this side did not ask for that. */
+  private refusal: ShardwireError | undefined = undefined;
+  private hasRefused = false;
+  private drainers: Waiters | undefined = undefined;
+  private flushes: Set<Flush> | undefined = undefined;
+
+  constructor(
+    id: number,
+    private readonly context: ChannelContext,
+    private readonly events: StreamEvents,
+  ) {
+    super(id);
+    this.outbound = context.outbound;
+    this.writer = context.outbound.writer;
+  }
+
+  /** The fast path: true if the message has joined this stream's open fragment. */
+  tryPack(message: Uint8Array): boolean {
+    if (this.writer.packing !== this.id || !this.isClear) return false;
+    const size = this.writer.pack(message);
+    if (size === 0) return false;
+    this.outbound.charge(this, size);
+    this.count(message.length);
+    return true;
+  }
+
+  send(message: Message): boolean {
+    const messageBytes = this.measure(message);
+    if (this.refuses()) return false;
+    if (this.tryPackAny(message, messageBytes)) return true;
+    const cursor = sharedCursor.start(message, messageBytes);
+    const step = this.sendDirectly(cursor);
+    const accepted = step === Step.Done || this.copyToQueue(cursor, messageBytes, step);
+    cursor.clear();
+    if (accepted) this.count(messageBytes);
+    if (!accepted || messageBytes <= LARGEST_PACKED_BYTES) return step === Step.Done;
+    return this.expectAnother(messageBytes) && step === Step.Done;
+  }
+
+  /** Undefined if the message has left already. */
+  write(message: Message, deadline: Deadline | undefined): Promise<void> | undefined {
+    const messageBytes = this.measure(message);
+    if (this.refusal) return Promise.reject(this.refusal);
+    if (this.tryPackAny(message, messageBytes)) return undefined;
+    const cursor = new RecordCursor().start(message, messageBytes);
+    const step = this.sendDirectly(cursor);
+    if (step === Step.Done) return void this.count(messageBytes);
+
+    return new Promise((resolve, reject) => {
+      if (this.refusal) return reject(this.refusal);
+      const pending = new PendingWrite(cursor, messageBytes, (error) => {
+        stopWatching();
+        if (error) reject(error);
+        else resolve();
+      });
+      const stopWatching = watchDeadline(
+        deadline,
+        () => `room on stream ${this.id}`,
+        (error) => {
+          this.withdraw(pending, error);
+          // What was behind it may need less, or nothing.
+          this.outbound.unpark(this);
+          this.outbound.park(this, Step.NeedsRoom);
+          this.outbound.pump();
+        },
+      );
+      this.queuedBytes += cursor.remainingBytes;
+      this.enqueue(pending, step);
+    });
+  }
+
+  drain(deadline: Deadline | undefined): Promise<void> {
+    if (this.refusal) return Promise.reject(this.refusal);
+    if (!this.queue.first && this.wantedBytes === 0) return Promise.resolve();
+    return (this.drainers ??= new Waiters()).wait(deadline, () => `stream ${this.id} to drain`);
+  }
+
+  flush(deadline: Deadline | undefined): Promise<void> {
+    const failure = this.hasRefused ? this.refusal : this.failure;
+    if (failure) return Promise.reject(failure);
+    const { last } = this.queue;
+    const flush = last instanceof Flush ? last : new Flush();
+    const flushed = flush.waiters.wait(deadline, () => `the peer to take all of stream ${this.id}`);
+    (this.flushes ??= new Set()).add(flush);
+    if (!last) this.mark(flush);
+    else if (flush !== last) this.queue.push(flush);
+    return flushed;
+  }
+
+  /** Sends End behind what is queued. With a `refusal`, the peer's close is the reason. */
+  end(refusal?: ShardwireError): void {
+    if (this.ending || this.failure) return;
+    this.ending = true;
+    this.refusal = refusal;
+    this.isClear = false;
+    this.wantedBytes = 0;
+    if (this.queue.first) return;
+    this.outbound.unpark(this);
+    this.emptied();
+  }
+
+  /** Drops what is queued, and rejects all who wait. */
+  fail(cause: ShardwireError): void {
+    if (this.failure) return;
+    this.failure = this.refusal = cause;
+    this.isClear = false;
+    this.outbound.unpark(this);
+    for (let item = this.queue.shift(); item; item = this.queue.shift()) {
+      if (item instanceof PendingWrite) item.settle(cause);
+    }
+    this.queuedBytes = this.copiedBytes = this.wantedBytes = 0;
+    this.drainers?.settle(cause);
+    for (const flush of this.flushes ?? []) flush.waiters.settle(cause);
+  }
+
+  step(): Step {
+    const item = this.queue.first;
+    if (item) {
+      const step = item instanceof Flush ? Step.Done : this.sendQueued(item);
+      if (step !== Step.Done) return step;
+      this.queue.remove(item);
+      if (item instanceof Flush) this.mark(item);
+      if (this.queue.first) return Step.Progressed;
+    }
+    if (this.failure) return Step.Done;
+    const step = this.wantedBytes > 0 ? this.outbound.probe(this, this.wantedBytes) : Step.Done;
+    if (step === Step.Done) this.emptied();
+    return step;
+  }
+
+  private sendQueued(item: Chunk | PendingWrite): Step {
+    if (item instanceof PendingWrite && !item.cursor.isIntact) {
+      const problem = '"data" was transferred or resized before its write had settled.';
+      this.withdraw(item, new ShardwireError('ERR_INVALID_ARGUMENT', problem));
+      return Step.Progressed;
+    }
+    const payload = item instanceof Chunk ? item : item.cursor;
+    const before = payload.remainingBytes;
+    const step = this.outbound.sendData(this, payload);
+    this.queuedBytes -= before - payload.remainingBytes;
+    if (item instanceof Chunk) {
+      this.copiedBytes -= before - payload.remainingBytes;
+    } else if (step === Step.Done) {
+      this.count(item.messageBytes);
+      item.settle();
+    }
+    return step;
+  }
+
+  private measure(message: Message): number {
+    const messageBytes = byteLengthOf(message);
+    const { maxMessageBytes } = this.context.limits;
+    if (messageBytes <= maxMessageBytes) return messageBytes;
+    const limit = `this connection's maxMessageBytes is ${maxMessageBytes}`;
+    throw new ShardwireError('ERR_TOO_LARGE', `Cannot send a message of ${messageBytes} bytes: ${limit}.`);
+  }
+
+  private refuses(): boolean {
+    if (this.refusal) this.hasRefused = true;
+    return this.refusal !== undefined;
+  }
+
+  private tryPackAny(message: Message, messageBytes: number): boolean {
+    if (this.writer.packing !== this.id || messageBytes > LARGEST_PACKED_BYTES) return false;
+    return this.tryPack(message instanceof Uint8Array ? message : Buffer.concat(message, messageBytes));
+  }
+
+  private sendDirectly(cursor: RecordCursor): Step {
+    if (this.queue.first) return Step.NeedsRoom;
+    let step = Step.Progressed;
+    while (step === Step.Progressed) step = this.outbound.sendData(this, cursor);
+    return step;
+  }
+
+  /** False if that has failed the stream. */
+  private copyToQueue(cursor: RecordCursor, messageBytes: number, lack: Step): boolean {
+    const byteCount = cursor.remainingBytes;
+    const { maxQueuedBytes } = this.context.limits;
+    this.largestCopiedBytes = Math.max(this.copiedBytes > 0 ? this.largestCopiedBytes : 0, messageBytes);
+    if (this.copiedBytes > 0 && this.copiedBytes + byteCount - this.largestCopiedBytes > maxQueuedBytes) {
+      const problem = `Stream ${this.id} has queued more than maxQueuedBytes (${maxQueuedBytes}).`;
+      this.events.abandon(
+        new ShardwireError('ERR_QUEUE_FULL', `${problem} Wait for drain() when send() returns false.`),
+      );
+      return false;
+    }
+    const last = this.queue.last instanceof Chunk ? this.queue.last : undefined;
+    let chunk: Chunk;
+    try {
+      chunk = last && last.spareBytes >= byteCount ? last : new Chunk(byteCount, last);
+    } catch (cause) {
+      const problem = `Cannot queue ${byteCount} bytes on stream ${this.id}: ${messageOf(cause)}.`;
+      this.events.abandon(new ShardwireError('ERR_NO_RESOURCES', problem, { cause }));
+      return false;
+    }
+    chunk.append(cursor);
+    this.copiedBytes += byteCount;
+    this.queuedBytes += byteCount;
+    if (chunk !== last) this.enqueue(chunk, lack);
+    return true;
+  }
+
+  private enqueue(item: Queued, lack: Step): void {
+    if (!this.queue.first) this.wait(lack);
+    this.queue.push(item);
+  }
+
+  private wait(lack: Step): void {
+    this.isClear = false;
+    this.outbound.unpark(this);
+    this.outbound.park(this, lack);
+  }
+
+  /** Asking the caller to wait a message early saves copying the next one twice. True if it need not. */
+  private expectAnother(messageBytes: number): boolean {
+    const wantedBytes = Math.min(recordBytes(messageBytes), MAX_PAYLOAD_BYTES);
+    const step = this.queue.first ? Step.NeedsRoom : this.outbound.probe(this, wantedBytes);
+    if (step === Step.Done) return true;
+    this.wantedBytes = wantedBytes;
+    if (!this.queue.first) this.wait(step);
+    return false;
+  }
+
+  private withdraw(pending: PendingWrite, error: Error): void {
+    this.queue.remove(pending);
+    this.queuedBytes -= pending.cursor.remainingBytes;
+    if (pending.cursor.hasBegun) this.outbound.sendControl(Kind.Cancel, this.id);
+    pending.settle(error);
+  }
+
+  private mark(flush: Flush): void {
+    this.context.marks.whenHeld(() => {
+      this.flushes?.delete(flush);
+      flush.waiters.settle();
+    });
+  }
+
+  private emptied(): void {
+    this.wantedBytes = 0;
+    this.isClear = !this.ending;
+    this.drainers?.settle();
+    if (!this.ending) return;
+    this.outbound.sendControl(Kind.End, this.id);
+    this.events.onEndSent();
+  }
+
+  private count(messageBytes: number): void {
+    const { traffic } = this.context;
+    traffic.messagesSent++;
+    traffic.bytesSent += messageBytes;
+  }
+}

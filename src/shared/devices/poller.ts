@@ -1,0 +1,30 @@
+import type { LinkId } from '../link/link.js';
+import { addon, checked } from '../native/addon.js';
+
+const MOST_EVENTS = 256;
+
+/** One thread's reading of a shard's epoll descriptor. */
+export class Poller {
+  private readonly events = new Int32Array(2 * MOST_EVENTS);
+
+  constructor(readonly fd: number) {}
+
+  /** Returns how many links have news. */
+  poll(): number {
+    return checked(addon.poll(this.fd, this.events), 'poll the sockets');
+  }
+
+  linkAt(index: number): LinkId {
+    return this.events[2 * index];
+  }
+
+  /** A set of `PollFlag`. */
+  flagsAt(index: number): number {
+    return this.events[2 * index + 1];
+  }
+
+  hangUp(socket: number): void {
+    addon.removeFromPoller(this.fd, socket);
+    addon.shutdown(socket, true);
+  }
+}

@@ -1,0 +1,32 @@
+import { Block } from '../../memory/block.js';
+import { addon } from '../../native/addon.js';
+import { RING_BYTES } from '../../wire/shm-ring.js';
+
+export const FIRST_VIEW_BYTES = 64 * 1024;
+
+const BELL = new Uint8Array(new ArrayBuffer(1));
+const BELL_SPAN = Int32Array.of(0, 1);
+
+/** One thread's view of a ring, and the socket that wakes its other side. */
+export class MappedRing {
+  /** Covers no more than has been needed: V8 counts a view's whole length towards its next collection. */
+  block: Block;
+
+  constructor(
+    readonly mapping: number,
+    readonly socket: number,
+  ) {
+    this.block = new Block(addon.view(mapping, FIRST_VIEW_BYTES));
+  }
+
+  /** `end` is at most RING_BYTES. */
+  cover(end: number): Block {
+    if (end > this.block.bytes.length) this.block = new Block(addon.view(this.mapping, Math.min(8 * end, RING_BYTES)));
+    return this.block;
+  }
+
+  /** If the socket is full, the peer has bells to read already; if it is closed, the queue reports that. */
+  ringPeer(): void {
+    addon.send(this.socket, BELL, BELL_SPAN, 1);
+  }
+}

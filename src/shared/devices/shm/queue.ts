@@ -1,0 +1,184 @@
+import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import { elapsedUs } from '../../link/time.js';
+import { IndexSet } from '../../memory/index-set.js';
+import type { Layout } from '../../memory/layout.js';
+import { NO_FRAGMENT } from '../../memory/pool.js';
+import { Records } from '../../memory/records.js';
+import { addon, PollFlag } from '../../native/addon.js';
+import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, seal, subjectOf } from '../../wire/fragment.js';
+import { FIRST_FRAGMENT_OFFSET, publishedWord, RING_BYTES, RingWord } from '../../wire/shm-ring.js';
+import type { Endpoint, Queue, QueueContext } from '../device.js';
+import { Poller } from '../poller.js';
+import { MappedRing } from './mapped-ring.js';
+
+/** What one link may bring in a round, before the others have their turn. */
+const BATCH_FRAGMENTS = 64;
+/** While rings are being watched, the sockets are asked only this often: that costs more than a whole round. */
+const SOCKET_POLL_US = 10;
+/** A link that has been quiet for this long goes back to ringing, so that a round's cost follows the busy ones. */
+const COOLING_US = 1000;
+
+/** Values of `unread`. */
+const OPEN_FRAGMENT = 1;
+const SEALED_HERE = -1;
+
+const enum Field {
+  Socket,
+  Outbound,
+  Inbound,
+  Position,
+  Count,
+  LastReadUs,
+  HungUp,
+}
+
+/** Finds the fragments that peers have written into their rings. Nothing that it reads there is trusted. */
+export class ShmQueue implements Queue {
+  private readonly records: Records<Field>;
+  /** The links whose rings are watched. The others have asked their peers to ring. */
+  private readonly hot: IndexSet;
+  private readonly poller: Poller;
+  private readonly views: ({ inbound: MappedRing; outbound: MappedRing } | undefined)[] = [];
+  private readonly bells = new Uint8Array(4096);
+  private lastPollUs = 0;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+  ) {
+    this.records = new Records(layout, MAX_LINKS);
+    this.hot = new IndexSet(layout, MAX_LINKS);
+    this.poller = new Poller(context.poller);
+  }
+
+  attach(link: LinkId, { socket, mappings: [outbound, inbound] }: Endpoint): number {
+    const { records } = this;
+    records.clear(link);
+    records.set(link, Field.Socket, socket);
+    records.set(link, Field.Outbound, outbound);
+    records.set(link, Field.Inbound, inbound);
+    records.set(link, Field.Position, FIRST_FRAGMENT_OFFSET);
+    return addon.addToPoller(this.poller.fd, socket, link, false);
+  }
+
+  detach(link: LinkId): void {
+    this.poller.hangUp(this.records.get(link, Field.Socket));
+    this.hot.delete(link);
+  }
+
+  forget(link: LinkId): void {
+    this.views[link] = undefined;
+  }
+
+  poll(now: number, signalled: boolean): number {
+    const { hot } = this;
+    if (signalled || hot.size === 0 || elapsedUs(now, this.lastPollUs) >= SOCKET_POLL_US) this.answerBells(now);
+    let work = 0;
+    hot.rotate();
+    for (let position = hot.size - 1; position >= 0; position--) work += this.serve(hot.at(position), now);
+    return work;
+  }
+
+  pulse(link: LinkId, mark: number): boolean {
+    const { inbound } = this.viewsOf(link);
+    Atomics.store(inbound.block.words, RingWord.Mark, mark);
+    inbound.ringPeer();
+    return true;
+  }
+
+  finish(link: LinkId): void {
+    addon.shutdown(this.records.get(link, Field.Socket), false);
+  }
+
+  rest(): boolean {
+    for (let position = this.hot.size - 1; position >= 0; position--) this.tryCool(this.hot.at(position));
+    return this.hot.size === 0 || !this.context.completions.canReceive();
+  }
+
+  /** A bell does not say what it is for, so each one has every cause looked at. */
+  private answerBells(now: number): void {
+    const { poller, records } = this;
+    const { completions } = this.context;
+    this.lastPollUs = now;
+    const count = poller.poll();
+    for (let index = 0; index < count; index++) {
+      const link = poller.linkAt(index);
+      addon.receive(records.get(link, Field.Socket), this.bells, 0, this.bells.length);
+      if (poller.flagsAt(index) & PollFlag.HungUp) records.set(link, Field.HungUp, 1);
+      completions.heard(link);
+      completions.acknowledged(link, Atomics.load(this.viewsOf(link).outbound.block.words, RingWord.Mark));
+      completions.roomMade(link);
+      records.set(link, Field.LastReadUs, now);
+      this.hot.add(link);
+    }
+  }
+
+  private serve(link: LinkId, now: number): number {
+    const { records } = this;
+    const { completions, linger } = this.context;
+    const ring = this.viewsOf(link).inbound;
+    let unread = this.unread(link, ring);
+    if (unread === 0 || unread === SEALED_HERE) {
+      if (records.get(link, Field.HungUp)) return this.lose(link, Loss.HungUp);
+      if (elapsedUs(now, records.get(link, Field.LastReadUs)) >= COOLING_US) this.tryCool(link);
+      return 0;
+    }
+    if (unread < 0) return this.lose(link, Loss.Malformed);
+
+    let work = 0;
+    for (; unread > 0 && work < BATCH_FRAGMENTS && completions.canReceive(); unread -= 2, work++) {
+      if (unread === OPEN_FRAGMENT && !linger.isOver(link, now)) break;
+      if (!this.take(link, ring, unread === OPEN_FRAGMENT)) return this.lose(link, Loss.Malformed);
+      linger.reset(link);
+    }
+    records.set(link, Field.LastReadUs, now);
+    completions.heard(link);
+    return work;
+  }
+
+  /** Reports the next fragment. False if the ring makes no sense. */
+  private take(link: LinkId, ring: MappedRing, open: boolean): boolean {
+    const { records } = this;
+    let at = records.get(link, Field.Position);
+    let { words } = ring.cover(at + HEADER_BYTES);
+    if (kindOf(words, at) === Kind.Jump) {
+      at = subjectOf(words, at);
+      if (at < FIRST_FRAGMENT_OFFSET || at > RING_BYTES - HEADER_BYTES || at % 8 !== 0) return false;
+      words = ring.cover(at + HEADER_BYTES).words;
+    }
+    if (open) seal(words, at);
+    const length = lengthOf(words, at);
+    const end = at + HEADER_BYTES + length;
+    if (!isValidLength(length) || end > RING_BYTES - HEADER_BYTES) return false;
+    records.set(link, Field.Position, end);
+    records.set(link, Field.Count, records.get(link, Field.Count) + 1);
+    this.context.completions.received(link, kindOf(words, at), subjectOf(words, at), NO_FRAGMENT, end - length, length);
+    return true;
+  }
+
+  /** In halves of a fragment: an open one counts one. */
+  private unread(link: LinkId, ring: MappedRing): number {
+    const published = Atomics.load(ring.block.words, RingWord.Published);
+    return (published - publishedWord(this.records.get(link, Field.Count), false)) | 0;
+  }
+
+  /** Asks the peer to ring, and then looks once more: it may have written just before it could see the request. */
+  private tryCool(link: LinkId): void {
+    const ring = this.viewsOf(link).inbound;
+    Atomics.store(ring.block.words, RingWord.ReaderAwake, 0);
+    if (this.unread(link, ring) <= 0 && !this.records.get(link, Field.HungUp)) this.hot.delete(link);
+  }
+
+  private lose(link: LinkId, loss: Loss): number {
+    this.context.completions.lost(link, loss);
+    return 1;
+  }
+
+  private viewsOf(link: LinkId): { inbound: MappedRing; outbound: MappedRing } {
+    const { records } = this;
+    return (this.views[link] ??= {
+      inbound: new MappedRing(records.get(link, Field.Inbound), records.get(link, Field.Socket)),
+      outbound: new MappedRing(records.get(link, Field.Outbound), records.get(link, Field.Socket)),
+    });
+  }
+}

@@ -1,0 +1,188 @@
+import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import { IndexSet } from '../../memory/index-set.js';
+import type { Layout } from '../../memory/layout.js';
+import { type FragmentId, MEDIUM_FRAGMENT_BYTES, NO_FRAGMENT, Reserve } from '../../memory/pool.js';
+import { Records } from '../../memory/records.js';
+import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
+import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
+import type { QueueContext } from '../device.js';
+
+/** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
+const READ_AHEAD_BYTES = 32;
+
+const enum Field {
+  /** `PollFlag`s that have not been used up. */
+  Flags,
+  /** The pool fragment being read into. A link holds one only while it has bytes that it could not report yet. */
+  Landing,
+  Filled,
+  Reported,
+  /** How large a landing the last read suggests. */
+  ExpectedBytes,
+}
+
+/** Reads sockets into the pool so that each of the peer's fragments lies in one piece, and reports them in place. */
+export class TcpReceiver {
+  private readonly records: Records<Field>;
+  /** The links with bytes in their socket, or whole fragments in their landing. */
+  private readonly ready: IndexSet;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    private readonly sockets: Int32Array,
+  ) {
+    this.records = new Records(layout, MAX_LINKS);
+    this.ready = new IndexSet(layout, MAX_LINKS);
+  }
+
+  onReadable(link: LinkId, flags: number): void {
+    this.records.set(link, Field.Flags, this.records.get(link, Field.Flags) | flags);
+    this.ready.add(link);
+  }
+
+  detach(link: LinkId): void {
+    this.land(link, NO_FRAGMENT, 0);
+    this.records.clear(link);
+    this.ready.delete(link);
+  }
+
+  receive(): number {
+    let work = 0;
+    this.ready.rotate();
+    for (let position = this.ready.size - 1; position >= 0; position--) work += this.serve(this.ready.at(position));
+    return work;
+  }
+
+  private serve(link: LinkId): number {
+    const { records } = this;
+    const { completions } = this.context;
+    // Also when its bytes cannot be taken: the peer is not to blame for that.
+    completions.heard(link);
+    if (!completions.canReceive()) return 0;
+    if (!this.reportWhole(link)) return 1;
+    if (records.get(link, Field.Flags) & PollFlag.Readable) {
+      if (!this.prepareLanding(link)) return 0;
+      if (!this.read(link) || !this.reportWhole(link)) return 1;
+    }
+    if (!(records.get(link, Field.Flags) & PollFlag.Readable)) this.ready.delete(link);
+    return 1;
+  }
+
+  /** False if the link was lost. */
+  private read(link: LinkId): boolean {
+    const { records } = this;
+    const { pool, completions } = this.context;
+    const landing = records.get(link, Field.Landing);
+    const filled = records.get(link, Field.Filled);
+    const wanted = this.wantedBytes(link);
+    const enough =
+      wanted > MEDIUM_FRAGMENT_BYTES ? records.get(link, Field.Reported) + wanted + READ_AHEAD_BYTES : Infinity;
+    const room = Math.min(pool.capacityOf(landing), enough) - filled;
+
+    const result = addon.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
+    if (result <= 0 && result !== WOULD_BLOCK) {
+      completions.lost(link, Loss.HungUp);
+      return false;
+    }
+    if (result > 0) {
+      records.set(link, Field.Filled, filled + result);
+      // One more, so that a read that filled its landing gets the next size up.
+      records.set(link, Field.ExpectedBytes, filled + result + 1);
+    }
+    // A short read has emptied the socket, but a hang-up behind it gives no second event.
+    const flags = records.get(link, Field.Flags);
+    if (result === WOULD_BLOCK || (result < room && !(flags & PollFlag.HungUp))) {
+      records.set(link, Field.Flags, flags & ~PollFlag.Readable);
+    }
+    return true;
+  }
+
+  /** False if the link was lost, or whole fragments are left. */
+  private reportWhole(link: LinkId): boolean {
+    const { records } = this;
+    const { pool, completions } = this.context;
+    const landing = records.get(link, Field.Landing);
+    if (landing === NO_FRAGMENT) return true;
+    const filled = records.get(link, Field.Filled);
+    let reported = records.get(link, Field.Reported);
+    while (filled - reported >= HEADER_BYTES) {
+      const length = lengthOf(pool.words, pool.offsetOf(landing) + reported);
+      if (!isValidLength(length)) {
+        completions.lost(link, Loss.Malformed);
+        return false;
+      }
+      if (reported + HEADER_BYTES + length > filled) break;
+      if (!completions.canReceive()) return false;
+      this.report(link, landing, reported, length);
+      reported += HEADER_BYTES + length;
+      records.set(link, Field.Reported, reported);
+    }
+    if (reported === filled) this.land(link, NO_FRAGMENT, 0);
+    return true;
+  }
+
+  private report(link: LinkId, landing: FragmentId, offset: number, length: number): void {
+    const { pool, completions } = this.context;
+    const at = pool.offsetOf(landing) + offset;
+    const kind = kindOf(pool.words, at);
+    const subject = subjectOf(pool.words, at);
+    if (kind === Kind.Pulse) {
+      completions.acknowledged(link, subject | 0);
+      return;
+    }
+    pool.retain(landing);
+    completions.received(link, kind, subject, landing, pool.offsetInBlock(landing) + offset + HEADER_BYTES, length);
+  }
+
+  /** The size of the fragment that has begun to arrive, as far as it is known. */
+  private wantedBytes(link: LinkId): number {
+    const { records } = this;
+    const { pool } = this.context;
+    const reported = records.get(link, Field.Reported);
+    if (records.get(link, Field.Filled) - reported < HEADER_BYTES) return HEADER_BYTES;
+    return HEADER_BYTES + lengthOf(pool.words, pool.offsetOf(records.get(link, Field.Landing)) + reported);
+  }
+
+  /** Sees to it that the link has a landing with room for the next fragment. False if it has to wait. */
+  private prepareLanding(link: LinkId): boolean {
+    const { records } = this;
+    const { pool, owner, completions } = this.context;
+    const old = records.get(link, Field.Landing);
+    const reported = records.get(link, Field.Reported);
+    const wanted = this.wantedBytes(link);
+    if (old !== NO_FRAGMENT && reported + wanted <= pool.capacityOf(old)) return true;
+    if (!completions.canReceive()) return false;
+
+    const expected = Math.min(records.get(link, Field.ExpectedBytes), MEDIUM_FRAGMENT_BYTES);
+    const landing = pool.allocate(Reserve.Receive, Math.max(wanted, expected), owner);
+    if (landing === NO_FRAGMENT) {
+      completions.starve();
+      return false;
+    }
+    if (old === NO_FRAGMENT) {
+      this.land(link, landing, 0);
+      return true;
+    }
+    const from = pool.offsetOf(old) + reported;
+    const to = pool.offsetOf(landing);
+    const arrived = records.get(link, Field.Filled) - reported;
+    // Slow peers may hold every large fragment. Cutting this one keeps its link from waiting for them.
+    const cut = wanted > pool.capacityOf(landing) ? (arrived - HEADER_BYTES) & ~7 : 0;
+    addon.copy(pool.bytes, to, pool.bytes, from + cut, arrived - cut);
+    if (cut > 0) {
+      writeHeader(pool.words, to, kindOf(pool.words, from), subjectOf(pool.words, from), wanted - HEADER_BYTES - cut);
+      this.report(link, old, reported, cut);
+    }
+    this.land(link, landing, arrived - cut);
+    return true;
+  }
+
+  private land(link: LinkId, landing: FragmentId, filled: number): void {
+    const old = this.records.get(link, Field.Landing);
+    if (old !== NO_FRAGMENT) this.context.pool.release(old);
+    this.records.set(link, Field.Landing, landing);
+    this.records.set(link, Field.Filled, filled);
+    this.records.set(link, Field.Reported, 0);
+  }
+}

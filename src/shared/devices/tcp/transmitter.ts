@@ -1,0 +1,150 @@
+import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { IndexSet } from '../../memory/index-set.js';
+import type { Layout } from '../../memory/layout.js';
+import { FRAGMENT_ID_LIMIT, type FragmentId, NO_FRAGMENT, Reserve } from '../../memory/pool.js';
+import { Records } from '../../memory/records.js';
+import { addon, WOULD_BLOCK } from '../../native/addon.js';
+import { HEADER_BYTES, isOpen, Kind, lengthOf, seal, writeHeader } from '../../wire/fragment.js';
+import type { QueueContext, Transmitter } from '../device.js';
+
+/** What one link may send in a round, before the others have their turn. */
+const BATCH_FRAGMENTS = 256;
+const BATCH_BYTES = 1024 * 1024;
+
+const enum Field {
+  First,
+  Last,
+  /** Of the first fragment. */
+  SentBytes,
+  SocketFull,
+  QueuedPulse,
+  Finishing,
+}
+
+/** Writes each link's fragments to its socket, many to a system call. */
+export class TcpTransmitter implements Transmitter {
+  private readonly records: Records<Field>;
+  /** Chains a link's fragments. */
+  private readonly next: Int32Array;
+  /** The links that have something to send and a socket that may take it. */
+  private readonly ready: IndexSet;
+  private readonly spans = new Int32Array(2 * BATCH_FRAGMENTS);
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    private readonly sockets: Int32Array,
+  ) {
+    this.records = new Records(layout, MAX_LINKS);
+    this.next = layout.words(FRAGMENT_ID_LIMIT);
+    this.ready = new IndexSet(layout, MAX_LINKS);
+  }
+
+  get isIdle(): boolean {
+    return this.ready.size === 0;
+  }
+
+  post(link: LinkId, fragment: FragmentId): void {
+    const { records, next } = this;
+    next[fragment] = NO_FRAGMENT;
+    if (records.get(link, Field.First) === NO_FRAGMENT) records.set(link, Field.First, fragment);
+    else next[records.get(link, Field.Last)] = fragment;
+    records.set(link, Field.Last, fragment);
+    if (!records.get(link, Field.SocketFull)) this.ready.add(link);
+  }
+
+  pulse(link: LinkId, mark: number): boolean {
+    const { pool, owner } = this.context;
+    if (this.records.get(link, Field.QueuedPulse) !== NO_FRAGMENT) return false;
+    const fragment = pool.allocate(Reserve.Control, HEADER_BYTES, owner);
+    if (fragment === NO_FRAGMENT) return false;
+    writeHeader(pool.words, pool.offsetOf(fragment), Kind.Pulse, mark >>> 0, 0);
+    this.records.set(link, Field.QueuedPulse, fragment);
+    this.post(link, fragment);
+    return true;
+  }
+
+  finish(link: LinkId): void {
+    this.records.set(link, Field.Finishing, 1);
+    this.ready.add(link);
+  }
+
+  onWritable(link: LinkId): void {
+    if (!this.records.get(link, Field.SocketFull)) return;
+    this.records.set(link, Field.SocketFull, 0);
+    this.ready.add(link);
+  }
+
+  detach(link: LinkId): void {
+    this.complete(link, Infinity);
+    this.records.clear(link);
+    this.ready.delete(link);
+  }
+
+  transmit(now: number): number {
+    let work = 0;
+    for (let position = this.ready.size - 1; position >= 0; position--) {
+      const link = this.ready.at(position);
+      work += this.sendBatch(link, now);
+      const isEmpty = this.records.get(link, Field.First) === NO_FRAGMENT;
+      if (isEmpty && this.records.get(link, Field.Finishing)) addon.shutdown(this.sockets[link], false);
+      if (isEmpty || this.records.get(link, Field.SocketFull)) this.ready.delete(link);
+    }
+    return work;
+  }
+
+  private sendBatch(link: LinkId, now: number): number {
+    const { records, spans } = this;
+    const { pool, linger } = this.context;
+    let skipped = records.get(link, Field.SentBytes);
+    let fragment = records.get(link, Field.First);
+    let count = 0;
+    let batchBytes = 0;
+    for (; fragment !== NO_FRAGMENT && count < BATCH_FRAGMENTS && batchBytes < BATCH_BYTES; count++) {
+      const at = pool.offsetOf(fragment);
+      if (isOpen(pool.words, at)) {
+        if (count > 0 || !linger.isOver(link, now)) break;
+        seal(pool.words, at);
+      }
+      spans[2 * count] = at + skipped;
+      batchBytes += spans[2 * count + 1] = HEADER_BYTES + lengthOf(pool.words, at) - skipped;
+      skipped = 0;
+      fragment = this.next[fragment];
+    }
+    if (count === 0) return 0;
+
+    linger.reset(link);
+    const result = addon.send(this.sockets[link], pool.bytes, spans, count);
+    if (result < 0 && result !== WOULD_BLOCK) {
+      // The receiver reports the loss, after it has read what the peer sent before.
+      this.complete(link, Infinity);
+    } else {
+      if (result < batchBytes) records.set(link, Field.SocketFull, 1);
+      this.complete(link, Math.max(result, 0));
+    }
+    return 1;
+  }
+
+  /** Lets go of the fragments that `sentBytes` more bytes have finished. */
+  private complete(link: LinkId, sentBytes: number): void {
+    const { records } = this;
+    const { pool, completions } = this.context;
+    let left = records.get(link, Field.SentBytes) + sentBytes;
+    let fragment = records.get(link, Field.First);
+    while (fragment !== NO_FRAGMENT) {
+      const size = HEADER_BYTES + lengthOf(pool.words, pool.offsetOf(fragment));
+      if (left < size) break;
+      left -= size;
+      const done = fragment;
+      fragment = this.next[done];
+      if (done === records.get(link, Field.QueuedPulse)) {
+        records.set(link, Field.QueuedPulse, NO_FRAGMENT);
+        pool.release(done);
+      } else {
+        completions.sent(link, done);
+      }
+    }
+    records.set(link, Field.First, fragment);
+    records.set(link, Field.SentBytes, fragment === NO_FRAGMENT ? 0 : left);
+  }
+}

@@ -1,0 +1,110 @@
+import { IndexSet } from '../memory/index-set.js';
+import type { Layout } from '../memory/layout.js';
+import { Records } from '../memory/records.js';
+import { type LinkId, MAX_LINKS } from './link.js';
+import { elapsedUs } from './time.js';
+
+/** Each side says in the handshake how long a silence it will bear. */
+export interface Patience {
+  readonly ownMs: number;
+  readonly peerMs: number;
+}
+
+export interface HeartbeatActions {
+  pulseDue(link: LinkId): void;
+  fellSilent(link: LinkId): void;
+}
+
+const PULSES_PER_TIMEOUT = 4;
+const SWEEPS_PER_TIMEOUT = 8;
+const SHORTEST_PERIOD_MS = 2;
+const LONGEST_PERIOD_MS = 100;
+
+const enum Field {
+  TimeoutMs,
+  PulseEveryMs,
+  SincePulseMs,
+  Hearing,
+  SilentMs,
+}
+
+const enum Hearing {
+  /** The peer may not have attached its end yet. Until it has, the handshake's deadline applies. */
+  Never,
+  SinceLastSweep,
+  Earlier,
+}
+
+const enum Word {
+  PeriodMs,
+  LastSweepUs,
+}
+
+/** Decides when each link owes its peer a sign of life, and when a peer has been silent for too long. */
+export class Heartbeat {
+  private readonly links: IndexSet;
+  private readonly records: Records<Field>;
+  private readonly words: Int32Array;
+
+  constructor(layout: Layout) {
+    this.links = new IndexSet(layout, MAX_LINKS);
+    this.records = new Records(layout, MAX_LINKS);
+    this.words = layout.words(2);
+  }
+
+  /** How often `sweep` must be called; Infinity without links. */
+  get periodMs(): number {
+    return this.links.size === 0 ? Infinity : this.words[Word.PeriodMs];
+  }
+
+  add(link: LinkId, { ownMs, peerMs }: Patience): void {
+    const wantedMs = Math.max(Math.min(ownMs, peerMs) / SWEEPS_PER_TIMEOUT, SHORTEST_PERIOD_MS);
+    this.words[Word.PeriodMs] = Math.min(this.periodMs, wantedMs, LONGEST_PERIOD_MS);
+    this.records.clear(link);
+    this.records.set(link, Field.TimeoutMs, ownMs);
+    this.records.set(link, Field.PulseEveryMs, peerMs / PULSES_PER_TIMEOUT);
+    this.links.add(link);
+  }
+
+  remove(link: LinkId): void {
+    this.links.delete(link);
+  }
+
+  heard(link: LinkId): void {
+    this.records.set(link, Field.Hearing, Hearing.SinceLastSweep);
+  }
+
+  /** May be called at any rate. */
+  sweep(now: number, actions: HeartbeatActions): void {
+    const { links, records, words } = this;
+    const periodMs = words[Word.PeriodMs];
+    const passedUs = elapsedUs(now, words[Word.LastSweepUs]);
+    // Half a period, so that a timer that fires a little early still sweeps.
+    if (passedUs < periodMs * 500) return;
+    const passedMs = Math.floor(passedUs / 1000);
+    words[Word.LastSweepUs] = now - (passedUs % 1000);
+    // Time in which this process itself did not run is not held against its peers.
+    const listenedMs = Math.min(passedMs, 2 * periodMs);
+
+    for (let position = links.size - 1; position >= 0; position--) {
+      const link = links.at(position);
+      if (this.silenceOf(link, listenedMs) >= records.get(link, Field.TimeoutMs)) {
+        actions.fellSilent(link);
+        continue;
+      }
+      const sincePulseMs = records.get(link, Field.SincePulseMs) + passedMs;
+      const due = sincePulseMs >= records.get(link, Field.PulseEveryMs);
+      records.set(link, Field.SincePulseMs, due ? 0 : sincePulseMs);
+      if (due) actions.pulseDue(link);
+    }
+  }
+
+  private silenceOf(link: LinkId, listenedMs: number): number {
+    const hearing: Hearing = this.records.get(link, Field.Hearing);
+    if (hearing === Hearing.Never) return 0;
+    const silentMs = hearing === Hearing.Earlier ? this.records.get(link, Field.SilentMs) + listenedMs : 0;
+    this.records.set(link, Field.Hearing, Hearing.Earlier);
+    this.records.set(link, Field.SilentMs, silentMs);
+    return silentMs;
+  }
+}

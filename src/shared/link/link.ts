@@ -1,0 +1,13 @@
+export type LinkId = number;
+
+/** On one shard. */
+export const MAX_LINKS = 65_536;
+
+/** Why a link went down. */
+export const enum Loss {
+  None,
+  /** The peer closed its end, or died. */
+  HungUp,
+  Silent,
+  Malformed,
+}

@@ -1,0 +1,58 @@
+import type { ShardwireError } from '../base/errors.js';
+import type { Block } from '../memory/block.js';
+import type { Kind } from '../wire/fragment.js';
+
+/** Room for one fragment, header first, that the sender writes in place. Good until the commit. */
+export class Claim {
+  constructor(
+    public block: Block,
+    public offset = 0,
+    public payloadCapacity = 0,
+  ) {}
+}
+
+export const enum Commit {
+  /** Leaves before this call returns, if it can. */
+  Urgent,
+  /** May wait for company until this thread's turn ends. */
+  Batched,
+  /** The sender goes on appending to it, and then calls `sealed`. */
+  Open,
+  /** As Batched, but carries no message. */
+  Control,
+}
+
+/** The sending side of a link, for one thread. A refusal is always followed by `onRoom`. */
+export interface Outlet {
+  /**
+   * Has up to `wishBytes` of capacity. It has less than `payloadBytes` only when memory is short.
+   * An open fragment must have been sealed first.
+   */
+  claim(payloadBytes: number, wishBytes: number): Claim | undefined;
+  hasRoom(payloadBytes: number): boolean;
+  /** What has been committed leaves even if this thread then blocks. */
+  commit(payloadBytes: number, how: Commit): void;
+  sealed(payloadBytes: number): void;
+}
+
+/** Carries fragments to the peer, reliably and in order. All that a channel knows of what lies below it. */
+export interface Transport extends Outlet {
+  listener: TransportListener;
+  /** Asks for one `onTurnEnd`, when the code now running and its promises have finished. */
+  requestTurnEnd(): void;
+  /** Sends what has been committed and hangs up. `onLost` follows when the peer has too. */
+  finish(): void;
+  /** Hangs up at once. The listener hears nothing more. Resolves when all is freed. */
+  drop(): Promise<void>;
+}
+
+/** If a method throws, `onLost` is called with the error. */
+export interface TransportListener {
+  /** The payload is valid until this returns. */
+  onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): void;
+  onRoom(): void;
+  /** The peer's shard holds everything up to this mark. */
+  onAcknowledged(mark: number): void;
+  onTurnEnd(): void;
+  onLost(cause: ShardwireError): void;
+}

@@ -1,0 +1,34 @@
+export const CACHE_LINE_BYTES = 64;
+export const CACHE_LINE_WORDS = CACHE_LINE_BYTES / 4;
+
+/** A large SharedArrayBuffer starts this far past a cache line. */
+const BASE_SKEW_BYTES = 16;
+
+/**
+ * Deals out a SharedArrayBuffer in parts that each start a cache line. Threads that ask for the same parts in the
+ * same order see the same memory.
+ */
+export class Layout {
+  private offset = CACHE_LINE_BYTES - BASE_SKEW_BYTES;
+
+  /** Without a buffer it only measures, and every part is empty. */
+  constructor(private readonly buffer?: SharedArrayBuffer) {}
+
+  /** A zeroed buffer with room for all that `build` asks for. Its pages cost nothing until they are touched. */
+  static allocate(build: (layout: Layout) => unknown): SharedArrayBuffer {
+    const measure = new Layout();
+    build(measure);
+    return new SharedArrayBuffer(measure.offset);
+  }
+
+  words(count: number): Int32Array {
+    const offset = this.advance(count * 4);
+    return this.buffer ? new Int32Array(this.buffer, offset, count) : new Int32Array(0);
+  }
+
+  private advance(byteLength: number): number {
+    const offset = this.offset;
+    this.offset += Math.ceil(byteLength / CACHE_LINE_BYTES) * CACHE_LINE_BYTES;
+    return offset;
+  }
+}

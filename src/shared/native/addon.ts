@@ -1,0 +1,114 @@
+import { createRequire } from 'node:module';
+import { constants } from 'node:os';
+import { getSystemErrorMap } from 'node:util';
+import { messageOf, ShardwireError } from '../base/errors.js';
+
+/** A descriptor, count or id if it is not negative, else -errno. */
+type Result = number;
+export const WOULD_BLOCK: Result = -constants.errno.EAGAIN;
+
+/** What `poll` reports of a descriptor. A hang-up comes with both other flags. */
+export const enum PollFlag {
+  Readable = 1,
+  Writable = 2,
+  HungUp = 4,
+}
+
+/**
+ * Called when a watched descriptor is `readable` (else that is -1) or after a kick, and again for as long as it
+ * returns true. When `hurried`, libuv has other work waiting.
+ */
+export type Turn = (readable: number, hurried: boolean) => boolean;
+
+export interface Loop {
+  watch(fd: number): Result;
+  unwatch(fd: number): void;
+  kick(): void;
+  keepAlive(alive: boolean): void;
+  close(): void;
+}
+
+/** Descriptors and mappings serve every thread. Only the thread that made one may free it, and its exit does. */
+interface Addon {
+  Loop: new (turn: Turn) => Loop;
+  /** The same in every thread. Wraps around as a 32-bit integer. */
+  nowUs(): number;
+  yieldCore(): void;
+
+  close(fd: number): void;
+  duplicate(fd: number): Result;
+  descriptorLimit(): number;
+  createDoorbell(): Result;
+  ringDoorbell(fd: number): void;
+  clearDoorbell(fd: number): void;
+  createPoller(): Result;
+  /** Edge-triggered. */
+  addToPoller(poller: number, fd: number, token: number, alsoWritable: boolean): Result;
+  removeFromPoller(poller: number, fd: number): void;
+  /** Never waits. Fills `events` with pairs of a token and its flags, and returns how many. */
+  poll(poller: number, events: Int32Array): Result;
+
+  /** `spans` holds pairs of an offset into `bytes` and a length. */
+  send(fd: number, bytes: Uint8Array, spans: Int32Array, spanCount: number): Result;
+  receive(fd: number, bytes: Uint8Array, offset: number, length: number): Result;
+  shutdown(fd: number, bothWays: boolean): void;
+  /** Local sockets have abstract names, which belong to a network namespace and leave no file. */
+  listenLocal(name: string): Result;
+  connectLocal(name: string): Result;
+  acceptLocal(fd: number): Result;
+  peerIsSameUser(fd: number): boolean;
+  sendDescriptor(socket: number, fd: number, note: Uint8Array): Result;
+  receiveDescriptor(socket: number, note: Uint8Array): Result;
+
+  /** An anonymous file whose size is sealed. */
+  createSharedFile(byteLength: number): Result;
+  map(fd: number, offset: number, byteLength: number): Result;
+  /** The start of a mapping. After `unmap` it reads as zeros. */
+  view(mapping: number, byteLength: number): ArrayBuffer;
+  unmap(mapping: number): void;
+  /** The same memory as an ordinary ArrayBuffer, which V8 copies faster than a shared one. */
+  alias(bytes: Uint8Array, offset: number, length: number): ArrayBuffer;
+  /** Gives whole pages back to the system. They read as zeros afterwards. */
+  discard(bytes: Uint8Array): void;
+  copy(target: Uint8Array, targetOffset: number, source: Uint8Array, sourceOffset: number, length: number): void;
+}
+
+export const BUNDLING_ADVICE = 'If the program is bundled, mark "shardwire" as external.';
+
+function load(): Addon {
+  try {
+    return createRequire(import.meta.url)('../../../build/Release/shardwire.node') as Addon;
+  } catch (cause) {
+    const advice = `It needs Linux, and is built by "npm rebuild shardwire". ${BUNDLING_ADVICE}`;
+    const reason = messageOf(cause).split('\n')[0];
+    throw new ShardwireError('ERR_UNSUPPORTED', `Cannot load shardwire's addon: ${reason}. ${advice}`, { cause });
+  }
+}
+
+export const addon = load();
+
+const SHORTAGES: Record<string, string | undefined> = {
+  EMFILE: ' Raise the limit with "ulimit -n".',
+  ENFILE: ' Raise the sysctl fs.file-max.',
+  ENOMEM: '',
+  ENOBUFS: '',
+  ENOSPC: '',
+};
+
+/** ERR_NO_RESOURCES if the system error `name` tells of a shortage, else `code`. */
+export function systemError(code: string, what: string, name: string, cause?: unknown): ShardwireError {
+  const advice = SHORTAGES[name];
+  const meaning = [...getSystemErrorMap().values()].find(([known]) => known === name)?.[1];
+  const message = `Cannot ${what}: ${meaning ? `${meaning} (${name})` : name}.${advice ?? ''}`;
+  return new ShardwireError(advice === undefined ? code : 'ERR_NO_RESOURCES', message, cause ? { cause } : {});
+}
+
+export function errorName(result: Result): string {
+  return getSystemErrorMap().get(result)?.[0] ?? `errno ${-result}`;
+}
+
+/** `what` completes the sentence "Cannot ...". */
+export function checked(result: Result, what: string): number {
+  if (result < 0) throw systemError('ERR_UNSUPPORTED', what, errorName(result));
+  return result;
+}

@@ -1,0 +1,89 @@
+import { Doorbell } from '../memory/doorbell.js';
+import { addon, checked } from '../native/addon.js';
+import { type Duty, DutyCycle } from './duty-cycle.js';
+
+/** An application thread's side of one shard. */
+export interface Driven extends Duty {
+  beginTurn(readable: number): void;
+  /** Called when this thread has freed fragments, which any shard may have been waiting for. */
+  relieve(): void;
+}
+
+let threadDriver: Driver | undefined;
+
+/** An application thread's one duty cycle. Its engines share it, so that none spins while another has work. */
+export class Driver implements Duty {
+  readonly doorbell: Doorbell;
+  readonly cycle: DutyCycle;
+  /** Replaced, never changed, since user code that runs during a walk may add to it. */
+  private ports: readonly Driven[] = [];
+  private turnEnders: { endTurn(): void }[] = [];
+  private spareTurnEnders: { endTurn(): void }[] = [];
+  private users = 0;
+  private holds = 0;
+
+  private constructor() {
+    const fd = checked(addon.createDoorbell(), 'create a doorbell');
+    this.doorbell = new Doorbell(fd, new Int32Array(new SharedArrayBuffer(4)));
+    this.cycle = new DutyCycle(this, this.doorbell);
+  }
+
+  static acquire(): Driver {
+    threadDriver ??= new Driver();
+    threadDriver.users++;
+    return threadDriver;
+  }
+
+  /** Call it once no thread will ring the doorbell for this user any more. */
+  release(): void {
+    if (--this.users > 0) return;
+    threadDriver = undefined;
+    this.cycle.close();
+    addon.close(this.doorbell.fd);
+  }
+
+  add(port: Driven): void {
+    this.ports = [...this.ports, port];
+  }
+
+  remove(port: Driven): void {
+    this.ports = this.ports.filter((other) => other !== port);
+  }
+
+  /** The process stays alive while the changes add up to more than 0. */
+  hold(change: 1 | -1): void {
+    this.holds += change;
+    this.cycle.keepAlive(this.holds > 0);
+  }
+
+  atTurnEnd(ender: { endTurn(): void }): void {
+    this.turnEnders.push(ender);
+    this.cycle.kick();
+  }
+
+  get spinUs(): number {
+    let longest = 0;
+    for (const port of this.ports) longest = Math.max(longest, port.spinUs);
+    return longest;
+  }
+
+  /** The turn before ends here, after the promises that it settled have run. */
+  beginTurn(readable: number): void {
+    const due = this.turnEnders;
+    this.turnEnders = this.spareTurnEnders;
+    this.spareTurnEnders = due;
+    for (let ender = due.pop(); ender; ender = due.pop()) ender.endTurn();
+    for (const port of this.ports) port.beginTurn(readable);
+  }
+
+  work(now: number): number {
+    let work = this.turnEnders.length;
+    for (const port of this.ports) work += port.work(now);
+    if (work > 0) for (const port of this.ports) port.relieve();
+    return work;
+  }
+
+  rest(now: number): boolean {
+    return this.ports.every((port) => port.rest(now));
+  }
+}

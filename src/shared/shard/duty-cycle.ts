@@ -1,0 +1,86 @@
+import { elapsedUs } from '../link/time.js';
+import type { Doorbell } from '../memory/doorbell.js';
+import { addon, checked, type Loop } from '../native/addon.js';
+
+/** After this long without work, a spinning thread offers its core to others between rounds. */
+const YIELD_AFTER_US = 3;
+/** A spin returns to the addon this often, which looks at what else libuv has to do. */
+const LONGEST_TURN_US = 200;
+
+export interface Duty {
+  /** How long to keep polling after the last work. */
+  readonly spinUs: number;
+  /** `readable` is the descriptor that woke the thread, or -1. */
+  beginTurn?(readable: number): void;
+  /** Returns how much it did. */
+  work(now: number): number;
+  /** Called with the doorbell armed. False if the thread must not sleep yet. */
+  rest(now: number): boolean;
+}
+
+/** Runs a duty on this thread's event loop: work while there is any, spin a little, then sleep. */
+export class DutyCycle {
+  private readonly loop: Loop;
+  private running = false;
+  private worked = false;
+  private lastWorkUs = 0;
+
+  constructor(
+    private readonly duty: Duty,
+    private readonly doorbell: Doorbell,
+  ) {
+    this.loop = new addon.Loop((readable, hurried) => this.turn(readable, hurried));
+    this.watch(doorbell.fd);
+    doorbell.arm();
+  }
+
+  /** Has a turn follow soon, as if there had been work. */
+  kick(): void {
+    this.worked = true;
+    if (this.running) return;
+    this.running = true;
+    this.loop.kick();
+  }
+
+  watch(fd: number): void {
+    checked(this.loop.watch(fd), 'watch a descriptor');
+  }
+
+  unwatch(fd: number): void {
+    this.loop.unwatch(fd);
+  }
+
+  keepAlive(alive: boolean): void {
+    this.loop.keepAlive(alive);
+  }
+
+  close(): void {
+    this.loop.close();
+  }
+
+  /** Returns after any work, so that promises run. True asks for another turn. */
+  private turn(readable: number, hurried: boolean): boolean {
+    const { duty, doorbell } = this;
+    this.running = true;
+    doorbell.disarm();
+    if (readable === doorbell.fd) addon.clearDoorbell(readable);
+    duty.beginTurn?.(readable);
+
+    const start = addon.nowUs();
+    if (this.worked) this.lastWorkUs = start;
+    this.worked = false;
+    let now = start;
+    for (; ; now = addon.nowUs()) {
+      if (duty.work(now) > 0) return (this.worked = true);
+      const idleUs = elapsedUs(now, this.lastWorkUs);
+      if (idleUs >= duty.spinUs) break;
+      if (hurried || elapsedUs(now, start) >= LONGEST_TURN_US) return true;
+      if (idleUs >= YIELD_AFTER_US) addon.yieldCore();
+    }
+
+    doorbell.arm();
+    this.running = !duty.rest(now) || this.worked;
+    if (this.running) addon.yieldCore();
+    return this.running;
+  }
+}

@@ -1,0 +1,99 @@
+import type { LinkId } from '../link/link.js';
+import type { Layout } from '../memory/layout.js';
+import type { FragmentId } from '../memory/pool.js';
+import { NO_ENTRY, Ring } from '../memory/ring.js';
+import { type Kind, readU53, writeU53 } from '../wire/fragment.js';
+
+const CAPACITY = 8192;
+const ENTRY_WORDS = 8;
+
+/** Things about a link that the shard tells once, however often they have happened. */
+export const enum Notice {
+  Room = 1,
+  Acknowledged = 2,
+  Lost = 4,
+}
+
+const enum Word {
+  Link,
+  /** 0 in an entry that reports a fragment. */
+  Notices,
+  Kind,
+  Fragment,
+  Offset,
+  Length,
+  Subject,
+  Mark = Kind,
+  Loss = Fragment,
+}
+
+export interface InboxReader {
+  fragment(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void;
+  notices(link: LinkId, notices: number, mark: number, loss: number): void;
+}
+
+/** The ring from a shard to an application thread. */
+export class Inbox {
+  private readonly ring: Ring;
+
+  constructor(layout: Layout) {
+    this.ring = new Ring(layout, CAPACITY, ENTRY_WORDS);
+  }
+
+  /** For the shard. */
+  get hasRoom(): boolean {
+    return this.ring.claim() !== NO_ENTRY;
+  }
+
+  /** For the application thread. */
+  get length(): number {
+    return this.ring.length;
+  }
+
+  pushFragment(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void {
+    const { entries } = this.ring;
+    const at = this.ring.claim();
+    entries[at + Word.Link] = link;
+    entries[at + Word.Notices] = 0;
+    entries[at + Word.Kind] = kind;
+    entries[at + Word.Fragment] = fragment;
+    entries[at + Word.Offset] = offset;
+    entries[at + Word.Length] = length;
+    writeU53(entries, at + Word.Subject, subject);
+    this.ring.publish();
+  }
+
+  pushNotices(link: LinkId, notices: number, mark: number, loss: number): void {
+    const { entries } = this.ring;
+    const at = this.ring.claim();
+    entries[at + Word.Link] = link;
+    entries[at + Word.Notices] = notices;
+    entries[at + Word.Mark] = mark;
+    entries[at + Word.Loss] = loss;
+    this.ring.publish();
+  }
+
+  /** Hands over the oldest entry, of which there must be one. Returns the bytes of its payload. */
+  readOne(reader: InboxReader): number {
+    const { entries } = this.ring;
+    const at = this.ring.peek();
+    const link = entries[at + Word.Link];
+    const notices = entries[at + Word.Notices];
+    const length = notices === 0 ? entries[at + Word.Length] : 0;
+    if (notices === 0) {
+      const subject = readU53(entries, at + Word.Subject);
+      reader.fragment(
+        link,
+        entries[at + Word.Kind],
+        subject,
+        entries[at + Word.Fragment],
+        entries[at + Word.Offset],
+        length,
+      );
+    } else {
+      reader.notices(link, notices, entries[at + Word.Mark], entries[at + Word.Loss]);
+    }
+    this.ring.consume();
+    return length;
+  }
+}

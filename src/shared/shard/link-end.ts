@@ -1,0 +1,135 @@
+import { asShardwireError, protocolError, ShardwireError } from '../base/errors.js';
+import type { Endpoint, Inlet } from '../devices/device.js';
+import { type LinkId, Loss } from '../link/link.js';
+import { type Claim, Commit, type Outlet, type Transport, type TransportListener } from '../link/transport.js';
+import type { FragmentId } from '../memory/pool.js';
+import { HEADER_BYTES, Kind } from '../wire/fragment.js';
+import { type InboxReader, Notice } from './inbox.js';
+import { PoolMemory } from './pool-memory.js';
+import type { Port } from './port.js';
+
+/** The calls about one link that go to the shard's worker. */
+export interface LinkControl {
+  readonly peerTimeoutMs: number;
+  finish(): void;
+  drop(): Promise<void>;
+}
+
+const ignore = (): void => undefined;
+const NOBODY: TransportListener = {
+  onFragment: ignore,
+  onRoom: ignore,
+  onAcknowledged: ignore,
+  onTurnEnd: ignore,
+  onLost: ignore,
+};
+
+/** A link as the thread that uses it sees it. */
+export class LinkEnd implements Transport, InboxReader {
+  listener = NOBODY;
+  /** With headers. */
+  bytesSent = 0;
+  private readonly outlet: Outlet;
+  private readonly inlet: Inlet;
+  private turnEndRequested = false;
+  private dropped: Promise<void> | undefined = undefined;
+
+  constructor(
+    private readonly port: Port,
+    link: LinkId,
+    endpoint: Endpoint,
+    private readonly control: LinkControl,
+  ) {
+    const { parts, outbox } = port.shard;
+    const memory =
+      parts.device.openMemory?.(endpoint, () => outbox.wantRoom(link)) ??
+      new PoolMemory(port, link, () => this.notices(link, Notice.Room, 0, Loss.None));
+    this.outlet = memory.outlet;
+    this.inlet = memory.inlet;
+  }
+
+  get isUp(): boolean {
+    return this.dropped === undefined;
+  }
+
+  claim(payloadBytes: number, wishBytes: number): Claim | undefined {
+    return this.outlet.claim(payloadBytes, wishBytes);
+  }
+
+  hasRoom(payloadBytes: number): boolean {
+    return this.outlet.hasRoom(payloadBytes);
+  }
+
+  commit(payloadBytes: number, how: Commit): void {
+    if (how !== Commit.Open) this.count(payloadBytes, how !== Commit.Control);
+    this.outlet.commit(payloadBytes, how);
+    this.port.driver.cycle.kick();
+  }
+
+  sealed(payloadBytes: number): void {
+    this.count(payloadBytes, true);
+    this.outlet.sealed(payloadBytes);
+  }
+
+  requestTurnEnd(): void {
+    if (this.turnEndRequested) return;
+    this.turnEndRequested = true;
+    this.port.driver.atTurnEnd(this);
+  }
+
+  finish(): void {
+    this.control.finish();
+  }
+
+  drop(): Promise<void> {
+    this.listener = NOBODY;
+    return (this.dropped ??= this.control.drop());
+  }
+
+  endTurn(): void {
+    this.turnEndRequested = false;
+    try {
+      this.listener.onTurnEnd();
+    } catch (error) {
+      this.fail(error);
+    }
+  }
+
+  fragment(_link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void {
+    if (kind === Kind.Data) this.port.observe(length, false);
+    try {
+      this.listener.onFragment(kind, subject, this.inlet.blockOf(fragment, offset + length), offset, length);
+    } catch (error) {
+      this.fail(error);
+    }
+    this.inlet.release(fragment, offset + length);
+  }
+
+  notices(_link: LinkId, notices: number, mark: number, loss: Loss): void {
+    try {
+      if (notices & Notice.Acknowledged) this.listener.onAcknowledged(mark);
+      if (notices & Notice.Lost) this.listener.onLost(this.explain(loss));
+      else if (notices & Notice.Room) this.listener.onRoom();
+    } catch (error) {
+      this.fail(error);
+    }
+  }
+
+  fail(error: unknown): void {
+    this.listener.onLost(asShardwireError(error));
+  }
+
+  private count(payloadBytes: number, carriesMessages: boolean): void {
+    this.bytesSent += HEADER_BYTES + payloadBytes;
+    if (carriesMessages) this.port.observe(payloadBytes, true);
+  }
+
+  private explain(loss: Loss): ShardwireError {
+    if (loss === Loss.Malformed) return protocolError('a fragment has an impossible length or place');
+    const what =
+      loss === Loss.Silent
+        ? `has been silent for ${this.control.peerTimeoutMs} ms (peerTimeoutMs)`
+        : 'hung up without closing: it exited, failed or destroyed the connection';
+    return new ShardwireError('ERR_PEER_LOST', `The peer ${what}.`);
+  }
+}

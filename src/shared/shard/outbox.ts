@@ -1,0 +1,84 @@
+import { type LinkId, MAX_LINKS } from '../link/link.js';
+import { takeFlag } from '../memory/doorbell.js';
+import type { Layout } from '../memory/layout.js';
+import { FRAGMENT_ID_LIMIT, type FragmentId, SMALL_FRAGMENT_BYTES } from '../memory/pool.js';
+import { Records } from '../memory/records.js';
+import { Ring } from '../memory/ring.js';
+
+/** What one link may hold of the pool: four of the largest fragments, and some small ones. */
+const LINK_BUDGET_BYTES = 4.25 * 1024 * 1024;
+
+/** An entry for every fragment there is, so the ring is never full. */
+const CAPACITY = 2 ** Math.ceil(Math.log2(FRAGMENT_ID_LIMIT));
+
+const enum Field {
+  HeldBytes,
+  WantsRoom,
+}
+
+/** The ring from an application thread to a shard, and the account of what each link has in flight. */
+export class Outbox {
+  private readonly ring: Ring;
+  private readonly links: Records<Field>;
+  private readonly charges: Int32Array;
+  private readonly unsent: Int32Array;
+
+  constructor(layout: Layout) {
+    this.ring = new Ring(layout, CAPACITY, 2);
+    this.links = new Records(layout, MAX_LINKS);
+    this.charges = layout.words(FRAGMENT_ID_LIMIT);
+    this.unsent = layout.words(1);
+  }
+
+  /** Whether any fragment has been posted and has not left. */
+  get hasUnsent(): boolean {
+    return Atomics.load(this.unsent, 0) > 0;
+  }
+
+  heldBytes(link: LinkId): number {
+    return Atomics.load(this.links.words, this.links.indexOf(link, Field.HeldBytes));
+  }
+
+  hasBudget(link: LinkId, payloadBytes: number): boolean {
+    return this.heldBytes(link) + payloadBytes <= LINK_BUDGET_BYTES;
+  }
+
+  /** Asks for a Room notice. The caller looks for room once more afterwards. */
+  wantRoom(link: LinkId): void {
+    Atomics.store(this.links.words, this.links.indexOf(link, Field.WantsRoom), 1);
+  }
+
+  takeWishForRoom(link: LinkId): boolean {
+    return takeFlag(this.links.words, this.links.indexOf(link, Field.WantsRoom));
+  }
+
+  post(link: LinkId, fragment: FragmentId, payloadBytes: number): void {
+    const charge = (this.charges[fragment] = Math.max(payloadBytes, SMALL_FRAGMENT_BYTES));
+    Atomics.add(this.links.words, this.links.indexOf(link, Field.HeldBytes), charge);
+    Atomics.add(this.unsent, 0, 1);
+    const at = this.ring.claim();
+    this.ring.entries[at] = link;
+    this.ring.entries[at + 1] = fragment;
+    this.ring.publish();
+  }
+
+  /** Hands over what had been posted when it was called. */
+  drain(reader: { posted(link: LinkId, fragment: FragmentId): void }): number {
+    const { ring } = this;
+    const count = ring.length;
+    for (let taken = 0; taken < count; taken++) {
+      const at = ring.peek();
+      reader.posted(ring.entries[at], ring.entries[at + 1]);
+      ring.consume();
+    }
+    return count;
+  }
+
+  /** Call it before the fragment is released. True if the link now has enough room to be worth waking its sender. */
+  settle(link: LinkId, fragment: FragmentId): boolean {
+    const charge = this.charges[fragment];
+    Atomics.sub(this.unsent, 0, 1);
+    const heldBytes = Atomics.sub(this.links.words, this.links.indexOf(link, Field.HeldBytes), charge) - charge;
+    return heldBytes <= LINK_BUDGET_BYTES / 2;
+  }
+}

@@ -1,0 +1,92 @@
+import type { Inlet, LinkMemory } from '../devices/device.js';
+import type { LinkId } from '../link/link.js';
+import { Claim, Commit, type Outlet } from '../link/transport.js';
+import { type Block, EMPTY_BLOCK } from '../memory/block.js';
+import { type FragmentId, type FragmentPool, NO_FRAGMENT, Reserve } from '../memory/pool.js';
+import { HEADER_BYTES } from '../wire/fragment.js';
+import type { Outbox } from './outbox.js';
+import type { Port } from './port.js';
+
+/** Batched fragments leave without waiting for the turn's end once there is this much of them. */
+const BATCH_BYTES = 60 * 1024;
+/** Other links free fragments without telling this one, so when the pool is empty it has to ask again. */
+const EMPTY_POOL_RETRY_MS = 2;
+
+/** A link's fragments, for a device that sends from and receives into the engine's pool. */
+export class PoolMemory implements LinkMemory, Outlet, Inlet {
+  readonly outlet: Outlet = this;
+  readonly inlet: Inlet = this;
+  private readonly pool: FragmentPool;
+  private readonly outbox: Outbox;
+  private readonly claimed = new Claim(EMPTY_BLOCK);
+  /** Claimed or open. This thread holds a reference to it. */
+  private fragment: FragmentId = NO_FRAGMENT;
+  private batchedBytes = 0;
+  private retry: NodeJS.Timeout | undefined = undefined;
+
+  constructor(
+    private readonly port: Port,
+    private readonly link: LinkId,
+    private readonly onRoom: () => void,
+  ) {
+    this.pool = port.shard.parts.pool;
+    this.outbox = port.shard.outbox;
+  }
+
+  claim(payloadBytes: number, wishBytes: number): Claim | undefined {
+    if (!this.hasRoom(payloadBytes)) return undefined;
+    const { pool, claimed } = this;
+    // Links that are stalled with fragments in hand must leave some for those that have none.
+    const modest = this.outbox.heldBytes(this.link) > 0;
+    const fragment = pool.allocate(Reserve.Transmit, HEADER_BYTES + wishBytes, this.port.shard.parts.owner, modest);
+    if (fragment === NO_FRAGMENT) {
+      this.retry ??= setTimeout(() => {
+        this.retry = undefined;
+        this.onRoom();
+      }, EMPTY_POOL_RETRY_MS);
+      return undefined;
+    }
+    this.fragment = fragment;
+    claimed.block = pool.blockOf(fragment);
+    claimed.offset = pool.offsetInBlock(fragment);
+    claimed.payloadCapacity = Math.min(pool.capacityOf(fragment) - HEADER_BYTES, wishBytes);
+    return claimed;
+  }
+
+  hasRoom(payloadBytes: number): boolean {
+    if (this.outbox.hasBudget(this.link, payloadBytes)) return true;
+    this.outbox.wantRoom(this.link);
+    return this.outbox.hasBudget(this.link, payloadBytes);
+  }
+
+  commit(payloadBytes: number, how: Commit): void {
+    // The shard's reference. Ours lasts until after the look, or another thread could free and reuse the fragment.
+    this.pool.retain(this.fragment);
+    this.outbox.post(this.link, this.fragment, how === Commit.Open ? this.claimed.payloadCapacity : payloadBytes);
+    if (how === Commit.Open) this.port.alertWorker();
+    else this.letGo(how === Commit.Urgent ? BATCH_BYTES : payloadBytes);
+  }
+
+  sealed(payloadBytes: number): void {
+    this.letGo(payloadBytes);
+  }
+
+  blockOf(fragment: FragmentId): Block {
+    return this.pool.blockOf(fragment);
+  }
+
+  release(fragment: FragmentId): void {
+    this.pool.release(fragment);
+  }
+
+  private letGo(towardsBatchBytes: number): void {
+    this.batchedBytes += towardsBatchBytes;
+    if (this.batchedBytes >= BATCH_BYTES) {
+      this.batchedBytes = 0;
+      this.port.transmit();
+    }
+    const gone = this.pool.release(this.fragment);
+    this.fragment = NO_FRAGMENT;
+    if (!gone) this.port.alertWorker();
+  }
+}

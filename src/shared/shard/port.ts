@@ -1,0 +1,159 @@
+import { asShardwireError, type ShardwireError } from '../base/errors.js';
+import type { LinkId } from '../link/link.js';
+import type { Doorbell } from '../memory/doorbell.js';
+import type { FragmentId } from '../memory/pool.js';
+import { addon } from '../native/addon.js';
+import type { Kind } from '../wire/fragment.js';
+import type { Driven, Driver } from './driver.js';
+import type { InboxReader } from './inbox.js';
+import type { Shard } from './shard.js';
+import { Shape, TrafficShape } from './traffic-shape.js';
+
+/** What is delivered before promises get to run. */
+const TURN_ENTRIES = 256;
+const TURN_BYTES = 256 * 1024;
+
+export interface PortOptions {
+  readonly driver: Driver;
+  readonly workerDoorbell: Doorbell;
+  /** Whether this thread may run the shard's rounds. */
+  readonly inline: boolean;
+  /** A round has thrown, and the shard is unusable. */
+  readonly onCrash: (error: ShardwireError) => void;
+}
+
+/** The engine thread's side of a shard: it reads the inbox, and drives the shard while that is faster. */
+export class Port implements Driven, InboxReader {
+  readonly driver: Driver;
+  /** By link. */
+  readonly readers: (InboxReader | undefined)[] = [];
+  private readonly shape: TrafficShape;
+  private mayDrive: boolean;
+  private driving = false;
+  private signalled = false;
+
+  constructor(
+    readonly shard: Shard,
+    private readonly options: PortOptions,
+  ) {
+    this.driver = options.driver;
+    this.mayDrive = options.inline;
+    this.shape = new TrafficShape(shard.parts.device.offloadsBulk);
+    shard.handoff.workerDrives = !options.inline;
+    this.driver.add(this);
+    this.followHandoff();
+  }
+
+  get spinUs(): number {
+    return this.driving ? this.shard.parts.spinUs : 0;
+  }
+
+  beginTurn(readable: number): void {
+    this.signalled = readable === this.shard.parts.poller;
+  }
+
+  work(now: number): number {
+    let work = 0;
+    if (this.followHandoff()) {
+      this.shard.handoff.renewLease(now);
+      try {
+        work = this.shard.progress(now, this.signalled);
+      } catch (error) {
+        this.crash(error);
+      }
+      this.signalled = false;
+    }
+    return work + this.deliver(TURN_ENTRIES, TURN_BYTES);
+  }
+
+  rest(now: number): boolean {
+    try {
+      return (!this.followHandoff() || this.shard.rest(now)) && this.shard.inbox.length === 0;
+    } catch (error) {
+      this.crash(error);
+      return false;
+    }
+  }
+
+  relieve(): void {
+    if (this.shard.takeStarvation() && !this.followHandoff()) this.options.workerDoorbell.ring();
+  }
+
+  /** Sends what has been posted now, if this thread drives. */
+  transmit(): void {
+    if (!this.followHandoff()) return;
+    const now = addon.nowUs();
+    this.shard.handoff.renewLease(now);
+    try {
+      this.shard.transmit(now);
+    } catch (error) {
+      this.crash(error);
+    }
+  }
+
+  /** Sees to it that what has been posted leaves even if this thread now blocks. */
+  alertWorker(): void {
+    const { handoff } = this.shard;
+    if (handoff.workerDrives || !handoff.workerTicks) this.options.workerDoorbell.ring();
+  }
+
+  /** Call it for each fragment of messages, sent or received. */
+  observe(payloadBytes: number, outbound: boolean): void {
+    if (!this.mayDrive) return;
+    const shape = this.shape.observe(payloadBytes, outbound);
+    if (shape !== (this.driving ? Shape.Bulk : Shape.Conversation)) return;
+    this.shard.handoff.workerDrives = this.driving;
+    this.options.workerDoorbell.ring();
+    this.followHandoff();
+  }
+
+  /** Delivers all that is in the inbox now. Not to be called from within a delivery. */
+  deliverAll(): void {
+    if (this.deliver(Infinity, Infinity) === 0) return;
+    this.relieve();
+    this.driver.cycle.kick();
+  }
+
+  /** Runs no more rounds. */
+  stopDriving(): void {
+    this.mayDrive = false;
+    this.followHandoff();
+  }
+
+  close(): void {
+    this.stopDriving();
+    this.driver.remove(this);
+  }
+
+  fragment(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void {
+    this.readers[link]?.fragment(link, kind, subject, fragment, offset, length);
+  }
+
+  notices(link: LinkId, notices: number, mark: number, loss: number): void {
+    this.readers[link]?.notices(link, notices, mark, loss);
+  }
+
+  private deliver(mostEntries: number, mostBytes: number): number {
+    const { inbox } = this.shard;
+    const waiting = Math.min(inbox.length, mostEntries);
+    let count = 0;
+    for (let bytes = 0; count < waiting && bytes < mostBytes; count++) bytes += inbox.readOne(this);
+    return count;
+  }
+
+  /** Watches the poller if and only if this thread is the one to drive, and returns which. */
+  private followHandoff(): boolean {
+    const drives = this.mayDrive && !this.shard.handoff.workerDrives;
+    if (drives !== this.driving) {
+      this.driving = drives;
+      if (drives) this.driver.cycle.watch(this.shard.parts.poller);
+      else this.driver.cycle.unwatch(this.shard.parts.poller);
+    }
+    return drives;
+  }
+
+  private crash(error: unknown): void {
+    this.stopDriving();
+    this.options.onCrash(asShardwireError(error));
+  }
+}

@@ -1,0 +1,251 @@
+import type { Completions, Device, Endpoint, Queue } from '../devices/device.js';
+import { Heartbeat, type HeartbeatActions, type Patience } from '../link/heartbeat.js';
+import { Linger } from '../link/linger.js';
+import { type LinkId, Loss, MAX_LINKS } from '../link/link.js';
+import { type Doorbell, takeFlag } from '../memory/doorbell.js';
+import { IndexSet } from '../memory/index-set.js';
+import type { Layout } from '../memory/layout.js';
+import { TryLock } from '../memory/lock.js';
+import type { FragmentId, FragmentPool } from '../memory/pool.js';
+import { Records } from '../memory/records.js';
+import { addon } from '../native/addon.js';
+import { Kind } from '../wire/fragment.js';
+import { Handoff } from './handoff.js';
+import { Inbox, Notice } from './inbox.js';
+import { Outbox } from './outbox.js';
+
+const LONGEST_LINGER_US = 50;
+
+export interface ShardParts {
+  readonly device: Device;
+  readonly pool: FragmentPool;
+  /** The tag of this shard's fragments. */
+  readonly owner: number;
+  readonly poller: number;
+  readonly spinUs: number;
+  /** Of the thread that reads the inbox. */
+  readonly readerDoorbell: Doorbell;
+}
+
+const enum Field {
+  Up,
+  MarkSeen,
+  MarkAcknowledged,
+  Loss,
+  /** Those not yet in the inbox. */
+  Notices,
+}
+
+/**
+ * One device queue and its links. Each thread that drives it has an object of this class over the same memory, and
+ * they take turns under the lock. A throw leaves the lock held, on purpose: the state behind it is then unknown.
+ */
+export class Shard implements Completions, HeartbeatActions {
+  readonly inbox: Inbox;
+  readonly outbox: Outbox;
+  readonly handoff: Handoff;
+  readonly heartbeat: Heartbeat;
+  /** For the worker's doorbell. */
+  readonly workerArmed: Int32Array;
+  private readonly lock: TryLock;
+  private readonly links: Records<Field>;
+  private readonly owingPulse: IndexSet;
+  private readonly owingNotices: IndexSet;
+  /** Set while input waits for the inbox's reader to free something. */
+  private readonly starved: Int32Array;
+  private readonly queue: Queue;
+  private starvedAnew = false;
+
+  constructor(
+    layout: Layout,
+    readonly parts: ShardParts,
+  ) {
+    const { device, pool, owner, poller, spinUs } = parts;
+    this.inbox = new Inbox(layout);
+    this.outbox = new Outbox(layout);
+    this.handoff = new Handoff(layout);
+    this.heartbeat = new Heartbeat(layout);
+    this.workerArmed = layout.words(1);
+    this.lock = new TryLock(layout);
+    this.links = new Records(layout, MAX_LINKS);
+    this.owingPulse = new IndexSet(layout, MAX_LINKS);
+    this.owingNotices = new IndexSet(layout, MAX_LINKS);
+    this.starved = layout.words(1);
+    const linger = new Linger(layout, Math.min(spinUs, LONGEST_LINGER_US));
+    this.queue = device.createQueue(layout, { poller, pool, owner, linger, completions: this });
+  }
+
+  /** One bounded round. Returns how much was done, which is nothing if another thread has the lock. */
+  progress(now: number, signalled: boolean): number {
+    if (!this.lock.tryAcquire()) return 0;
+    const work = this.round(now, signalled);
+    this.lock.release();
+    return work;
+  }
+
+  /** The sending part of a round alone. */
+  transmit(now: number): void {
+    if (!this.lock.tryAcquire()) return;
+    this.outbox.drain(this);
+    this.queue.transmitter?.transmit(now);
+    this.lock.release();
+  }
+
+  /** A last round before the caller sleeps. False if it must not sleep yet. */
+  rest(now: number): boolean {
+    if (!this.lock.tryAcquire()) return false;
+    const mayRest = this.round(now, true) === 0 && this.queue.rest() && !this.starvedAnew;
+    this.lock.release();
+    return mayRest;
+  }
+
+  /** For the inbox's reader, once it has freed something. True if the shard was waiting for that. */
+  takeStarvation(): boolean {
+    return takeFlag(this.starved, 0);
+  }
+
+  /** Returns -errno on failure. This and the next two wait for the lock, so only the worker calls them. */
+  addLink(link: LinkId, endpoint: Endpoint, patience: Patience): number {
+    return this.control(() => {
+      const result = this.queue.attach(link, endpoint);
+      if (result < 0) return result;
+      this.links.clear(link);
+      this.links.set(link, Field.Up, 1);
+      this.heartbeat.add(link, patience);
+      return 0;
+    });
+  }
+
+  finishLink(link: LinkId): void {
+    this.control(() => {
+      if (this.links.get(link, Field.Up)) this.queue.finish(link);
+    });
+  }
+
+  /** Afterwards nothing more about the link enters the inbox. */
+  dropLink(link: LinkId): void {
+    this.control(() => {
+      if (this.links.get(link, Field.Up)) this.detach(link);
+      this.owingNotices.delete(link);
+    });
+    this.forget(link);
+  }
+
+  /** Each thread calls it for a dropped link, before the number is used again. */
+  forget(link: LinkId): void {
+    this.queue.forget?.(link);
+  }
+
+  private round(now: number, signalled: boolean): number {
+    const { queue } = this;
+    let work = this.outbox.drain(this);
+    work += queue.poll(now, signalled);
+    this.heartbeat.sweep(now, this);
+    this.sendPulses();
+    work += queue.transmitter?.transmit(now) ?? 0;
+    work += this.sendNotices();
+    // The reader may have freed everything just before it could see the flag, so one more round must follow.
+    if (this.starvedAnew) work++;
+    this.starvedAnew = false;
+    if (work > 0) this.parts.readerDoorbell.ring();
+    return work;
+  }
+
+  private control<T>(change: () => T): T {
+    while (!this.lock.tryAcquire()) addon.yieldCore();
+    this.outbox.drain(this);
+    const result = change();
+    this.lock.release();
+    return result;
+  }
+
+  private sendPulses(): void {
+    const { owingPulse } = this;
+    for (let position = owingPulse.size - 1; position >= 0; position--) {
+      const link = owingPulse.at(position);
+      if (this.queue.pulse(link, this.links.get(link, Field.MarkSeen))) owingPulse.delete(link);
+    }
+  }
+
+  private sendNotices(): number {
+    const { links, owingNotices } = this;
+    let count = 0;
+    for (; owingNotices.size > 0 && this.canReceive(); count++) {
+      const link = owingNotices.at(0);
+      const notices = links.get(link, Field.Notices);
+      this.inbox.pushNotices(link, notices, links.get(link, Field.MarkAcknowledged), links.get(link, Field.Loss));
+      links.set(link, Field.Notices, 0);
+      owingNotices.delete(link);
+    }
+    return count;
+  }
+
+  private notify(link: LinkId, notice: Notice): void {
+    this.links.set(link, Field.Notices, this.links.get(link, Field.Notices) | notice);
+    this.owingNotices.add(link);
+  }
+
+  private detach(link: LinkId): void {
+    this.links.set(link, Field.Up, 0);
+    this.queue.detach(link);
+    this.heartbeat.remove(link);
+    this.owingPulse.delete(link);
+  }
+
+  // The rest is called under the lock, by the outbox, the heartbeat and the queue.
+
+  posted(link: LinkId, fragment: FragmentId): void {
+    if (this.links.get(link, Field.Up)) this.queue.transmitter?.post(link, fragment);
+    else this.sent(link, fragment);
+  }
+
+  pulseDue(link: LinkId): void {
+    this.owingPulse.add(link);
+  }
+
+  fellSilent(link: LinkId): void {
+    this.lost(link, Loss.Silent);
+  }
+
+  canReceive(): boolean {
+    if (this.inbox.hasRoom) return true;
+    this.starve();
+    return false;
+  }
+
+  starve(): void {
+    if (Atomics.exchange(this.starved, 0, 1) === 0) this.starvedAnew = true;
+  }
+
+  received(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void {
+    this.inbox.pushFragment(link, kind, subject, fragment, offset, length);
+    if (kind !== Kind.Mark) return;
+    this.links.set(link, Field.MarkSeen, subject);
+    this.pulseDue(link);
+  }
+
+  sent(link: LinkId, fragment: FragmentId): void {
+    if (this.outbox.settle(link, fragment)) this.roomMade(link);
+    this.parts.pool.release(fragment);
+  }
+
+  heard(link: LinkId): void {
+    this.heartbeat.heard(link);
+  }
+
+  acknowledged(link: LinkId, mark: number): void {
+    if (mark === this.links.get(link, Field.MarkAcknowledged)) return;
+    this.links.set(link, Field.MarkAcknowledged, mark);
+    this.notify(link, Notice.Acknowledged);
+  }
+
+  roomMade(link: LinkId): void {
+    if (this.outbox.takeWishForRoom(link)) this.notify(link, Notice.Room);
+  }
+
+  lost(link: LinkId, loss: Loss): void {
+    this.detach(link);
+    this.links.set(link, Field.Loss, loss);
+    this.notify(link, Notice.Lost);
+  }
+}

@@ -1,0 +1,33 @@
+/** This much in one direction, in fragments that are not small, is a bulk transfer. */
+const BULK_BYTES = 256 * 1024;
+const SMALL_BYTES = 2048;
+/** This many fragments in a row outside a bulk transfer are a conversation. */
+const CONVERSATION_FRAGMENTS = 8;
+
+export const enum Shape {
+  Unclear,
+  Bulk,
+  Conversation,
+}
+
+/** Tells bulk transfers, which the worker should carry, from conversations, which a thread hop would slow. */
+export class TrafficShape {
+  private runBytes = 0;
+  private runIsOutbound = false;
+  private calmFragments = 0;
+
+  constructor(private readonly bulkMatters: boolean) {}
+
+  observe(payloadBytes: number, outbound: boolean): Shape {
+    const continues = outbound === this.runIsOutbound && payloadBytes > SMALL_BYTES;
+    this.runBytes = Math.min(continues ? this.runBytes + payloadBytes : payloadBytes, 2 * BULK_BYTES);
+    this.runIsOutbound = outbound;
+    if (this.bulkMatters && this.runBytes > BULK_BYTES) {
+      this.calmFragments = 0;
+      return Shape.Bulk;
+    }
+    if (this.calmFragments === CONVERSATION_FRAGMENTS) return Shape.Conversation;
+    this.calmFragments++;
+    return Shape.Unclear;
+  }
+}

@@ -1,0 +1,37 @@
+/*
+ * The payload of a Credit fragment is a list of grants.
+ *
+ *   0  u64  stream
+ *   8  u64  bytes of records that the receiver has consumed since its last grant
+ */
+import { readU53, writeU53 } from './fragment.js';
+
+export const GRANT_BYTES = 16;
+/** The longest list fits the smallest fragment, so no device ever cuts one. */
+export const MOST_GRANTS = 128;
+
+/** A sender may have this many bytes of one stream's records outstanding... */
+export const STREAM_WINDOW_BYTES = 8 * 1024 * 1024;
+/** ...and this many over all streams... */
+export const CONNECTION_WINDOW_BYTES = 256 * 1024 * 1024;
+/** ...but this many on any stream regardless, so that unread streams cannot stop one that is being read. */
+export const STREAM_FLOOR_BYTES = 4096;
+
+/** How much more may be sent on a stream. Negative once the sender has overrun its credit. */
+export function allowanceBytes(streamOutstanding: number, connectionOutstanding: number): number {
+  const share = Math.max(CONNECTION_WINDOW_BYTES - connectionOutstanding, STREAM_FLOOR_BYTES - streamOutstanding);
+  return Math.min(STREAM_WINDOW_BYTES - streamOutstanding, share);
+}
+
+export function writeGrant(words: Int32Array, at: number, stream: number, bytes: number): void {
+  writeU53(words, at >> 2, stream);
+  writeU53(words, (at >> 2) + 2, bytes);
+}
+
+export function grantedStream(words: Int32Array, at: number): number {
+  return readU53(words, at >> 2);
+}
+
+export function grantedBytes(words: Int32Array, at: number): number {
+  return readU53(words, (at >> 2) + 2);
+}

@@ -1,0 +1,97 @@
+/*
+ * A frame of the handshake.
+ *
+ *   0  4 bytes  "SWIR"
+ *   4  u32      length of the body, little-endian
+ *   8           a JSON object in UTF-8, with a `type`. Fields that the reader does not know are ignored.
+ */
+import { isObject } from '../base/checks.js';
+import { protocolError } from '../base/errors.js';
+
+export const PROTOCOL_VERSION = 1;
+/** A bit for each optional feature. A connection has those that both sides name. */
+export const FEATURES = 0;
+export const MAX_PRIVATE_DATA_BYTES = 4096;
+
+const MAGIC = Buffer.from('SWIR');
+const PREFIX_BYTES = 8;
+const MAX_BODY_BYTES = 16 * 1024;
+export const MAX_FRAME_BYTES = PREFIX_BYTES + MAX_BODY_BYTES;
+
+export type FrameType = 'hello' | 'proof' | 'request' | 'accept' | 'reject' | 'offer' | 'answer' | 'refusal' | 'error';
+
+/** Bytes travel as base64. */
+export type FieldValues = Record<string, string | number | boolean | Uint8Array | readonly string[] | undefined>;
+
+export function encodeFrame(type: FrameType, values: FieldValues): Buffer {
+  const fields = Object.entries(values).map(([name, value]) => [
+    name,
+    value instanceof Uint8Array ? Buffer.from(value).toString('base64') : value,
+  ]);
+  const body = Buffer.from(JSON.stringify({ type, ...Object.fromEntries(fields) }));
+  const frame = Buffer.concat([MAGIC, Buffer.alloc(PREFIX_BYTES - MAGIC.length), body]);
+  frame.writeUInt32LE(body.length, MAGIC.length);
+  return frame;
+}
+
+/** The frame at the start of `bytes`, or undefined if it is not all there. Throws as soon as it cannot be one. */
+export function decodeFrame(bytes: Buffer): Frame | undefined {
+  const start = bytes.subarray(0, MAGIC.length);
+  if (!start.equals(MAGIC.subarray(0, start.length))) throw protocolError('it does not speak shardwire');
+  if (bytes.length < PREFIX_BYTES) return undefined;
+  const byteLength = PREFIX_BYTES + bytes.readUInt32LE(MAGIC.length);
+  if (byteLength > MAX_FRAME_BYTES) throw protocolError(`a handshake frame has ${byteLength} bytes`);
+  if (bytes.length < byteLength) return undefined;
+  let body: unknown;
+  try {
+    body = JSON.parse(bytes.toString('utf8', PREFIX_BYTES, byteLength));
+  } catch {
+    throw protocolError('a handshake frame is not JSON');
+  }
+  if (!isObject(body)) throw protocolError('a handshake frame is not an object');
+  return new Frame(body, byteLength);
+}
+
+/** A frame from the peer. Each reader checks its field. */
+export class Frame {
+  constructor(
+    private readonly fields: Record<string, unknown>,
+    readonly byteLength: number,
+  ) {}
+
+  get type(): string {
+    return this.text('type');
+  }
+
+  flag(name: string): boolean {
+    return this.fields[name] === true;
+  }
+
+  text(name: string): string {
+    const value = this.fields[name];
+    if (typeof value !== 'string') throw badField(name);
+    return value;
+  }
+
+  texts(name: string): string[] {
+    const value = this.fields[name];
+    if (!Array.isArray(value) || !value.every((item) => typeof item === 'string')) throw badField(name);
+    return value;
+  }
+
+  integer(name: string, least: number): number {
+    const value = this.fields[name];
+    if (typeof value !== 'number' || !Number.isSafeInteger(value) || value < least) throw badField(name);
+    return value;
+  }
+
+  bytes(name: string, least: number, most = least): Buffer {
+    const value = Buffer.from(this.text(name), 'base64');
+    if (value.length < least || value.length > most) throw badField(name);
+    return value;
+  }
+}
+
+function badField(name: string): Error {
+  return protocolError(`the handshake's "${name}" is missing or malformed`);
+}

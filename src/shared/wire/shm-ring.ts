@@ -1,0 +1,27 @@
+/*
+ * One direction of a shm link: control words, each on a cache line of its own, and then fragments.
+ *
+ *     0  published    twice the fragments written, less one while the last is open   the writer
+ *    64  readerAwake  0 asks for a byte on the socket with the next fragment          the reader clears, both set
+ *   128  released     the offset past the last fragment that the reader is done with  the reader
+ *   192  writerWaits  1 asks for a byte on the socket when there is room              the writer sets, the reader clears
+ *   256  mark         the last mark that the reader's shard has seen                  the reader
+ *
+ * The reader follows fragments and Jumps from FIRST_FRAGMENT_OFFSET on. Where they go is the writer's choice.
+ */
+export const enum RingWord {
+  Published = 0,
+  ReaderAwake = 16,
+  Released = 32,
+  WriterWaits = 48,
+  Mark = 64,
+}
+
+export const FIRST_FRAGMENT_OFFSET = 320;
+/** A multiple of every page size. */
+export const RING_BYTES = 5 * 1024 * 1024;
+
+/** The value of `published` when `count` fragments have been written. Both wrap. */
+export function publishedWord(count: number, lastIsOpen: boolean): number {
+  return ((count << 1) - (lastIsOpen ? 1 : 0)) | 0;
+}

@@ -1,0 +1,107 @@
+import type { Doorbell } from '../shared/memory/doorbell.js';
+import { addon } from '../shared/native/addon.js';
+import { type Duty, DutyCycle } from '../shared/shard/duty-cycle.js';
+import { LEASE_MS } from '../shared/shard/handoff.js';
+import type { Shard } from '../shared/shard/shard.js';
+
+/** Ticking costs some percent of a core, so it stops after this many ticks with nothing unsent. */
+const QUIET_TICKS = 50;
+
+/**
+ * The worker's duty. When it drives, it watches the shard's poller. When the engine thread does, it stands by on a
+ * timer: a slow one for heartbeats, or a fast one while fragments are waiting to leave.
+ */
+export class ShardRunner implements Duty {
+  private readonly cycle: DutyCycle;
+  private driving = false;
+  private signalled = false;
+  private ticksLeft = 0;
+  private timer: NodeJS.Timeout | undefined = undefined;
+  private timerMs = Infinity;
+
+  constructor(
+    private readonly shard: Shard,
+    private readonly doorbell: Doorbell,
+  ) {
+    this.cycle = new DutyCycle(this, doorbell);
+    this.cycle.kick();
+  }
+
+  get spinUs(): number {
+    return this.driving ? this.shard.parts.spinUs : 0;
+  }
+
+  /** Makes a change to the shard, and sees to the work that it causes. */
+  change<T>(makeChange: () => T): T {
+    const result = makeChange();
+    if (this.followHandoff()) this.cycle.kick();
+    else this.standIn();
+    this.setTimer();
+    return result;
+  }
+
+  beginTurn(readable: number): void {
+    this.signalled = readable === this.shard.parts.poller;
+    if (readable === this.doorbell.fd) this.ticksLeft = QUIET_TICKS;
+  }
+
+  work(now: number): number {
+    const work = this.followHandoff() ? this.shard.progress(now, this.signalled) : 0;
+    this.signalled = false;
+    return work;
+  }
+
+  rest(now: number): boolean {
+    const mayRest = !this.followHandoff() || this.shard.rest(now);
+    this.setTimer();
+    return mayRest;
+  }
+
+  private tick(): void {
+    const { shard } = this;
+    const now = addon.nowUs();
+    if (this.followHandoff()) {
+      if (!shard.rest(now)) this.cycle.kick();
+    } else if (shard.handoff.leaseHasLapsed(now)) {
+      this.standIn();
+    }
+    if (this.ticksLeft > 0) this.ticksLeft--;
+    this.setTimer();
+  }
+
+  /** Runs one round in the engine thread's place, and takes over if that leaves anything to do. */
+  private standIn(): void {
+    const { shard } = this;
+    if (shard.rest(addon.nowUs()) && !shard.outbox.hasUnsent) return;
+    shard.handoff.workerDrives = true;
+    this.cycle.kick();
+  }
+
+  private setTimer(): void {
+    const { handoff, outbox, heartbeat } = this.shard;
+    if (this.driving) this.ticksLeft = 0;
+    if (this.ticksLeft === 0) {
+      // A sender posts and then reads this flag, so one of the two threads sees the other's write.
+      handoff.workerTicks = false;
+      if (!this.driving && outbox.hasUnsent) this.ticksLeft = QUIET_TICKS;
+    }
+    if (this.ticksLeft > 0) handoff.workerTicks = true;
+
+    const timerMs = this.ticksLeft > 0 ? LEASE_MS : heartbeat.periodMs;
+    if (timerMs === this.timerMs) return;
+    this.timerMs = timerMs;
+    clearInterval(this.timer);
+    if (timerMs < Infinity) this.timer = setInterval(() => this.tick(), timerMs);
+  }
+
+  /** Watches the poller if and only if this thread is the one to drive, and returns which. */
+  private followHandoff(): boolean {
+    const drives = this.shard.handoff.workerDrives;
+    if (drives !== this.driving) {
+      this.driving = drives;
+      if (drives) this.cycle.watch(this.shard.parts.poller);
+      else this.cycle.unwatch(this.shard.parts.poller);
+    }
+    return drives;
+  }
+}

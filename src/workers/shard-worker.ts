@@ -1,0 +1,26 @@
+import { type Endpoint as ComlinkEndpoint, expose } from 'comlink';
+import { findDevice } from '../shared/devices/index.js';
+import { Doorbell } from '../shared/memory/doorbell.js';
+import { Layout } from '../shared/memory/layout.js';
+import { FragmentPool } from '../shared/memory/pool.js';
+import { Shard } from '../shared/shard/shard.js';
+import type { ShardControl, ShardTask } from './control.js';
+import { ShardRunner } from './shard-runner.js';
+
+/** piscina's one task. It returns at once, since a pending task would keep the process alive. */
+export default function startShard(task: ShardTask): void {
+  const { deviceKind, owner, poller, spinUs } = task;
+  const device = findDevice(deviceKind);
+  if (!device) throw new Error(`There is no ${deviceKind} device.`);
+  const pool = new FragmentPool(new Layout(task.poolBuffer));
+  const readerDoorbell = new Doorbell(task.readerDoorbell.fd, task.readerDoorbell.armed);
+  const shard = new Shard(new Layout(task.shardBuffer), { device, pool, owner, poller, spinUs, readerDoorbell });
+  const runner = new ShardRunner(shard, new Doorbell(task.workerDoorbellFd, shard.workerArmed));
+
+  const control: ShardControl = {
+    addLink: (link, endpoint, patience) => runner.change(() => shard.addLink(link, endpoint, patience)),
+    finishLink: (link) => runner.change(() => shard.finishLink(link)),
+    dropLink: (link) => runner.change(() => shard.dropLink(link)),
+  };
+  expose(control, task.controlPort as unknown as ComlinkEndpoint);
+}
