@@ -8,7 +8,8 @@
         "native/descriptors.cc",
         "native/loop.cc",
         "native/memory.cc",
-        "native/sockets.cc"
+        "native/sockets.cc",
+        "native/threads.cc"
       ],
       "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
       "defines": ["NAPI_VERSION=8", "NAPI_CPP_EXCEPTIONS", "NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS"],

@@ -17,6 +17,7 @@ static Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
   shardwire::ExportLoop(exports);
   shardwire::ExportMemory(exports);
   shardwire::ExportSockets(exports);
+  shardwire::ExportThreads(exports);
   return exports;
 }
 

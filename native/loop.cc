@@ -1,6 +1,5 @@
 // Runs a JavaScript function over and over from libuv. Promises settle between two calls, which a
 // loop in JavaScript cannot arrange, and a call costs a tenth of a setImmediate.
-#include <sched.h>
 #include <uv.h>
 
 #include <unordered_map>
@@ -179,14 +178,6 @@ class Loop : public Napi::ObjectWrap<Loop> {
   Pump* pump_ = nullptr;
 };
 
-Napi::Value NowUs(const Napi::CallbackInfo& info) {
-  napi_value now = nullptr;
-  napi_create_int32(info.Env(), static_cast<int32_t>(uv_hrtime() / 1000), &now);
-  return {info.Env(), now};
-}
-
-void YieldCore(const Napi::CallbackInfo&) { sched_yield(); }
-
 }  // namespace
 
 void ExportLoop(Napi::Object exports) {
@@ -196,8 +187,6 @@ void ExportLoop(Napi::Object exports) {
                                          Loop::InstanceMethod<&Loop::Kick>("kick"),
                                          Loop::InstanceMethod<&Loop::KeepAlive>("keepAlive"),
                                          Loop::InstanceMethod<&Loop::Close>("close")}));
-  Export<NowUs>(exports, "nowUs");
-  Export<YieldCore>(exports, "yieldCore");
 }
 
 }  // namespace shardwire

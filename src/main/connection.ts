@@ -27,7 +27,7 @@ export class EngineConnection implements Connection {
     this.#link = link;
     this.#channel = new StreamChannel(link, { maxMessageBytes, maxQueuedBytes }, isConnectingSide);
     this.closed = this.#channel.closed;
-    void this.closed.then(() => onClosed(this.#channel.traffic));
+    void this.closed.then(() => onClosed(this.#channel.stats()));
   }
 
   stream(id?: number): Stream {
@@ -43,9 +43,10 @@ export class EngineConnection implements Connection {
   }
 
   stats(): ConnectionStats {
+    const traffic = this.#channel.stats();
     const { isUp, bytesSent } = this.#link;
     // shm and tcp lose nothing on the way, so nothing is ever sent twice.
-    return { ...this.#channel.traffic, links: [{ device: this.device, up: isUp, bytesSent, retransmits: 0 }] };
+    return { ...traffic, links: [{ device: this.device, up: isUp, bytesSent, retransmits: 0 }] };
   }
 
   async close(options?: Deadline): Promise<void> {

@@ -1,11 +1,12 @@
 import type { Doorbell } from '../shared/memory/doorbell.js';
 import { addon } from '../shared/native/addon.js';
 import { type Duty, DutyCycle } from '../shared/shard/duty-cycle.js';
-import { LEASE_MS } from '../shared/shard/handoff.js';
 import type { Shard } from '../shared/shard/shard.js';
 
-/** Ticking costs some percent of a core, so it stops after this many ticks with nothing unsent. */
-const QUIET_TICKS = 50;
+/** How long a blocked engine thread's fragments may wait. */
+const TICK_MS = 4;
+/** Ticking costs about a percent of a core, so it stops after this many ticks if nothing is unsent. */
+const QUIET_TICKS = 12;
 
 /**
  * The worker's duty. When it drives, it watches the shard's poller. When the engine thread does, it stands by on a
@@ -87,7 +88,7 @@ export class ShardRunner implements Duty {
     }
     if (this.ticksLeft > 0) handoff.workerTicks = true;
 
-    const timerMs = this.ticksLeft > 0 ? LEASE_MS : heartbeat.periodMs;
+    const timerMs = this.ticksLeft > 0 ? Math.min(TICK_MS, heartbeat.periodMs) : heartbeat.periodMs;
     if (timerMs === this.timerMs) return;
     this.timerMs = timerMs;
     clearInterval(this.timer);

@@ -3,6 +3,7 @@ import { findDevice } from '../shared/devices/index.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
 import { Layout } from '../shared/memory/layout.js';
 import { FragmentPool } from '../shared/memory/pool.js';
+import { addon } from '../shared/native/addon.js';
 import { Shard } from '../shared/shard/shard.js';
 import type { ShardControl, ShardTask } from './control.js';
 import { ShardRunner } from './shard-runner.js';
@@ -12,6 +13,7 @@ export default function startShard(task: ShardTask): void {
   const { deviceKind, owner, poller, spinUs } = task;
   const device = findDevice(deviceKind);
   if (!device) throw new Error(`There is no ${deviceKind} device.`);
+  if (!device.openMemory) addon.enableFencing();
   const pool = new FragmentPool(new Layout(task.poolBuffer));
   const readerDoorbell = new Doorbell(task.readerDoorbell.fd, task.readerDoorbell.armed);
   const shard = new Shard(new Layout(task.shardBuffer), { device, pool, owner, poller, spinUs, readerDoorbell });

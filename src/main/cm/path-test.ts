@@ -59,18 +59,12 @@ export class PathTest<T> implements TransportListener {
     void this.link.drop().then(() => this.reject(cause));
   }
 
-  onFragment(kind: Kind, _subject: number, { bytes }: Block, offset: number, length: number): void {
-    const { expected, options } = this;
-    if (kind === Kind.Ready && !options.isConnectingSide && this.checkedBytes === expected.length) return this.prove();
-    const due = expected.subarray(this.checkedBytes, this.checkedBytes + length);
-    if (kind !== Kind.Probe || length === 0 || !due.equals(bytes.subarray(offset, offset + length))) {
-      throw protocolError('the path test got a wrong answer');
-    }
-    this.checkedBytes += length;
-    if (this.checkedBytes < expected.length) return;
-    if (!options.isConnectingSide) return this.sendProbes();
-    this.unsent.push({ kind: Kind.Ready });
-    this.onRoom();
+  onFragment(kind: Kind, _subject: number, { bytes }: Block, offset: number, length: number): number {
+    const awaitsReady = !this.options.isConnectingSide && this.checkedBytes === this.expected.length;
+    if (kind === Kind.Ready && awaitsReady) this.prove();
+    else if (kind === Kind.Probe && length > 0) this.onProbe(bytes.subarray(offset, offset + length));
+    else throw protocolError('it interrupted the path test');
+    return 0;
   }
 
   onRoom(): void {
@@ -91,6 +85,17 @@ export class PathTest<T> implements TransportListener {
 
   onLost(cause: ShardwireError): void {
     this.abort(cause);
+  }
+
+  /** A device may have cut a probe in two. */
+  private onProbe(piece: Uint8Array): void {
+    const due = this.expected.subarray(this.checkedBytes, this.checkedBytes + piece.length);
+    if (!due.equals(piece)) throw protocolError('the path test got a wrong answer');
+    this.checkedBytes += piece.length;
+    if (this.checkedBytes < this.expected.length) return;
+    if (!this.options.isConnectingSide) return this.sendProbes();
+    this.unsent.push({ kind: Kind.Ready });
+    this.onRoom();
   }
 
   private sendProbes(): void {

@@ -6,7 +6,7 @@ import type { Transport, TransportListener } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
 import { GRANT_BYTES, grantedBytes, grantedStream } from '../wire/credit.js';
 import { Kind } from '../wire/fragment.js';
-import type { Channel, Stream } from './api.js';
+import type { Channel, Stream, Traffic } from './api.js';
 import { type ChannelContext, type Limits, noTraffic } from './context.js';
 import { InboundCredit } from './inbound-credit.js';
 import { Marks } from './marks.js';
@@ -67,6 +67,11 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.streams.setHandler(handler);
   }
 
+  stats(): Traffic {
+    this.outbound.writer.seal();
+    return { ...this.traffic };
+  }
+
   /** The deadline has been checked. */
   async close(deadline: Deadline): Promise<void> {
     let expiry: Error | undefined;
@@ -91,19 +96,20 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   fail(cause: ShardwireError): void {
     if (this.outcome) return;
     const outcome = (this.outcome = { cause: this.doneReceived ? undefined : cause });
-    if (outcome.cause) this.undelivered = `At that time ${this.describeUndelivered()}.`;
     this.outbound.stop();
+    if (outcome.cause) this.undelivered = `At that time ${this.describeUndelivered()}.`;
     const dropped = this.transport.drop();
     if (outcome.cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
     else this.marks.acknowledgeAll();
     void dropped.then(() => this.closing.resolve(outcome.cause));
   }
 
-  onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): void {
-    if (kind === Kind.Data) this.receiving(subject).receiver.onData(block, offset, length);
-    else if (kind === Kind.Credit) this.onGrants(block, offset, length);
+  onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): number {
+    if (kind === Kind.Data) return this.receiving(subject).receiver.onData(block, offset, length);
+    if (kind === Kind.Credit) this.onGrants(block, offset, length);
     else if (length === 0) this.onControl(kind, subject);
     else throw protocolError(`a fragment of kind ${kind} has a payload`);
+    return 0;
   }
 
   onRoom(): void {

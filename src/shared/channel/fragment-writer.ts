@@ -1,7 +1,8 @@
 import { Commit, type Transport } from '../link/transport.js';
-import { type Block, EMPTY_BLOCK } from '../memory/block.js';
-import { HEADER_BYTES, Kind, markOpen, seal, tryGrow, writeHeader } from '../wire/fragment.js';
-import { clearPadding, RECORD_HEADER_BYTES, recordBytes, writeRecordHeader } from '../wire/record.js';
+import { EMPTY_BLOCK } from '../memory/block.js';
+import { HEADER_BYTES, Kind, writeHeader } from '../wire/fragment.js';
+import { markOpen, sealAt, tryGrow } from '../wire/open-fragment.js';
+import { recordBytes, writeRecord } from '../wire/record.js';
 import type { Payload } from './payload.js';
 
 /** The room that an open fragment asks for: little at first, more when one stream sends again and again. */
@@ -9,69 +10,80 @@ const FIRST_PACK_BYTES = 2 * 1024;
 const FULL_PACK_BYTES = 64 * 1024;
 /** Beyond this size a message gains nothing from company, and would leave much of a fragment empty. */
 export const LARGEST_PACKED_BYTES = 16 * 1024;
+const CLEAR_AHEAD_BYTES = 16 * 1024;
 
-export const NO_STREAM = -1;
+/** One stream's sender, as the writer sees it. */
+export interface Packer {
+  readonly id: number;
+  /** Packed messages are accounted for in one go, when their fragment is sealed. */
+  onPacked(messages: number, messageBytes: number, recordBytes: number): void;
+}
 
 /** Turns payloads into fragments. The first message of a turn leaves at once; later ones are packed. */
 export class FragmentWriter {
-  /** The stream that the open fragment belongs to, if there is one. */
-  packing = NO_STREAM;
-  private block: Block = EMPTY_BLOCK;
+  /** Whose the open fragment is, if there is one. */
+  packing: Packer | undefined = undefined;
+  private block = EMPTY_BLOCK;
+  private fences = true;
   private at = 0;
+  private payloadAt = 0;
   private length = 0;
   private capacity = 0;
-  /** The stream that last sent in this turn. */
-  private latest = NO_STREAM;
+  /** The open fragment is zero from `length` up to here. */
+  private cleared = 0;
+  private openingLength = 0;
+  private packedMessages = 0;
+  private packedBytes = 0;
+  /** Who last sent in this turn. */
+  private latest: Packer | undefined = undefined;
 
   constructor(private readonly transport: Transport) {}
 
-  /** Adds a message to the open fragment. Returns the bytes of its record, or 0 if it has to go another way. */
-  pack(message: Uint8Array): number {
-    const { length } = this;
-    const size = recordBytes(message.length);
-    if (size > this.capacity - length) return 0;
-    const { words, bytes } = this.block;
-    const record = this.at + HEADER_BYTES + length;
-    clearPadding(words, record + size);
-    writeRecordHeader(words, record, message.length);
-    bytes.set(message, record + RECORD_HEADER_BYTES);
-    if (tryGrow(words, this.at, length, length + size)) {
-      this.length = length + size;
-      return size;
-    }
-    this.seal();
-    return 0;
+  /** Adds a message to the open fragment. False if it has to go another way. */
+  pack(message: Uint8Array): boolean {
+    const { length, block } = this;
+    const messageBytes = message.length;
+    const grown = length + recordBytes(messageBytes);
+    if (grown > this.cleared && !this.clearAhead(grown)) return false;
+    writeRecord(block.words, block.bytes, this.payloadAt + length, message);
+    if (!tryGrow(block, this.at, length, grown, this.fences)) return false;
+    this.length = grown;
+    this.packedMessages++;
+    this.packedBytes += messageBytes;
+    return true;
   }
 
   /**
    * Sends a Data fragment with `byteCount` bytes of the payload. Returns how many it took: fewer when memory is
-   * short, 0 when there is no room. Packing may then add messages until the fragment has `creditBytes`.
+   * short, 0 when there is no room. The fragment may stay open, and grow to `mostPackedBytes`.
    */
-  writeData(stream: number, payload: Payload, byteCount: number, creditBytes: number): number {
-    this.seal();
+  writeData(sender: Packer, payload: Payload, byteCount: number, mostPackedBytes: number): number {
     const { transport, latest } = this;
-    const packs = latest !== NO_STREAM && byteCount === payload.remainingBytes && byteCount <= LARGEST_PACKED_BYTES;
-    const packBytes = packs ? Math.min(latest === stream ? FULL_PACK_BYTES : FIRST_PACK_BYTES, creditBytes) : 0;
+    const packs = latest && byteCount === payload.remainingBytes && byteCount <= LARGEST_PACKED_BYTES;
+    const packBytes = packs ? Math.min(latest === sender ? FULL_PACK_BYTES : FIRST_PACK_BYTES, mostPackedBytes) : 0;
+    this.seal();
     const claim = transport.claim(byteCount, Math.max(byteCount, packBytes));
     if (!claim) return 0;
 
     const { block, offset, payloadCapacity } = claim;
     const length = Math.min(byteCount, payloadCapacity);
-    writeHeader(block.words, offset, Kind.Data, stream, length);
+    writeHeader(block.words, offset, Kind.Data, sender.id, length);
     payload.moveTo(block, offset + HEADER_BYTES, length);
-    this.latest = stream;
+    this.latest = sender;
     if (length < payloadCapacity) {
-      markOpen(block.words, offset);
-      this.packing = stream;
+      markOpen(block, offset, length);
+      this.packing = sender;
       this.block = block;
+      this.fences = claim.fences;
       this.at = offset;
-      this.length = length;
+      this.payloadAt = offset + HEADER_BYTES;
+      this.length = this.cleared = this.openingLength = length;
       this.capacity = payloadCapacity;
       transport.commit(length, Commit.Open);
     } else {
-      transport.commit(length, latest === NO_STREAM ? Commit.Urgent : Commit.Batched);
+      transport.commit(length, latest ? Commit.Batched : Commit.Urgent);
     }
-    if (latest === NO_STREAM) transport.requestTurnEnd();
+    if (!latest) transport.requestTurnEnd();
     return length;
   }
 
@@ -92,15 +104,31 @@ export class FragmentWriter {
     return this.transport.hasRoom(byteCount);
   }
 
+  /** Call it before reading anything that `onPacked` changes. */
   seal(): void {
-    if (this.packing === NO_STREAM) return;
-    this.packing = NO_STREAM;
-    seal(this.block.words, this.at);
-    this.transport.sealed(this.length);
+    const { packing, length } = this;
+    if (!packing) return;
+    this.packing = undefined;
+    sealAt(this.block.words, this.at, length);
+    packing.onPacked(this.packedMessages, this.packedBytes, length - this.openingLength);
+    this.packedMessages = this.packedBytes = 0;
+    this.transport.sealed(length);
   }
 
   endTurn(): void {
     this.seal();
-    this.latest = NO_STREAM;
+    this.latest = undefined;
+  }
+
+  /**
+   * Zeroing a stretch in one go gives records their padding, and takes its cache lines over from the thread that last
+   * read them. Left to the records, each would wait for its own line.
+   */
+  private clearAhead(length: number): boolean {
+    if (length > this.capacity) return false;
+    const cleared = Math.min(length + Math.min(length, CLEAR_AHEAD_BYTES), this.capacity);
+    this.block.bytes.fill(0, this.payloadAt + this.cleared, this.payloadAt + cleared);
+    this.cleared = cleared;
+    return true;
   }
 }

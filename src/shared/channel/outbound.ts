@@ -3,7 +3,7 @@ import { List, ListItem } from '../base/list.js';
 import type { Transport } from '../link/transport.js';
 import { allowanceBytes, CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES } from '../wire/credit.js';
 import { Kind, MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
-import { FragmentWriter } from './fragment-writer.js';
+import { FragmentWriter, type Packer } from './fragment-writer.js';
 import type { Payload } from './payload.js';
 
 /** Several for every stream there can be. Only a peer that asks for answers and reads none gets there. */
@@ -17,7 +17,7 @@ export const enum Step {
 }
 
 /** One stream's share of the sending side. */
-export abstract class Lane extends ListItem {
+export abstract class Lane extends ListItem implements Packer {
   /** Sent, and not yet granted again. */
   outstandingBytes = 0;
 
@@ -27,6 +27,8 @@ export abstract class Lane extends ListItem {
 
   /** Sends at most one fragment of what is queued. */
   abstract step(): Step;
+
+  abstract onPacked(messages: number, messageBytes: number, recordBytes: number): void;
 }
 
 class Control extends ListItem {
@@ -75,12 +77,13 @@ export class Outbound {
   }
 
   /** Sends one fragment of the payload. A record that fits a fragment waits until it can go in one. */
-  sendData(lane: Lane, payload: Payload): Step {
+  sendData(lane: Lane, payload: Payload, mayPack: boolean): Step {
     const wantedBytes = Math.min(payload.remainingBytes, MAX_PAYLOAD_BYTES);
     const creditBytes = this.creditFor(lane, wantedBytes);
     if (creditBytes <= 0) return Step.NeedsCredit;
     if (this.controlCount > 0) return Step.NeedsRoom;
-    const sentBytes = this.writer.writeData(lane.id, payload, Math.min(wantedBytes, creditBytes), creditBytes);
+    const byteCount = Math.min(wantedBytes, creditBytes);
+    const sentBytes = this.writer.writeData(lane, payload, byteCount, mayPack ? creditBytes : 0);
     this.charge(lane, sentBytes);
     if (sentBytes === 0) return Step.NeedsRoom;
     return payload.remainingBytes === 0 ? Step.Done : Step.Progressed;
@@ -110,6 +113,7 @@ export class Outbound {
 
   /** `lane` is undefined if its stream has been retired. Call `pump` after the last grant of a list. */
   grant(lane: Lane | undefined, byteCount: number): void {
+    this.writer.seal();
     if (byteCount > (lane ?? this).outstandingBytes || byteCount > this.outstandingBytes || byteCount % 8 !== 0) {
       throw protocolError('it granted credit for bytes that were never sent');
     }
@@ -151,7 +155,9 @@ export class Outbound {
     if (this.awaitingCredit.delete(lane)) this.park(lane, Step.NeedsRoom);
   }
 
-  private creditFor({ outstandingBytes }: Lane, wantedBytes: number): number {
+  private creditFor(lane: Lane, wantedBytes: number): number {
+    this.writer.seal();
+    const { outstandingBytes } = lane;
     if (outstandingBytes + wantedBytes > STREAM_WINDOW_BYTES) return 0;
     return allowanceBytes(outstandingBytes, this.outstandingBytes);
   }

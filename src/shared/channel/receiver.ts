@@ -3,6 +3,7 @@ import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater 
 import { List } from '../base/list.js';
 import { type Block, copyBytes } from '../memory/block.js';
 import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
+import type { Traffic } from './api.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import { Account } from './inbound-credit.js';
 import { allocateBorrowed, allocateOwned, MessageCopier, recycle } from './message-memory.js';
@@ -99,18 +100,24 @@ export class Receiver {
     this.settle();
   }
 
-  onData(block: Block, offset: number, length: number): void {
+  /** Returns how many messages this completed. */
+  onData(block: Block, offset: number, length: number): number {
+    const { scanner, context } = this;
     const end = offset + length;
-    this.context.credit.arrived(this.account, length);
-    this.scanner.scan(block.words, offset, end);
-    let rest = offset;
-    if (this.flowing && !this.backlog.first) {
-      rest = this.deliver(block, offset, end);
+    const countBefore = context.traffic.messagesReceived;
+    context.credit.arrived(this.account, length);
+    const inPlace = this.flowing && !this.backlog.first;
+    // Whole records are checked and counted as they are delivered, which saves a pass over them.
+    let at = inPlace && scanner.arrivedBytes === 0 ? this.deliverWhole(block, offset, end, context.traffic) : offset;
+    scanner.scan(block.words, at, end);
+    if (inPlace) {
+      at = this.deliver(block, at, end);
       this.copier.reset();
     }
     if (this.discarding) this.consumeAll();
-    else if (rest < end) this.setAside(block, rest, end - rest);
+    else if (at < end) this.setAside(block, at, end - at);
     if (this.outcome) this.settle();
+    return context.traffic.messagesReceived - countBefore;
   }
 
   /** Forgets the part of a message that has arrived. */
@@ -154,41 +161,63 @@ export class Receiver {
     this.cutShort(cause);
   }
 
-  /** Returns the offset that it got to. */
+  /** For records that have been scanned. Returns the offset that it got to. */
   private deliver(block: Block, offset: number, end: number): number {
-    const { buffer, words } = block;
     let at = offset;
+    while (at < end && this.flowing && this.consumer) {
+      if (this.assembly) {
+        at = this.assemble(this.assembly, this.consumer, block, at, end);
+        continue;
+      }
+      const next = this.deliverWhole(block, at, end, undefined);
+      at = next > at ? next : this.beginAssembly(this.consumer, block, at);
+    }
+    return at;
+  }
+
+  /** The loop that runs per message. It stops at a record that goes past `end`, and returns the offset. */
+  private deliverWhole(block: Block, offset: number, end: number, traffic: Traffic | undefined): number {
+    const { consumer } = this;
+    if (!consumer) return offset;
+    const { buffer, words } = block;
+    const { keepsMessages, take } = consumer;
+    const longest = Math.min(this.context.limits.maxMessageBytes, end - offset);
+    let at = offset;
+    let messages = 0;
+    let totalBytes = 0;
     this.delivering = true;
     try {
-      while (at < end && this.flowing && this.consumer) {
-        if (this.assembly) {
-          at = this.assemble(this.assembly, this.consumer, block, at, end);
-          continue;
-        }
-        // Checked again: over shm the peer can change a length after the scan.
-        const messageBytes = this.scanner.check(messageBytesAt(words, at));
+      while (at < end && this.flowing && this.consumer === consumer) {
+        const messageBytes = messageBytesAt(words, at);
+        if (messageBytes > longest) break;
         const start = at + RECORD_HEADER_BYTES;
         const next = at + recordBytes(messageBytes);
-        const { keepsMessages, take } = this.consumer;
-        if (next > end) {
-          this.beginAssembly(messageBytes, keepsMessages);
-          at = start;
-          continue;
-        }
+        if (next > end) break;
         at = next;
-        const message = keepsMessages
-          ? this.copier.copy(block, start, messageBytes, end)
-          : new Uint8Array(buffer, start, messageBytes);
-        hand(take, message);
+        messages++;
+        totalBytes += messageBytes;
+        hand(
+          take,
+          keepsMessages
+            ? this.copier.copy(block, start, messageBytes, end)
+            : new Uint8Array(buffer, start, messageBytes),
+        );
       }
     } finally {
       this.delivering = false;
+    }
+    if (traffic) {
+      traffic.messagesReceived += messages;
+      traffic.bytesReceived += totalBytes;
     }
     this.context.credit.consumed(this.account, at - offset);
     return at;
   }
 
-  private beginAssembly(messageBytes: number, keepsMessages: boolean): void {
+  private beginAssembly({ keepsMessages }: Consumer, { words }: Block, at: number): number {
+    // Checked again: over shm the peer can change a length after the scan.
+    const messageBytes = this.scanner.check(messageBytesAt(words, at));
+    this.context.credit.consumed(this.account, RECORD_HEADER_BYTES);
     try {
       const message = keepsMessages ? allocateOwned(messageBytes) : allocateBorrowed(messageBytes);
       this.assembly = { message, borrowed: !keepsMessages, filledBytes: 0 };
@@ -196,6 +225,7 @@ export class Receiver {
       const problem = `Cannot hold a message of ${messageBytes} bytes on stream ${this.account.id}: ${messageOf(cause)}.`;
       this.events.abandon(new ShardwireError('ERR_NO_RESOURCES', problem, { cause }));
     }
+    return at + RECORD_HEADER_BYTES;
   }
 
   private assemble(assembly: Assembly, { take }: Consumer, { bytes }: Block, at: number, end: number): number {
@@ -204,9 +234,12 @@ export class Receiver {
     const takenBytes = Math.min(missingBytes, end - at);
     copyBytes(message, filledBytes, bytes, at, Math.min(takenBytes, message.length - filledBytes));
     assembly.filledBytes += takenBytes;
+    this.context.credit.consumed(this.account, takenBytes);
     if (takenBytes === missingBytes) {
       this.assembly = undefined;
+      this.delivering = true;
       hand(take, message);
+      this.delivering = false;
       if (assembly.borrowed) recycle(message);
     }
     return at + takenBytes;

@@ -29,7 +29,10 @@ type Queued = Chunk | PendingWrite | Flush;
 /** `send` never keeps it beyond the call, so one serves the thread. */
 const sharedCursor = new RecordCursor();
 
-/** The sending half of a stream. What cannot leave at once waits in its queue, in order. */
+/**
+ * The sending half of a stream. What cannot leave at once waits in its queue, in order. It has an open fragment only
+ * while that queue is empty and it takes messages, so packing needs no other check.
+ */
 export class Sender extends Lane {
   queuedBytes = 0;
   private readonly outbound: Outbound;
@@ -40,8 +43,6 @@ export class Sender extends Lane {
   private largestCopiedBytes = 0;
   /** After a large message, `drain` waits until another like it could leave without being queued. */
   private wantedBytes = 0;
-  /** Nothing is queued or wanted, and messages are taken. */
-  private isClear = true;
   private ending = false;
   private failure: ShardwireError | undefined = undefined;
   /** Why `send` takes nothing more, though this side did not ask for that. */
@@ -60,20 +61,10 @@ export class Sender extends Lane {
     this.writer = context.outbound.writer;
   }
 
-  /** The fast path: true if the message has joined this stream's open fragment. */
-  tryPack(message: Uint8Array): boolean {
-    if (this.writer.packing !== this.id || !this.isClear) return false;
-    const size = this.writer.pack(message);
-    if (size === 0) return false;
-    this.outbound.charge(this, size);
-    this.count(message.length);
-    return true;
-  }
-
   send(message: Message): boolean {
     const messageBytes = this.measure(message);
     if (this.refuses()) return false;
-    if (this.tryPackAny(message, messageBytes)) return true;
+    if (this.tryPack(message, messageBytes)) return true;
     const cursor = sharedCursor.start(message, messageBytes);
     const step = this.sendDirectly(cursor);
     const accepted = step === Step.Done || this.copyToQueue(cursor, messageBytes, step);
@@ -87,7 +78,7 @@ export class Sender extends Lane {
   write(message: Message, deadline: Deadline | undefined): Promise<void> | undefined {
     const messageBytes = this.measure(message);
     if (this.refusal) return Promise.reject(this.refusal);
-    if (this.tryPackAny(message, messageBytes)) return undefined;
+    if (this.tryPack(message, messageBytes)) return undefined;
     const cursor = new RecordCursor().start(message, messageBytes);
     const step = this.sendDirectly(cursor);
     if (step === Step.Done) return void this.count(messageBytes);
@@ -138,7 +129,6 @@ export class Sender extends Lane {
     if (this.ending || this.failure) return;
     this.ending = true;
     this.refusal = refusal;
-    this.isClear = false;
     this.wantedBytes = 0;
     if (this.queue.first) return;
     this.outbound.unpark(this);
@@ -149,7 +139,7 @@ export class Sender extends Lane {
   fail(cause: ShardwireError): void {
     if (this.failure) return;
     this.failure = this.refusal = cause;
-    this.isClear = false;
+    this.writer.seal();
     this.outbound.unpark(this);
     for (let item = this.queue.shift(); item; item = this.queue.shift()) {
       if (item instanceof PendingWrite) item.settle(cause);
@@ -174,6 +164,11 @@ export class Sender extends Lane {
     return step;
   }
 
+  onPacked(messages: number, messageBytes: number, recordBytes: number): void {
+    this.outbound.charge(this, recordBytes);
+    this.count(messageBytes, messages);
+  }
+
   private sendQueued(item: Chunk | PendingWrite): Step {
     if (item instanceof PendingWrite && !item.cursor.isIntact) {
       const problem = '"data" was transferred or resized before its write had settled.';
@@ -182,7 +177,7 @@ export class Sender extends Lane {
     }
     const payload = item instanceof Chunk ? item : item.cursor;
     const before = payload.remainingBytes;
-    const step = this.outbound.sendData(this, payload);
+    const step = this.outbound.sendData(this, payload, false);
     this.queuedBytes -= before - payload.remainingBytes;
     if (item instanceof Chunk) {
       this.copiedBytes -= before - payload.remainingBytes;
@@ -206,15 +201,15 @@ export class Sender extends Lane {
     return this.refusal !== undefined;
   }
 
-  private tryPackAny(message: Message, messageBytes: number): boolean {
-    if (this.writer.packing !== this.id || messageBytes > LARGEST_PACKED_BYTES) return false;
-    return this.tryPack(message instanceof Uint8Array ? message : Buffer.concat(message, messageBytes));
+  private tryPack(message: Message, messageBytes: number): boolean {
+    if (this.writer.packing !== this || messageBytes > LARGEST_PACKED_BYTES) return false;
+    return this.writer.pack(message instanceof Uint8Array ? message : Buffer.concat(message, messageBytes));
   }
 
   private sendDirectly(cursor: RecordCursor): Step {
     if (this.queue.first) return Step.NeedsRoom;
     let step = Step.Progressed;
-    while (step === Step.Progressed) step = this.outbound.sendData(this, cursor);
+    while (step === Step.Progressed) step = this.outbound.sendData(this, cursor, true);
     return step;
   }
 
@@ -252,7 +247,6 @@ export class Sender extends Lane {
   }
 
   private wait(lack: Step): void {
-    this.isClear = false;
     this.outbound.unpark(this);
     this.outbound.park(this, lack);
   }
@@ -283,16 +277,15 @@ export class Sender extends Lane {
 
   private emptied(): void {
     this.wantedBytes = 0;
-    this.isClear = !this.ending;
     this.drainers?.settle();
     if (!this.ending) return;
     this.outbound.sendControl(Kind.End, this.id);
     this.events.onEndSent();
   }
 
-  private count(messageBytes: number): void {
+  private count(messageBytes: number, messages = 1): void {
     const { traffic } = this.context;
-    traffic.messagesSent++;
+    traffic.messagesSent += messages;
     traffic.bytesSent += messageBytes;
   }
 }

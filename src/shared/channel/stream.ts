@@ -1,5 +1,5 @@
 import type { Duplex } from 'node:stream';
-import { types } from 'node:util';
+import { isAsyncFunction } from 'node:util/types';
 import { checkFunction } from '../base/checks.js';
 import { checkDeadline, type Deadline } from '../base/deadline.js';
 import { invalidArgument, ShardwireError } from '../base/errors.js';
@@ -7,6 +7,7 @@ import { Kind } from '../wire/fragment.js';
 import type { Data, Stream } from './api.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import { StreamDuplex } from './duplex.js';
+import type { FragmentWriter } from './fragment-writer.js';
 import { MessageIterator } from './message-iterator.js';
 import { toMessage } from './payload.js';
 import { Receiver } from './receiver.js';
@@ -33,6 +34,7 @@ export class ChannelStream implements Stream, StreamEvents {
   /** The answer to a Reset waits for this, or a peer could pile up streams that nobody has asked for. */
   private announced: boolean;
   private readonly maxMessageBytes: number;
+  private readonly writer: FragmentWriter;
 
   constructor(
     readonly id: number,
@@ -43,6 +45,7 @@ export class ChannelStream implements Stream, StreamEvents {
     this.sender = new Sender(id, context, this);
     this.receiver = new Receiver(id, context, this);
     this.announced = announced;
+    this.writer = context.outbound.writer;
     this.maxMessageBytes = context.limits.maxMessageBytes;
   }
 
@@ -55,9 +58,9 @@ export class ChannelStream implements Stream, StreamEvents {
   }
 
   send(data: Data): boolean {
-    if (data instanceof Uint8Array) {
+    if (this.writer.packing === this.sender && data instanceof Uint8Array) {
       const { length } = data;
-      if (length > 0 && length <= this.maxMessageBytes && this.sender.tryPack(data)) return true;
+      if (length > 0 && length <= this.maxMessageBytes && this.writer.pack(data)) return true;
     }
     this.checkNotEnded();
     return this.sender.send(toMessage(data));
@@ -87,7 +90,7 @@ export class ChannelStream implements Stream, StreamEvents {
 
   onView(handler: (view: Uint8Array) => void): void {
     checkFunction('handler', handler);
-    if (types.isAsyncFunction(handler)) {
+    if (isAsyncFunction(handler)) {
       throw invalidArgument(
         'handler',
         'synchronous, as a view does not outlive it (onMessage has no such limit)',

@@ -6,6 +6,8 @@ import type { Kind } from '../wire/fragment.js';
 export class Claim {
   constructor(
     public block: Block,
+    /** Whether appending to it takes a fence of the sender's own: see `tryGrow`. */
+    public fences: boolean,
     public offset = 0,
     public payloadCapacity = 0,
   ) {}
@@ -48,8 +50,8 @@ export interface Transport extends Outlet {
 
 /** If a method throws, `onLost` is called with the error. */
 export interface TransportListener {
-  /** The payload is valid until this returns. */
-  onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): void;
+  /** The payload is valid until this returns. Returns how many messages it completed. */
+  onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): number;
   onRoom(): void;
   /** The peer's shard holds everything up to this mark. */
   onAcknowledged(mark: number): void;

@@ -1,12 +1,14 @@
 import { addon } from '../native/addon.js';
 
-/** A buffer, seen as bytes and as words. */
+/** A buffer, seen as bytes, half words and words. */
 export class Block {
   readonly bytes: Uint8Array;
+  readonly halves: Uint16Array;
   readonly words: Int32Array;
 
   constructor(readonly buffer: ArrayBuffer) {
     this.bytes = new Uint8Array(buffer);
+    this.halves = new Uint16Array(buffer, 0, Math.floor(buffer.byteLength / 2));
     this.words = new Int32Array(buffer, 0, Math.floor(buffer.byteLength / 4));
   }
 }

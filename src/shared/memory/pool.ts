@@ -71,6 +71,7 @@ const REFERENCES = (1 << OWNER_SHIFT) - 1;
 
 export class FragmentPool {
   readonly bytes: Uint8Array;
+  readonly halves: Uint16Array;
   readonly words: Int32Array;
   private readonly states: Int32Array;
   private readonly hints: Int32Array;
@@ -84,6 +85,7 @@ export class FragmentPool {
     this.states = layout.words(FRAGMENT_ID_LIMIT);
     this.hints = layout.words(reserves.flat().length * CACHE_LINE_WORDS);
     this.words = layout.words(dataBytes / 4);
+    this.halves = new Uint16Array(this.words.buffer, this.words.byteOffset, 2 * this.words.length);
     this.bytes = new Uint8Array(this.words.buffer, this.words.byteOffset, this.words.byteLength);
   }
 

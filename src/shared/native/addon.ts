@@ -34,6 +34,12 @@ interface Addon {
   /** The same in every thread. Wraps around as a 32-bit integer. */
   nowUs(): number;
   yieldCore(): void;
+  /** Asks the kernel for `fenceAllThreads`. The first call in a process blocks for some milliseconds. */
+  enableFencing(): void;
+  /** Never goes back from true to false. */
+  canFenceAllThreads(): boolean;
+  /** Has every thread of the process pass a memory fence before it returns, if it can. */
+  readonly fenceAllThreads: () => void;
 
   close(fd: number): void;
   duplicate(fd: number): Result;

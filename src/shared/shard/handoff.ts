@@ -2,7 +2,7 @@ import { elapsedUs } from '../link/time.js';
 import type { Layout } from '../memory/layout.js';
 
 /** How long the engine thread may go without a round before the worker steps in. */
-export const LEASE_MS = 1;
+const LEASE_US = 1000;
 
 const enum Word {
   WorkerDrives,
@@ -31,7 +31,7 @@ export class Handoff {
     Atomics.store(this.words, Word.WorkerDrives, drives ? 1 : 0);
   }
 
-  /** While the worker checks the lease every LEASE_MS, a sender need not wake it. */
+  /** While the worker checks the lease every few milliseconds, a sender need not wake it. */
   get workerTicks(): boolean {
     return Atomics.load(this.words, Word.WorkerTicks) === 1;
   }
@@ -45,6 +45,6 @@ export class Handoff {
   }
 
   leaseHasLapsed(now: number): boolean {
-    return elapsedUs(now, Atomics.load(this.leaseUs, 0)) >= LEASE_MS * 1000;
+    return elapsedUs(now, Atomics.load(this.leaseUs, 0)) >= LEASE_US;
   }
 }

@@ -17,7 +17,7 @@ export interface LinkControl {
 
 const ignore = (): void => undefined;
 const NOBODY: TransportListener = {
-  onFragment: ignore,
+  onFragment: () => 0,
   onRoom: ignore,
   onAcknowledged: ignore,
   onTurnEnd: ignore,
@@ -61,13 +61,14 @@ export class LinkEnd implements Transport, InboxReader {
   }
 
   commit(payloadBytes: number, how: Commit): void {
-    if (how !== Commit.Open) this.count(payloadBytes, how !== Commit.Control);
+    if (how !== Commit.Open) this.bytesSent += HEADER_BYTES + payloadBytes;
+    if (how !== Commit.Control) this.port.observe(payloadBytes, true);
     this.outlet.commit(payloadBytes, how);
     this.port.driver.cycle.kick();
   }
 
   sealed(payloadBytes: number): void {
-    this.count(payloadBytes, true);
+    this.bytesSent += HEADER_BYTES + payloadBytes;
     this.outlet.sealed(payloadBytes);
   }
 
@@ -96,9 +97,10 @@ export class LinkEnd implements Transport, InboxReader {
   }
 
   fragment(_link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void {
-    if (kind === Kind.Data) this.port.observe(length, false);
     try {
-      this.listener.onFragment(kind, subject, this.inlet.blockOf(fragment, offset + length), offset, length);
+      const block = this.inlet.blockOf(fragment, offset + length);
+      const messages = this.listener.onFragment(kind, subject, block, offset, length);
+      if (kind === Kind.Data) this.port.observe(messages > 1 ? length / messages : length, false);
     } catch (error) {
       this.fail(error);
     }
@@ -117,11 +119,6 @@ export class LinkEnd implements Transport, InboxReader {
 
   fail(error: unknown): void {
     this.listener.onLost(asShardwireError(error));
-  }
-
-  private count(payloadBytes: number, carriesMessages: boolean): void {
-    this.bytesSent += HEADER_BYTES + payloadBytes;
-    if (carriesMessages) this.port.observe(payloadBytes, true);
   }
 
   private explain(loss: Loss): ShardwireError {

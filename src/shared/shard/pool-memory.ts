@@ -3,12 +3,13 @@ import type { LinkId } from '../link/link.js';
 import { Claim, Commit, type Outlet } from '../link/transport.js';
 import { type Block, EMPTY_BLOCK } from '../memory/block.js';
 import { type FragmentId, type FragmentPool, NO_FRAGMENT, Reserve } from '../memory/pool.js';
+import { addon } from '../native/addon.js';
 import { HEADER_BYTES } from '../wire/fragment.js';
 import type { Outbox } from './outbox.js';
 import type { Port } from './port.js';
 
 /** Batched fragments leave without waiting for the turn's end once there is this much of them. */
-const BATCH_BYTES = 60 * 1024;
+const BATCH_BYTES = 240 * 1024;
 /** Other links free fragments without telling this one, so when the pool is empty it has to ask again. */
 const EMPTY_POOL_RETRY_MS = 2;
 
@@ -18,7 +19,7 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
   readonly inlet: Inlet = this;
   private readonly pool: FragmentPool;
   private readonly outbox: Outbox;
-  private readonly claimed = new Claim(EMPTY_BLOCK);
+  private readonly claimed = new Claim(EMPTY_BLOCK, true);
   /** Claimed or open. This thread holds a reference to it. */
   private fragment: FragmentId = NO_FRAGMENT;
   private batchedBytes = 0;
@@ -47,6 +48,7 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
       return undefined;
     }
     this.fragment = fragment;
+    claimed.fences &&= !addon.canFenceAllThreads();
     claimed.block = pool.blockOf(fragment);
     claimed.offset = pool.offsetInBlock(fragment);
     claimed.payloadCapacity = Math.min(pool.capacityOf(fragment) - HEADER_BYTES, wishBytes);

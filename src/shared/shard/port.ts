@@ -97,10 +97,10 @@ export class Port implements Driven, InboxReader {
     if (handoff.workerDrives || !handoff.workerTicks) this.options.workerDoorbell.ring();
   }
 
-  /** Call it for each fragment of messages, sent or received. */
-  observe(payloadBytes: number, outbound: boolean): void {
+  /** Call it for each Data fragment, sent or received, with the size of a typical message or piece in it. */
+  observe(pieceBytes: number, outbound: boolean): void {
     if (!this.mayDrive) return;
-    const shape = this.shape.observe(payloadBytes, outbound);
+    const shape = this.shape.observe(pieceBytes, outbound);
     if (shape !== (this.driving ? Shape.Bulk : Shape.Conversation)) return;
     this.shard.handoff.workerDrives = this.driving;
     this.options.workerDoorbell.ring();

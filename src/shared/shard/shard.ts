@@ -14,7 +14,8 @@ import { Handoff } from './handoff.js';
 import { Inbox, Notice } from './inbox.js';
 import { Outbox } from './outbox.js';
 
-const LONGEST_LINGER_US = 50;
+/** A busy sender fills a fragment in less. The shard polls meanwhile, so a small `spinUs` shortens it. */
+const LONGEST_LINGER_US = 200;
 
 export interface ShardParts {
   readonly device: Device;
@@ -71,7 +72,7 @@ export class Shard implements Completions, HeartbeatActions {
     this.owingPulse = new IndexSet(layout, MAX_LINKS);
     this.owingNotices = new IndexSet(layout, MAX_LINKS);
     this.starved = layout.words(1);
-    const linger = new Linger(layout, Math.min(spinUs, LONGEST_LINGER_US));
+    const linger = new Linger(layout, Math.min(4 * spinUs, LONGEST_LINGER_US));
     this.queue = device.createQueue(layout, { poller, pool, owner, linger, completions: this });
   }
 

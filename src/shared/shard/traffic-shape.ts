@@ -1,4 +1,4 @@
-/** This much in one direction, in fragments that are not small, is a bulk transfer. */
+/** This much in one direction, in messages that are not small, is a bulk transfer. */
 const BULK_BYTES = 256 * 1024;
 const SMALL_BYTES = 2048;
 /** This many fragments in a row outside a bulk transfer are a conversation. */
@@ -10,7 +10,10 @@ export const enum Shape {
   Conversation,
 }
 
-/** Tells bulk transfers, which the worker should carry, from conversations, which a thread hop would slow. */
+/**
+ * Tells bulk transfers, which the worker should carry, from conversations, which a thread hop would slow. A flood of
+ * small messages is a conversation too: moving its cache lines between cores costs about what the worker would save.
+ */
 export class TrafficShape {
   private runBytes = 0;
   private runIsOutbound = false;
@@ -18,9 +21,9 @@ export class TrafficShape {
 
   constructor(private readonly bulkMatters: boolean) {}
 
-  observe(payloadBytes: number, outbound: boolean): Shape {
-    const continues = outbound === this.runIsOutbound && payloadBytes > SMALL_BYTES;
-    this.runBytes = Math.min(continues ? this.runBytes + payloadBytes : payloadBytes, 2 * BULK_BYTES);
+  observe(pieceBytes: number, outbound: boolean): Shape {
+    const continues = outbound === this.runIsOutbound && pieceBytes > SMALL_BYTES;
+    this.runBytes = Math.min(continues ? this.runBytes + pieceBytes : pieceBytes, 2 * BULK_BYTES);
     this.runIsOutbound = outbound;
     if (this.bulkMatters && this.runBytes > BULK_BYTES) {
       this.calmFragments = 0;

@@ -1,13 +1,20 @@
 /*
  * A fragment is a header and a payload, little-endian, starting on an 8-byte boundary.
  *
- *    0  u32  length   of the payload, a multiple of 8; in memory, bit 0 marks a fragment as open
- *    4  u32  kind
- *    8  u64  subject  a stream's id or a mark, as the kind says; below 2^53
- *
- * A sender may still append to an open fragment, by a compare-and-swap on the length. Whoever wants to read it seals
- * it first, which makes the sender's next swap fail.
+ *   0  u32  length   of the payload, a multiple of 8
+ *   4  u8   kind
+ *   5  u8   sealing  this and the next mean something only while the fragment is open
+ *   6  u16  written
+ *   8  u64  subject  a stream's id or a mark, as the kind says; below 2^53
  */
+export const enum HeaderField {
+  Length = 0,
+  Kind = 4,
+  Sealing = 5,
+  Written = 6,
+  Subject = 8,
+}
+
 export const HEADER_BYTES = 16;
 /** Holds the record of a 1 MiB message. */
 export const MAX_PAYLOAD_BYTES = 1024 * 1024 + 64;
@@ -34,20 +41,12 @@ export const enum Kind {
   Jump = 13,
 }
 
-const enum Word {
-  Length,
-  Kind,
-  SubjectLow,
-  SubjectHigh,
-}
-const OPEN = 1;
 const TWO_TO_32 = 2 ** 32;
 
 export function writeHeader(words: Int32Array, at: number, kind: Kind, subject: number, length: number): void {
-  const index = at >> 2;
-  words[index + Word.Length] = length;
-  words[index + Word.Kind] = kind;
-  writeU53(words, index + Word.SubjectLow, subject);
+  words[(at + HeaderField.Length) >> 2] = length;
+  words[(at + HeaderField.Kind) >> 2] = kind;
+  writeU53(words, (at + HeaderField.Subject) >> 2, subject);
 }
 
 export function writeU53(words: Int32Array, index: number, value: number): void {
@@ -62,35 +61,17 @@ export function readU53(words: Int32Array, index: number): number {
 }
 
 export function lengthOf(words: Int32Array, at: number): number {
-  return words[(at >> 2) + Word.Length];
+  return words[(at + HeaderField.Length) >> 2];
 }
 
 export function kindOf(words: Int32Array, at: number): Kind {
-  return words[(at >> 2) + Word.Kind];
+  return words[(at + HeaderField.Kind) >> 2] & 0xff;
 }
 
 export function subjectOf(words: Int32Array, at: number): number {
-  return readU53(words, (at >> 2) + Word.SubjectLow);
+  return readU53(words, (at + HeaderField.Subject) >> 2);
 }
 
 export function isValidLength(length: number): boolean {
   return length >= 0 && length <= MAX_PAYLOAD_BYTES && (length & 7) === 0;
-}
-
-/** Before the fragment is published. */
-export function markOpen(words: Int32Array, at: number): void {
-  words[(at >> 2) + Word.Length] |= OPEN;
-}
-
-export function isOpen(words: Int32Array, at: number): boolean {
-  return (Atomics.load(words, (at >> 2) + Word.Length) & OPEN) !== 0;
-}
-
-/** Publishes bytes that were written past an open fragment's end. False if it has been sealed. */
-export function tryGrow(words: Int32Array, at: number, length: number, grown: number): boolean {
-  return Atomics.compareExchange(words, (at >> 2) + Word.Length, length | OPEN, grown | OPEN) === (length | OPEN);
-}
-
-export function seal(words: Int32Array, at: number): void {
-  Atomics.and(words, (at >> 2) + Word.Length, ~OPEN);
 }

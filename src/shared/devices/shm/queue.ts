@@ -5,7 +5,8 @@ import type { Layout } from '../../memory/layout.js';
 import { NO_FRAGMENT } from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
 import { addon, PollFlag } from '../../native/addon.js';
-import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, seal, subjectOf } from '../../wire/fragment.js';
+import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
+import { sealAsWritten } from '../../wire/open-fragment.js';
 import { FIRST_FRAGMENT_OFFSET, publishedWord, RING_BYTES, RingWord } from '../../wire/shm-ring.js';
 import type { Endpoint, Queue, QueueContext } from '../device.js';
 import { Poller } from '../poller.js';
@@ -146,7 +147,7 @@ export class ShmQueue implements Queue {
       if (at < FIRST_FRAGMENT_OFFSET || at > RING_BYTES - HEADER_BYTES || at % 8 !== 0) return false;
       words = ring.cover(at + HEADER_BYTES).words;
     }
-    if (open) seal(words, at);
+    if (open) sealAsWritten(ring.block, at);
     const length = lengthOf(words, at);
     const end = at + HEADER_BYTES + length;
     if (!isValidLength(length) || end > RING_BYTES - HEADER_BYTES) return false;

@@ -28,7 +28,7 @@ export class RingOutlet implements Outlet {
     private readonly ring: MappedRing,
     private readonly wantRoom: () => void,
   ) {
-    this.claimed = new Claim(ring.block);
+    this.claimed = new Claim(ring.block, true);
   }
 
   claim(payloadBytes: number, wishBytes: number): Claim | undefined {

@@ -9,6 +9,8 @@ import type { QueueContext } from '../device.js';
 
 /** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
 const READ_AHEAD_BYTES = 32;
+/** What one read of smaller fragments takes: few system calls, and still in the cache when it is delivered. */
+const BATCH_BYTES = 256 * 1024;
 
 const enum Field {
   /** `PollFlag`s that have not been used up. */
@@ -77,7 +79,9 @@ export class TcpReceiver {
     const filled = records.get(link, Field.Filled);
     const wanted = this.wantedBytes(link);
     const enough =
-      wanted > MEDIUM_FRAGMENT_BYTES ? records.get(link, Field.Reported) + wanted + READ_AHEAD_BYTES : Infinity;
+      wanted > MEDIUM_FRAGMENT_BYTES
+        ? records.get(link, Field.Reported) + wanted + READ_AHEAD_BYTES
+        : filled + BATCH_BYTES;
     const room = Math.min(pool.capacityOf(landing), enough) - filled;
 
     const result = addon.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
@@ -154,7 +158,7 @@ export class TcpReceiver {
     if (old !== NO_FRAGMENT && reported + wanted <= pool.capacityOf(old)) return true;
     if (!completions.canReceive()) return false;
 
-    const expected = Math.min(records.get(link, Field.ExpectedBytes), MEDIUM_FRAGMENT_BYTES);
+    const expected = records.get(link, Field.ExpectedBytes);
     const landing = pool.allocate(Reserve.Receive, Math.max(wanted, expected), owner);
     if (landing === NO_FRAGMENT) {
       completions.starve();

@@ -4,7 +4,8 @@ import type { Layout } from '../../memory/layout.js';
 import { FRAGMENT_ID_LIMIT, type FragmentId, NO_FRAGMENT, Reserve } from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
 import { addon, WOULD_BLOCK } from '../../native/addon.js';
-import { HEADER_BYTES, isOpen, Kind, lengthOf, seal, writeHeader } from '../../wire/fragment.js';
+import { HEADER_BYTES, Kind, lengthOf, writeHeader } from '../../wire/fragment.js';
+import { isOpen, sealAsWritten } from '../../wire/open-fragment.js';
 import type { QueueContext, Transmitter } from '../device.js';
 
 /** What one link may send in a round, before the others have their turn. */
@@ -104,7 +105,7 @@ export class TcpTransmitter implements Transmitter {
       const at = pool.offsetOf(fragment);
       if (isOpen(pool.words, at)) {
         if (count > 0 || !linger.isOver(link, now)) break;
-        seal(pool.words, at);
+        sealAsWritten(pool, at, addon.fenceAllThreads);
       }
       spans[2 * count] = at + skipped;
       batchBytes += spans[2 * count + 1] = HEADER_BYTES + lengthOf(pool.words, at) - skipped;
