@@ -1,0 +1,143 @@
+import { describe, expect, test } from 'vitest';
+import { SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import { first, isPattern, KiB, MiB, pattern, sendUntilStalled, until } from '../support/tools.js';
+
+describe.each(SETUPS)('flow control over $device, progress $progress', (setup) => {
+  const connect = sharePair(setup);
+
+  test('a paused stream holds 1 to 32 MiB, while one beside it flows', async () => {
+    const { peer, connection } = await connect(({ echo, countPatterns, state }, connection) => {
+      connection.stream(1).pause();
+      state.count = countPatterns(connection.stream(1), 10_000);
+      echo(connection.stream(2));
+    });
+    const [paused, live] = [connection.stream(1), connection.stream(2)];
+    const count = await sendUntilStalled(paused, 10_000);
+    expect(count * 10_000).toBeGreaterThan(MiB);
+    expect(count * 10_000).toBeLessThan(32 * MiB);
+
+    live.send(pattern(20 * MiB));
+    expect(isPattern(await first(live), 20 * MiB)).toBe(true);
+    await peer.run(({ connection }) => connection.stream(1).resume());
+    await paused.drain();
+    expect(paused.queuedBytes).toBe(0);
+    paused.end();
+    expect(await peer.run(({ state }) => state.count)).toBe(count);
+  });
+
+  test("unread streams stop at the connection's limit, and still do not stop a stream that is read", async () => {
+    const { peer, connection } = await connect(({ echo }, connection) => echo(connection.stream(0)));
+    const message = pattern(MiB);
+    const unread = Array.from({ length: 45 }, (_, index) => connection.stream(index + 1));
+    const writes = unread.flatMap((stream) => Array.from({ length: 7 }, () => stream.write(message)));
+    const queuedBytes = () => unread.reduce((sum, stream) => sum + stream.queuedBytes, 0);
+    await until(() => queuedBytes() < (45 * 7 - 255.9) * MiB);
+
+    connection.stream(0).send(pattern(300 * KiB));
+    expect(isPattern(await first(connection.stream(0)), 300 * KiB)).toBe(true);
+    expect(queuedBytes()).toBeGreaterThan((45 * 7 - 257) * MiB);
+    await peer.run(({ connection }) => {
+      for (let id = 1; id <= 45; id++) connection.stream(id).onView(() => {});
+    });
+    await Promise.all(writes);
+  });
+
+  test('empty messages to a reader that is not reading use up credit, and little memory', async () => {
+    const { peer, connection } = await connect();
+    const memory = () =>
+      peer.run(() => {
+        globalThis.gc();
+        const { heapUsed, arrayBuffers } = process.memoryUsage();
+        return heapUsed + arrayBuffers;
+      });
+    const before = await memory();
+    const stream = connection.stream();
+    let count = 0;
+    for (let stalled = false; !stalled; count++) {
+      stalled = !stream.send('') && (await stream.drain({ timeoutMs: 300 }).catch(() => true));
+    }
+    expect(count).toBeLessThan(4e6);
+    expect((await memory()) - before).toBeLessThan(32 * MiB);
+  });
+
+  test('a slow iterator holds the sender back', async () => {
+    const { peer, connection } = await connect();
+    await peer.run(({ connection, state }) => void (state.next = connection.stream()[Symbol.asyncIterator]().next()));
+    expect(await sendUntilStalled(connection.stream(), 100 * KiB)).toBeLessThan(320);
+  });
+
+  test('flush waits for the peer to hold everything', async () => {
+    const { peer, connection } = await connect();
+    const stream = connection.stream();
+    stream.send(pattern(3 * MiB));
+    await stream.flush();
+    stream.send(pattern(40 * MiB));
+    await expect(stream.flush({ timeoutMs: 100 })).rejects.toEqual(withCode('ERR_TIMEOUT', /stream 0/));
+    const flushed = stream.flush();
+    await peer.run(({ connection }) => connection.stream().onView(() => {}));
+    await flushed;
+    connection.destroy();
+    const received = await peer.run(async ({ connection }) => (await connection.closed, connection.stats().bytesReceived));
+    expect(received).toBe(43 * MiB);
+  });
+
+  test.each(['has no receiver yet', 'is paused in mid-message'])(
+    'a write that runs out of time leaves no trace when the stream %s',
+    async (situation) => {
+      const { peer, connection } = await connect();
+      const stream = connection.stream();
+      const controller = new AbortController();
+      stream.send('before');
+      await peer.run(({ connection, state }, situation) => {
+        state.seen = [];
+        state.receive = () => connection.stream().onMessage((message) => state.seen.push(message.toString('utf8', 0, 10)));
+        if (situation === 'has no receiver yet') return;
+        state.receive();
+        state.receive = () => connection.stream().resume();
+        connection.stream(1).onView(() => connection.stream().pause());
+      }, situation);
+      const begun = stream.write(pattern(100 * MiB), { signal: controller.signal });
+      connection.stream(1).send('pause');
+      const waiting = stream.write('never', { timeoutMs: 50 });
+      const after = stream.write('after');
+      await expect(waiting).rejects.toEqual(withCode('ERR_TIMEOUT'));
+      controller.abort('enough');
+      await expect(begun).rejects.toMatchObject({ name: 'AbortError', code: 'ABORT_ERR', cause: 'enough' });
+
+      await peer.run(({ state }) => state.receive());
+      await after;
+      await connection.close();
+      expect(await peer.run(({ state }) => state.seen)).toEqual(['before', 'after']);
+    },
+  );
+
+  test('a buffer that is transferred under a write fails that write alone', async () => {
+    const { peer, connection } = await connect();
+    const stream = connection.stream();
+    const message = pattern(20 * MiB);
+    const write = stream.write(message).catch((error) => error);
+    structuredClone(message.buffer, { transfer: [message.buffer] });
+    expect(() => stream.send(message)).toThrow(withCode('ERR_INVALID_ARGUMENT', /transferred/));
+    stream.send('next');
+    expect(await peer.run(async ({ connection, first }) => String(await first(connection.stream())))).toBe('next');
+    expect(await write).toEqual(withCode('ERR_INVALID_ARGUMENT', /transferred/));
+  });
+
+  test('ignoring back-pressure fails that stream at maxQueuedBytes, beyond one message', async () => {
+    const { peer, connection } = await startPair({ ...setup.options, maxQueuedBytes: MiB });
+    const stream = connection.stream();
+    expect(stream.send(pattern(30 * MiB))).toBe(false);
+    let most = 0;
+    for (let count = 0; stream.queuedBytes > 0; count++) {
+      most = stream.queuedBytes;
+      expect(stream.send(pattern(100 * KiB))).toBe(false);
+    }
+    expect(most).toBeGreaterThan(30.9 * MiB);
+    expect(most).toBeLessThanOrEqual(31 * MiB);
+    await expect(stream.drain()).rejects.toEqual(withCode('ERR_QUEUE_FULL', /maxQueuedBytes/));
+    await expect(stream.flush()).rejects.toEqual(withCode('ERR_QUEUE_FULL'));
+    expect(await peer.run(async ({ connection }) => (await connection.stream().ended).code)).toBe('ERR_RESET');
+    await connection.stream(1).write('the connection goes on');
+    await connection.close();
+  });
+});

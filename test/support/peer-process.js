@@ -1,0 +1,14 @@
+// The other process of a test. It runs the functions that it is sent.
+import { createEngine } from 'shardwire';
+import * as tools from './tools.js';
+
+const context = { ...tools, createEngine, state: {}, workers: [], load: (name) => import(name) };
+process.on('worker', (worker) => context.workers.push(worker));
+process.on('disconnect', () => process.exit());
+process.on('message', async ({ id, source, argument }) => {
+  try {
+    process.send({ id, result: await (0, eval)(`(${source})`)(context, argument) });
+  } catch (error) {
+    process.send({ id, error: { message: error.message, code: error.code, stack: error.stack } });
+  }
+});

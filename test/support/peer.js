@@ -1,0 +1,141 @@
+import { execFile, spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { fileURLToPath } from 'node:url';
+import { createEngine } from 'shardwire';
+import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
+
+export const SETUPS = [
+  { device: 'shm', progress: 'auto' },
+  { device: 'shm', progress: 'worker' },
+  { device: 'tcp', progress: 'auto' },
+  { device: 'tcp', progress: 'worker' },
+].map(({ device, progress }) => ({ device, progress, options: { devices: [device], progress } }));
+
+/** Another process. A function given to `run` is sent as text, so it may use only its two arguments. */
+export class Peer {
+  #calls = new Map();
+  #lastId = 0;
+
+  /** `prefix` is a command to start Node under. */
+  constructor(prefix = []) {
+    const script = fileURLToPath(new URL('peer-process.js', import.meta.url));
+    const [command, ...args] = [...prefix, process.execPath, '--expose-gc', script];
+    this.child = spawn(command, args, { stdio: ['ignore', 'inherit', 'inherit', 'ipc'], serialization: 'advanced' });
+    this.exited = once(this.child, 'exit');
+    this.child.on('message', ({ id, result, error }) => {
+      const { resolve, reject } = this.#calls.get(id);
+      if (error) reject(Object.assign(new Error(), error));
+      else resolve(result);
+    });
+    this.exited.then(([code, signal]) => {
+      for (const { reject } of this.#calls.values()) reject(new Error(`The peer exited with ${signal ?? code}.`));
+    });
+  }
+
+  run(action, argument) {
+    this.child.send({ id: ++this.#lastId, source: action.toString(), argument });
+    return new Promise((resolve, reject) => this.#calls.set(this.#lastId, { resolve, reject }));
+  }
+
+  /** Its context then has `engine`, and `connection`, the latest. `state.onConnection` is called with each. */
+  async listen(engineOptions, listenOptions = {}) {
+    this.address = await this.run(
+      async (context, [engineOptions, listenOptions]) => {
+        context.engine = await context.createEngine(engineOptions);
+        const listener = await context.engine.listen(listenOptions, (connection) => {
+          context.connection = connection;
+          context.state.onConnection?.(connection);
+        });
+        return listener.address;
+      },
+      [engineOptions, listenOptions],
+    );
+    return this;
+  }
+
+  /** Resolves when both sides have the connection. */
+  async connectFrom(engine, options) {
+    await this.run((context) => void (context.connection = undefined));
+    const connection = await engine.connect(this.address, options);
+    await this.run((context) => context.until(() => context.connection));
+    return connection;
+  }
+
+  async kill() {
+    this.child.kill('SIGKILL');
+    await this.exited;
+  }
+}
+
+/** For one test. */
+export function startPeer(prefix) {
+  const peer = new Peer(prefix);
+  onTestFinished(() => peer.kill());
+  return peer;
+}
+
+/** For one test, which must leave no fragment behind. */
+export async function startEngine(options) {
+  const engine = await createEngine(options);
+  onTestFinished(() => closeAndCheck(engine));
+  return engine;
+}
+
+async function closeAndCheck(engine) {
+  await engine.close({ timeoutMs: 0 }).catch(() => {});
+  expect(engine.stats()).toMatchObject({ connections: 0, fragmentsInUse: 0, shards: [] });
+}
+
+/** A peer and an engine for one test alone, connected. */
+export async function startPair(options, peerOptions = options) {
+  const [peer, engine] = await Promise.all([startPeer().listen(peerOptions), startEngine(options)]);
+  return { peer, engine, connection: await peer.connectFrom(engine) };
+}
+
+/** Shares a peer and an engine among a suite's tests. The result gives a test a connection of its own. */
+export function sharePair({ device, options }) {
+  let peer, engine;
+  beforeAll(async () => {
+    [peer, engine] = await Promise.all([new Peer().listen(options), createEngine(options)]);
+  });
+  afterAll(async () => {
+    await peer.kill();
+    await closeAndCheck(engine);
+  });
+  return async (onConnection = () => {}) => {
+    await peer.run((context, source) => {
+      context.state = { onConnection: (connection) => (0, eval)(`(${source})`)(context, connection) };
+    }, onConnection.toString());
+    const connection = await peer.connectFrom(engine);
+    expect(connection.device).toBe(device);
+    onTestFinished(async () => {
+      connection.destroy();
+      await connection.closed;
+      expect(engine.stats().fragmentsInUse).toBe(0);
+      const peerFragments = await peer.run(async ({ engine, connection }) => {
+        await connection.closed;
+        return engine.stats().fragmentsInUse;
+      });
+      expect(peerFragments).toBe(0);
+    });
+    return { peer, engine, connection };
+  };
+}
+
+/** Runs a function as a program of its own, which has to exit by itself. */
+export function runProgram(program, argument, { prefix = [], env, timeoutMs = 50_000 } = {}) {
+  const source = `
+    import { createEngine } from 'shardwire';
+    import * as tools from '${new URL('tools.js', import.meta.url)}';
+    const context = { ...tools, createEngine, load: (name) => import(name) };
+    await (${program})(context, ${JSON.stringify(argument)});`;
+  const [command, ...args] = [...prefix, process.execPath, '--expose-gc', '--input-type=module', '-e', source];
+  return new Promise((resolve) => {
+    execFile(command, args, { timeout: timeoutMs, env: { ...process.env, ...env } }, (error, stdout, stderr) =>
+      resolve({ status: error ? (error.signal ?? error.code) : 0, stdout: stdout.trim(), stderr }),
+    );
+  });
+}
+
+export const withCode = (code, message = /./) =>
+  expect.objectContaining({ name: 'ShardwireError', code, message: expect.stringMatching(message) });
