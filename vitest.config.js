@@ -11,7 +11,14 @@ export default defineConfig({
   test: {
     maxWorkers: 2,
     projects: [
-      { test: { ...common, name: 'suite', include: ['test/**/*.test.js'], exclude: [...configDefaults.exclude, 'test/lab'] } },
+      {
+        test: {
+          ...common,
+          name: 'suite',
+          include: ['test/**/*.test.js'],
+          exclude: [...configDefaults.exclude, 'test/lab'],
+        },
+      },
       { test: { ...common, name: 'lab', include: ['test/lab/*.test.js'] } },
     ],
   },

@@ -3,7 +3,7 @@ import { type Endpoint as ComlinkEndpoint, type Remote, wrap } from 'comlink';
 import { Piscina } from 'piscina';
 import { Deferred } from '../shared/base/deferred.js';
 import { messageOf, ShardwireError } from '../shared/base/errors.js';
-import { BUNDLING_ADVICE } from '../shared/native/addon.js';
+import { BUNDLING_ADVICE, systemError } from '../shared/native/addon.js';
 import type { ShardControl, ShardTask } from '../workers/control.js';
 
 const WORKER_FILE = new URL('../workers/shard-worker.js', import.meta.url).href;
@@ -35,31 +35,32 @@ export class ShardThread {
       filename: WORKER_FILE,
     });
 
-    let problem: string | undefined;
-    const failToStart = (error: unknown): void => {
-      problem ??= `could not start: ${messageOf(error)}. ${BUNDLING_ADVICE}`;
+    const name = `the worker of the ${task.deviceKind} shard`;
+    let problem: ShardwireError | undefined;
+    let started = false;
+    const onError = (error: unknown): void => {
+      problem ??= started ? crashOf(name, error) : failureToStart(name, error);
       void this.pool.destroy();
     };
     this.pool.on('error', () => undefined);
-    this.pool.run({ ...task, controlPort: port2 }, { transferList: [port2] }).catch(failToStart);
+    this.pool.run({ ...task, controlPort: port2 }, { transferList: [port2] }).then(() => (started = true), onError);
 
     const exit = new Deferred<ShardwireError>();
     this.exited = exit.promise;
     const onExit = (): void => {
-      const what = `The worker of the ${task.deviceKind} shard ${problem ?? 'has stopped.'}`;
-      const death = (this.death = new ShardwireError('ERR_INTERNAL', what));
+      const death = (this.death = problem ?? new ShardwireError('ERR_INTERNAL', `Cannot go on: ${name} has stopped.`));
       for (const reject of this.pending) reject(death);
       port1.close();
       exit.resolve(death);
     };
     const worker = this.pool.threads.at(0) as Worker | undefined;
-    worker?.once('error', (error) => (problem ??= `has crashed: ${messageOf(error)}`));
+    worker?.once('error', onError);
     // After a failed start has been told.
     if (worker) worker.once('exit', () => setImmediate(onExit));
     else setImmediate(onExit);
   }
 
-  /** Rejects with ERR_INTERNAL if the thread is gone. A call that throws there ends the thread. */
+  /** Rejects if the thread is gone. A call that throws there ends the thread. */
   call<T>(invoke: (control: Remote<ShardControl>) => Promise<T>): Promise<T> {
     return new Promise((resolve, reject) => {
       if (this.death) return reject(this.death);
@@ -80,4 +81,14 @@ export class ShardThread {
     await this.pool.destroy();
     await this.exited;
   }
+}
+
+function crashOf(name: string, cause: unknown): ShardwireError {
+  return new ShardwireError('ERR_INTERNAL', `Cannot go on: ${name} has crashed: ${messageOf(cause)}`, { cause });
+}
+
+function failureToStart(name: string, cause: unknown): ShardwireError {
+  const shortage = /\bE(MFILE|NFILE|NOMEM|AGAIN)\b/.exec(messageOf(cause));
+  if (shortage) return systemError('ERR_NO_RESOURCES', `start ${name}`, shortage[0], cause);
+  return new ShardwireError('ERR_INTERNAL', `Cannot start ${name}: ${messageOf(cause)}. ${BUNDLING_ADVICE}`, { cause });
 }

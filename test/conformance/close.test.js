@@ -17,7 +17,10 @@ describe.each(SETUPS)('closing over $device, progress $progress', (setup) => {
     };
     queue({ connection, pattern });
     await peer.run(queue);
-    const results = [finish({ connection, countPatterns }, closer !== 'the peer'), peer.run(finish, closer !== 'this side')];
+    const results = [
+      finish({ connection, countPatterns }, closer !== 'the peer'),
+      peer.run(finish, closer !== 'this side'),
+    ];
     expect(await Promise.all(results)).toEqual(Array(2).fill([2000, undefined, undefined]));
   });
 
@@ -32,8 +35,14 @@ describe.each(SETUPS)('closing over $device, progress $progress', (setup) => {
     await peer.run(({ state, countPatterns }) => {
       state.onConnection = (connection) => (state.count = countPatterns(connection.stream(), 2000));
     });
-    expect(await runProgram(program, { options: setup.options, address: peer.address })).toMatchObject({ status: 0, stderr: '' });
-    expect(await peer.run(({ state, connection }) => Promise.all([state.count, connection.closed]))).toEqual([12_000, undefined]);
+    expect(await runProgram(program, { options: setup.options, address: peer.address })).toMatchObject({
+      status: 0,
+      stderr: '',
+    });
+    expect(await peer.run(({ state, connection }) => Promise.all([state.count, connection.closed]))).toEqual([
+      12_000,
+      undefined,
+    ]);
   });
 
   test('the last message is never lost when both sides send it and close at once', async () => {
@@ -64,7 +73,9 @@ describe.each(SETUPS)('closing over $device, progress $progress', (setup) => {
     // With its header, exactly the stream's window.
     await connection.stream().write(pattern(8 * MiB - 8));
     await connection.close();
-    expect(await peer.run(({ connection, countPatterns }) => countPatterns(connection.stream(), 8 * 2 ** 20 - 8))).toBe(1);
+    expect(await peer.run(({ connection, countPatterns }) => countPatterns(connection.stream(), 8 * 2 ** 20 - 8))).toBe(
+      1,
+    );
   });
 
   test('a close that cannot deliver rejects at its deadline, and says how much', async () => {
@@ -149,7 +160,10 @@ describe.each(SETUPS)('closing over $device, progress $progress', (setup) => {
     expect(await dialling).toEqual(withCode('ERR_CLOSED'));
     await expect(engine.connect(peer.address)).rejects.toEqual(withCode('ERR_CLOSED'));
     await expect(engine.listen({}, () => {})).rejects.toEqual(withCode('ERR_CLOSED'));
-    await expect(peer.run(({ engine }, address) => engine.connect(address), listener.address)).rejects.toHaveProperty('code', 'ERR_UNREACHABLE');
+    await expect(peer.run(({ engine }, address) => engine.connect(address), listener.address)).rejects.toHaveProperty(
+      'code',
+      'ERR_UNREACHABLE',
+    );
   });
 
   test("the engine's close has a deadline too", async () => {

@@ -61,7 +61,14 @@ describe.each(SETUPS)('toDuplex over $device, progress $progress', (setup) => {
 
   test('one that is not read holds the sender back', async () => {
     const { peer, connection } = await connect();
-    await peer.run(({ connection }) => void connection.stream().toDuplex().on('error', () => {}).read(0));
+    await peer.run(
+      ({ connection }) =>
+        void connection
+          .stream()
+          .toDuplex()
+          .on('error', () => {})
+          .read(0),
+    );
     expect(await sendUntilStalled(connection.stream(), 100 * KiB)).toBeLessThan(320);
   });
 

@@ -77,7 +77,9 @@ describe.each(SETUPS)('flow control over $device, progress $progress', (setup) =
     await peer.run(({ connection }) => connection.stream().onView(() => {}));
     await flushed;
     connection.destroy();
-    const received = await peer.run(async ({ connection }) => (await connection.closed, connection.stats().bytesReceived));
+    const received = await peer.run(
+      async ({ connection }) => (await connection.closed, connection.stats().bytesReceived),
+    );
     expect(received).toBe(43 * MiB);
   });
 
@@ -90,7 +92,8 @@ describe.each(SETUPS)('flow control over $device, progress $progress', (setup) =
       stream.send('before');
       await peer.run(({ connection, state }, situation) => {
         state.seen = [];
-        state.receive = () => connection.stream().onMessage((message) => state.seen.push(message.toString('utf8', 0, 10)));
+        state.receive = () =>
+          connection.stream().onMessage((message) => state.seen.push(message.toString('utf8', 0, 10)));
         if (situation === 'has no receiver yet') return;
         state.receive();
         state.receive = () => connection.stream().resume();

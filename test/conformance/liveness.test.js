@@ -24,7 +24,13 @@ describe.each(SETUPS)('lost and busy peers over $device, progress $progress', ({
     const survivor = await startPeer().listen(options);
     const other = await survivor.connectFrom(engine);
     const stream = connection.stream();
-    const pending = [stream.write(pattern(30 * MiB)), stream.drain(), stream.flush(), collect(stream), connection.close()];
+    const pending = [
+      stream.write(pattern(30 * MiB)),
+      stream.drain(),
+      stream.flush(),
+      collect(stream),
+      connection.close(),
+    ];
     const results = Promise.allSettled(pending);
     await peer.kill();
     expect((await results).map(({ reason }) => reason)).toEqual(pending.map(() => withCode('ERR_PEER_LOST')));
@@ -103,27 +109,36 @@ describe.each(SETUPS)('lost and busy peers over $device, progress $progress', ({
     expect(await count).toBe(1000);
   });
 
-  test.each(['is terminated', 'throws'])('a shard worker that %s fails its connections, and is replaced', async (how) => {
-    const peer = startPeer();
-    const engine = await startEngine(options);
-    await peer.listen(options);
-    const connection = await peer.connectFrom(engine);
-    connection.stream().onView(() => {});
-    const outcome = await peer.run(async ({ engine, connection, workers, pattern, sleep }, how) => {
-      const message = pattern(2 ** 20);
-      const flood = (async () => {
-        for (;;) await connection.stream().write(message);
-      })().catch((error) => error.code);
-      await sleep(50);
-      // piscina's thread takes every message for its start-up data, and throws at this one.
-      if (how === 'throws') workers[0].postMessage(null);
-      else workers[0].terminate();
-      const { code, message: text } = await connection.closed;
-      return { code, text, flood: await flood, stats: engine.stats() };
-    }, how);
-    expect(outcome).toMatchObject({ code: 'ERR_INTERNAL', flood: 'ERR_INTERNAL', stats: { fragmentsInUse: 0, shards: [] } });
-    expect(outcome.text).toMatch(how === 'throws' ? /worker of the \w+ shard has crashed: ./ : /worker of the \w+ shard has stopped/);
-    expect(await connection.closed).toEqual(withCode('ERR_PEER_LOST'));
-    await expectEcho(peer, await peer.connectFrom(engine));
-  });
+  test.each(['is terminated', 'throws'])(
+    'a shard worker that %s fails its connections, and is replaced',
+    async (how) => {
+      const peer = startPeer();
+      const engine = await startEngine(options);
+      await peer.listen(options);
+      const connection = await peer.connectFrom(engine);
+      connection.stream().onView(() => {});
+      const outcome = await peer.run(async ({ engine, connection, workers, pattern, sleep }, how) => {
+        const message = pattern(2 ** 20);
+        const flood = (async () => {
+          for (;;) await connection.stream().write(message);
+        })().catch((error) => error.code);
+        await sleep(50);
+        // piscina's thread takes every message for its start-up data, and throws at this one.
+        if (how === 'throws') workers[0].postMessage(null);
+        else workers[0].terminate();
+        const { code, message: text } = await connection.closed;
+        return { code, text, flood: await flood, stats: engine.stats() };
+      }, how);
+      expect(outcome).toMatchObject({
+        code: 'ERR_INTERNAL',
+        flood: 'ERR_INTERNAL',
+        stats: { fragmentsInUse: 0, shards: [] },
+      });
+      expect(outcome.text).toMatch(
+        how === 'throws' ? /worker of the \w+ shard has crashed: ./ : /worker of the \w+ shard has stopped/,
+      );
+      expect(await connection.closed).toEqual(withCode('ERR_PEER_LOST'));
+      await expectEcho(peer, await peer.connectFrom(engine));
+    },
+  );
 });

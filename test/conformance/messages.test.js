@@ -4,11 +4,23 @@ import { collect, first, isPattern, KiB, MiB, pattern, until } from '../support/
 
 // Around the sizes of fragments, ring areas, slabs, packing limits and the credit window, less their headers.
 const BOUNDARIES = [2 * KiB, 4 * KiB, 16 * KiB, 64 * KiB, 256 * KiB, 448 * KiB, 512 * KiB, MiB];
-const OFFSETS = [-353, -352, -41, -40, -33, -32, -17, -16, -9, -8, -7, -1, 0, 1, 7, 8, 9, 55, 56, 57, 103, 104, 105, 128];
+const OFFSETS = [
+  -353, -352, -41, -40, -33, -32, -17, -16, -9, -8, -7, -1, 0, 1, 7, 8, 9, 55, 56, 57, 103, 104, 105, 128,
+];
 const SIZES = [
   ...Array.from({ length: 130 }, (_, size) => size),
   ...BOUNDARIES.flatMap((boundary) => OFFSETS.map((offset) => boundary + offset)),
-  ...[2 * MiB + 120, 2 * MiB + 121, 4.25 * MiB, 4.5 * MiB, 8 * MiB - 9, 8 * MiB - 8, 8 * MiB - 7, 8 * MiB, 32 * MiB + 1],
+  ...[
+    2 * MiB + 120,
+    2 * MiB + 121,
+    4.25 * MiB,
+    4.5 * MiB,
+    8 * MiB - 9,
+    8 * MiB - 8,
+    8 * MiB - 7,
+    8 * MiB,
+    32 * MiB + 1,
+  ],
 ];
 
 describe.each(SETUPS)('messages over $device, progress $progress', (setup) => {
@@ -49,7 +61,9 @@ describe.each(SETUPS)('messages over $device, progress $progress', (setup) => {
 
   test('1 GiB arrives whole, and a byte more is refused', async () => {
     const { peer, connection } = await connect();
-    const verdict = peer.run(async ({ connection, first, isPattern }) => isPattern(await first(connection.stream()), 2 ** 30, 5));
+    const verdict = peer.run(async ({ connection, first, isPattern }) =>
+      isPattern(await first(connection.stream()), 2 ** 30, 5),
+    );
     const message = pattern(2 ** 30, 5);
     expect(() => connection.stream().send([message, 'x'])).toThrow(withCode('ERR_TOO_LARGE', /1073741825 bytes/));
     await connection.stream().write(message);
@@ -133,7 +147,7 @@ describe.each(SETUPS)('messages over $device, progress $progress', (setup) => {
     for (let round = 0, sent = 0; round < 3000; round++) {
       for (let count = round % 3; count >= 0; count--, sent++) stream.send(round % 97 === 0 ? large : 'ping');
       await new Promise((resolve) => (onEcho = () => echoed === sent && resolve()));
-      for (const end = performance.now() + (round % 150) / 1000; performance.now() < end; );
+      for (const end = performance.now() + (round % 150) / 1000; performance.now() < end;);
     }
     expect(echoed).toBe(6000);
   });
@@ -144,7 +158,10 @@ describe.each(SETUPS)('messages over $device, progress $progress', (setup) => {
     for (let count = 0; count < 3; count++) stream.send(pattern(100));
     expect(() => stream.send(pattern(101))).toThrow(withCode('ERR_TOO_LARGE', /maxMessageBytes is 100/));
     await expect(stream.write(pattern(101))).rejects.toEqual(withCode('ERR_TOO_LARGE'));
-    await expect(peer.run(({ connection }) => connection.stream().send('x'.repeat(101)))).rejects.toHaveProperty('code', 'ERR_TOO_LARGE');
+    await expect(peer.run(({ connection }) => connection.stream().send('x'.repeat(101)))).rejects.toHaveProperty(
+      'code',
+      'ERR_TOO_LARGE',
+    );
     await peer.run(({ connection, echo }) => echo(connection.stream()));
     expect(isPattern(await first(stream), 100)).toBe(true);
     await until(() => connection.stats().messagesReceived === 3);

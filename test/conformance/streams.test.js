@@ -19,7 +19,8 @@ describe.each(SETUPS)('streams over $device, progress $progress', (setup) => {
     const counts = streams.map(async (stream) => {
       stream.end();
       const messages = await collect(stream);
-      return messages.filter((message, round) => isPattern(message, sizeOf(stream.id, round), stream.id + round)).length;
+      return messages.filter((message, round) => isPattern(message, sizeOf(stream.id, round), stream.id + round))
+        .length;
     });
     expect(await Promise.all(counts)).toEqual(ids.map(() => 20));
     expect(connection.stream(7)).toBe(streams[7]);
@@ -119,8 +120,17 @@ describe.each(SETUPS)('streams over $device, progress $progress', (setup) => {
     const { peer, connection } = await connect(({ echo }, connection) => echo(connection.stream(2)));
     const theirs = peer.run(async ({ connection, pattern, collect }) => {
       const stream = connection.stream(1);
-      const results = await Promise.allSettled([stream.write(pattern(50e6)), collect(stream), stream.flush(), stream.drain()]);
-      return { codes: results.map(({ reason }) => reason?.code), ended: (await stream.ended).code, sent: stream.send('x') };
+      const results = await Promise.allSettled([
+        stream.write(pattern(50e6)),
+        collect(stream),
+        stream.flush(),
+        stream.drain(),
+      ]);
+      return {
+        codes: results.map(({ reason }) => reason?.code),
+        ended: (await stream.ended).code,
+        sent: stream.send('x'),
+      };
     });
     const stream = connection.stream(1);
     await until(() => peer.run(({ connection }) => connection.stream(1).queuedBytes > 0));
@@ -159,7 +169,7 @@ describe.each(SETUPS)('streams over $device, progress $progress', (setup) => {
     expect(count).toBe(5);
   });
 
-  test("what a handler throws is an uncaught exception, and the next message still comes", async () => {
+  test('what a handler throws is an uncaught exception, and the next message still comes', async () => {
     const { peer, connection } = await startPair(setup.options);
     const outcome = peer.run(async ({ connection, sleep }) => {
       const caught = [];

@@ -1,0 +1,71 @@
+// Needs root and Debian's iproute2.
+import { execFileSync } from 'node:child_process';
+import { fileURLToPath } from 'node:url';
+import { expect, onTestFinished, test } from 'vitest';
+import { startEngine, startPeer } from '../support/peer.js';
+
+const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
+
+async function dialAndEcho(context, address) {
+  const { engine, pattern, isPattern, first } = context;
+  const connection = (context.connection = await engine.connect(address));
+  connection.stream().send(pattern(20e6));
+  const { device, skipped, remoteAddress } = connection;
+  return { device, skipped, remoteAddress, echoed: isPattern(await first(connection.stream()), 20e6) };
+}
+
+async function startTwoHosts(options) {
+  const name = `shardwire-${process.pid}`;
+  const script = fileURLToPath(new URL('two-hosts', import.meta.url));
+  execFileSync(script, [name, 'up']);
+  onTestFinished(() => void execFileSync(script, [name, 'down']));
+  const start = (host, listen) =>
+    startPeer(['ip', 'netns', 'exec', `${name}-${host}`]).listen({ secret: 's', ...options }, listen);
+  // The same port on both, so that a process that dialled its own docker0 would find a listener.
+  const [client, server] = await Promise.all(['a', 'b'].map((host) => start(host, { host: '0.0.0.0', port: 7000 })));
+  await server.run(echoAll);
+  return { client, server, name };
+}
+
+test('between containers shm gives way to tcp, on the route of the handshake, and says why', async () => {
+  const { client, server } = await startTwoHosts();
+  expect(await client.run(dialAndEcho, '10.213.0.2:7000')).toMatchObject({
+    device: 'tcp',
+    remoteAddress: '10.213.0.2',
+    echoed: true,
+    skipped: [{ device: 'shm', reason: expect.stringMatching(/different hosts, or in different containers/) }, {}],
+  });
+  expect(await client.run(({ engine }) => engine.stats().connections)).toBe(1);
+  expect(await server.run(({ connection }) => connection.remoteAddress)).toBe('10.213.0.1');
+});
+
+test('tcp on a named interface serves only connections that use it', async () => {
+  const { client } = await startTwoHosts({ devices: ['tcp:docker0', 'tcp:eth0'] });
+  expect(await client.run(dialAndEcho, '10.213.0.2:7000')).toMatchObject({
+    echoed: true,
+    skipped: [{ device: 'tcp:docker0', reason: 'the connection uses 10.213.0.1, which is not on docker0' }],
+  });
+});
+
+test('a pulled cable is a lost peer, and then an unreachable one', async () => {
+  const { client, name } = await startTwoHosts({ peerTimeoutMs: 500 });
+  await client.run(dialAndEcho, '10.213.0.2:7000');
+  execFileSync('ip', ['-n', `${name}-b`, 'link', 'set', 'eth0', 'down']);
+  expect(await client.run(async ({ connection }) => (await connection.closed).message)).toMatch(/silent for 500 ms/);
+  const failure = await client
+    .run(({ engine }) => engine.connect('10.213.0.2:7000', { timeoutMs: 300 }))
+    .catch((error) => error);
+  expect(failure.code).toMatch(/^ERR_(TIMEOUT|UNREACHABLE)$/);
+});
+
+test('shm does not join processes of different users', async () => {
+  const server = await startPeer().listen();
+  await server.run(echoAll);
+  // Its workers start while it can still read the checkout.
+  for (const device of ['shm', 'tcp']) await server.connectFrom(await startEngine({ devices: [device] }));
+  await server.run(() => process.seteuid(65_534));
+  expect(await (await startEngine()).connect(server.address)).toMatchObject({
+    device: 'tcp',
+    skipped: [{ device: 'shm', reason: expect.stringMatching(/different users/) }, {}],
+  });
+});
