@@ -17,7 +17,7 @@ export interface Figures {
 
 class SideProcess {
   private readonly child: ChildProcess;
-  private onResult = (result: unknown): void => void result;
+  private onResult: (result: unknown) => void = () => undefined;
 
   constructor(contender: Contender) {
     this.child = fork(new URL('side.js', import.meta.url), [JSON.stringify(contender)]);

@@ -183,7 +183,7 @@ describe('device choice', () => {
     const skip = (device, reason) => ({ device, reason: expect.stringMatching(reason) });
     expect(await expectWorking(await engine.connect(address))).toMatchObject({
       device: 'tcp',
-      skipped: [skip('udp', /no such device/), skip('tcp:nowhere0', /no network interface named nowhere0/)],
+      skipped: [skip('udp', /no such device/), skip('tcp:nowhere0', /no running network interface named nowhere0/)],
     });
     expect(accepted[0]).toMatchObject({ device: 'tcp', skipped: [skip('shm', /prefers tcp/)] });
   });

@@ -1,5 +1,5 @@
-import { MessageChannel, type MessagePort, type Worker } from 'node:worker_threads';
-import { type Endpoint as ComlinkEndpoint, type Remote, wrap } from 'comlink';
+import { MessageChannel, type MessagePort } from 'node:worker_threads';
+import { type Remote, wrap } from 'comlink';
 import { Piscina } from 'piscina';
 import { Deferred } from '../shared/base/deferred.js';
 import { messageOf, ShardwireError } from '../shared/base/errors.js';
@@ -22,7 +22,7 @@ export class ShardThread {
   constructor(task: Omit<ShardTask, 'controlPort'>) {
     const { port1, port2 } = new MessageChannel();
     this.port = port1;
-    this.control = wrap<ShardControl>(port1 as unknown as ComlinkEndpoint);
+    this.control = wrap<ShardControl>(port1);
     port1.unref();
     // With no minimum, piscina does not replace a thread that dies. The program's own flags may not suit a worker.
     this.pool = new Piscina({
@@ -53,7 +53,7 @@ export class ShardThread {
       port1.close();
       exit.resolve(death);
     };
-    const worker = this.pool.threads.at(0) as Worker | undefined;
+    const worker = this.pool.threads.at(0);
     worker?.once('error', onError);
     // After a failed start has been told.
     if (worker) worker.once('exit', () => setImmediate(onExit));

@@ -1,4 +1,4 @@
-import { type Endpoint as ComlinkEndpoint, expose } from 'comlink';
+import { expose } from 'comlink';
 import { findDevice } from '../shared/devices/index.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
 import { Layout } from '../shared/memory/layout.js';
@@ -24,5 +24,5 @@ export default function startShard(task: ShardTask): void {
     finishLink: (link) => runner.change(() => shard.finishLink(link)),
     dropLink: (link) => runner.change(() => shard.dropLink(link)),
   };
-  expose(control, task.controlPort as unknown as ComlinkEndpoint);
+  expose(control, task.controlPort);
 }

@@ -109,11 +109,8 @@ test('however a stream is cut, queued, paused or cancelled, exactly the accepted
       const lane = lanes[id];
       if (does === 'send' || does === 'write') {
         const message = pattern(size, seed);
-        const result = sender
-          .stream(id)
-          [does](split === null ? message : [message.subarray(0, split), message.subarray(split)], {
-            signal: lane.controller.signal,
-          });
+        const data = split === null ? message : [message.subarray(0, split), message.subarray(split)];
+        const result = sender.stream(id)[does](data, { signal: lane.controller.signal });
         lane.sent.push(
           Promise.resolve(result).then(
             () => [{ size, seed }],

@@ -20,7 +20,7 @@ export function parseAddress(address: unknown): { host: string; port: number } {
     typeof address === 'string'
       ? /^(?:\[(?<v6>[^\]]+)\]|(?<name>[^\s:[\]/\0]+)):(?<port>\d{1,5})$/.exec(address)
       : null;
-  const { v6, name, port: digits }: Record<string, string | undefined> = match?.groups ?? {};
+  const { v6, name, port: digits } = (match?.groups ?? {}) as Record<string, string | undefined>;
   const host = v6 !== undefined && isIPv6(v6) ? v6 : name;
   const port = Number(digits);
   if (host !== undefined && port >= 1 && port <= LAST_PORT) return { host, port };

@@ -77,7 +77,7 @@ export class Admission extends Handshake {
     const decision = await Promise.race([this.decide(terms), this.hungUp.promise]);
     if (!decision) return;
     this.allow(CLIENT_TIMEOUT_MS);
-    if (!decision.accept) return await conversation.send('reject', { privateData: decision.privateData });
+    if (!decision.accept) return conversation.send('reject', { privateData: decision.privateData });
     void conversation.send('accept', writeTerms(settings, decision.privateData));
 
     let nextOffer = conversation.receive('offer');
@@ -114,7 +114,7 @@ export class Admission extends Handshake {
     } catch (error) {
       const { code, message } = asShardwireError(error);
       this.failures.set(kind, message);
-      return await this.conversation.send('refusal', { code, reason: message });
+      return this.conversation.send('refusal', { code, reason: message });
     }
     this.listSkipped(kind, terms);
     try {

@@ -81,7 +81,10 @@ export class Sender extends Lane {
     if (this.tryPack(message, messageBytes)) return undefined;
     const cursor = new RecordCursor().start(message, messageBytes);
     const step = this.sendDirectly(cursor);
-    if (step === Step.Done) return void this.count(messageBytes);
+    if (step === Step.Done) {
+      this.count(messageBytes);
+      return undefined;
+    }
 
     return new Promise((resolve, reject) => {
       if (this.refusal) return reject(this.refusal);

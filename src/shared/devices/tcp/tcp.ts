@@ -30,7 +30,9 @@ function checkInterface({ deviceName, localAddress }: Meeting): void {
   const own = localAddress.replace(/^::ffff:|%.*$/g, '');
   // A loopback interface answers for all of 127/8, but lists one address.
   if (addresses?.some(({ address, internal }) => address === own || (internal && own.startsWith('127.')))) return;
-  const reason = addresses ? `the connection uses ${own}, which is not on` : 'there is no network interface named';
+  const reason = addresses
+    ? `the connection uses ${own}, which is not on`
+    : 'there is no running network interface named';
   throw new ShardwireError('ERR_UNSUPPORTED', `${reason} ${deviceName}`);
 }
 
