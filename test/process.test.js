@@ -116,6 +116,12 @@ test('an idle engine with open connections hardly ever wakes', async () => {
   const peer = await startPeer().listen();
   for (const device of ['shm', 'tcp'])
     await (await peer.connectFrom(await startEngine({ devices: [device] }))).stream().write(pattern(MiB));
+  // A peer that asked for frequent heartbeats must not leave them behind.
+  const impatient = await startEngine({ peerTimeoutMs: 40 });
+  await impatient.connect(peer.address).then(
+    (connection) => connection.destroy(),
+    () => {},
+  );
   const { wakeUps, cpuMs } = await peer.run(async ({ sleep }) => {
     await sleep(500);
     const before = process.resourceUsage();

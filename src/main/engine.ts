@@ -1,3 +1,4 @@
+import { setMaxListeners } from 'node:events';
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import { ShardwireError } from '../shared/base/errors.js';
 import type { Traffic } from '../shared/channel/api.js';
@@ -66,6 +67,11 @@ class ShardedEngine implements Engine {
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
     const deadline = withDefaultTimeout(options, CLOSE_TIMEOUT_MS);
+    if (deadline.signal) {
+      // Every connection listens to it, which Node would take for a leak.
+      deadline.signal = AbortSignal.any([deadline.signal]);
+      setMaxListeners(0, deadline.signal);
+    }
     const closes = [...this.#connections].map((connection) => connection.close(deadline));
     // A connection's own deadline has been set first, so it fires first and says what was not delivered.
     const stopWatching = watchDeadline(

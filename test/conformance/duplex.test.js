@@ -59,6 +59,45 @@ describe.each(SETUPS)('toDuplex over $device, progress $progress', (setup) => {
     await connection.stream(1).flush();
   });
 
+  test.each(['this side', 'the peer'])('a close by %s delivers what it had buffered', async (closer) => {
+    const { peer, connection } = await connect();
+    const duplex = connection.stream().toDuplex();
+    const whole = pattern(20 * MiB);
+    for (const part of [whole.subarray(0, 4), whole.subarray(4, -4), whole.subarray(-4)]) duplex.write(part);
+    const closing = closer === 'this side' ? connection.close() : peer.run(({ connection }) => connection.close());
+    if (closer === 'the peer') await connection.stream(1).ended;
+    const isWhole = await peer.run(async ({ connection, collect, isPattern }) =>
+      isPattern(Buffer.concat(await collect(connection.stream())), 20 * 2 ** 20),
+    );
+    await closing;
+    expect(isWhole).toBe(true);
+  });
+
+  test('finishing waits for what the stream had queued before', async () => {
+    const { peer, connection } = await connect((_, connection) => connection.stream().end());
+    await connection.stream().ended;
+    connection.stream().send(pattern(20 * MiB));
+    connection.stream().toDuplex().resume().end();
+    expect(await peer.run(({ connection, countPatterns }) => countPatterns(connection.stream(), 20 * 2 ** 20))).toBe(1);
+  });
+
+  test('a lost connection is an error after the bytes that had arrived, also on a half-open one', async () => {
+    const { peer, connection } = await connect();
+    const [cut, halfOpen] = [0, 1].map((id) => connection.stream(id).toDuplex());
+    const failures = [cut, halfOpen].map((duplex) => once(duplex, 'error'));
+    cut.read(0);
+    halfOpen.resume();
+    await peer.run(async ({ connection }) => {
+      connection.stream(0).send('arrived');
+      connection.stream(1).end();
+      await connection.stream(1).flush();
+      connection.destroy();
+    });
+    await connection.closed;
+    expect(String(cut.read())).toBe('arrived');
+    expect(await Promise.all(failures)).toEqual(Array(2).fill([withCode('ERR_PEER_LOST')]));
+  });
+
   test('one that is not read holds the sender back', async () => {
     const { peer, connection } = await connect();
     await peer.run(

@@ -158,6 +158,29 @@ describe.each(SETUPS)('streams over $device, progress $progress', (setup) => {
     await expect(connection.close()).resolves.toBeUndefined();
   });
 
+  test('streams that were ended and dropped unread give their credit back', async () => {
+    const { peer, connection } = await connect((_, connection) => connection.onStream((stream) => stream.end()));
+    const message = pattern(6 * MiB);
+    for (let count = 1; count <= 50; count++) {
+      const stream = connection.openStream();
+      await stream.write(message);
+      stream.end();
+      if (count % 25 === 0) await peer.run(() => globalThis.gc());
+    }
+    await expect(connection.close()).resolves.toBeUndefined();
+  });
+
+  test('flush on a stream that both sides have ended rejects when the connection fails', async () => {
+    const { connection } = await connect((_, connection) => connection.onStream((stream) => stream.end()));
+    const stream = connection.openStream();
+    await stream.ended;
+    stream.end();
+    const pending = stream.flush();
+    connection.destroy();
+    await expect(pending).rejects.toEqual(withCode('ERR_CLOSED'));
+    await expect(stream.flush()).rejects.toEqual(withCode('ERR_CLOSED'));
+  });
+
   test('a handler may destroy its own stream', async () => {
     const { connection } = await connect(({ echo }, connection) => echo(connection.stream()));
     const stream = connection.stream();

@@ -1,3 +1,4 @@
+import { LONGEST_TIMER_MS } from '../../shared/base/deadline.js';
 import { invalidArgument } from '../../shared/base/errors.js';
 import type { LinkEnd } from '../../shared/shard/link-end.js';
 import { FEATURES, type FieldValues, type Frame, MAX_PRIVATE_DATA_BYTES } from '../../shared/wire/handshake.js';
@@ -45,7 +46,7 @@ export function readTerms(frame: Frame): Terms {
   return {
     privateData: readPrivateData(frame),
     maxMessageBytes: frame.integer('maxMessageBytes', 1),
-    peerTimeoutMs: frame.integer('peerTimeoutMs', 1),
+    peerTimeoutMs: Math.min(frame.integer('peerTimeoutMs', 1), LONGEST_TIMER_MS),
     deviceKinds: frame.texts('devices'),
   };
 }

@@ -85,7 +85,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     );
     if (!this.closedHere) {
       this.closedHere = true;
-      for (const stream of this.streams.all()) stream.end();
+      for (const stream of this.streams.all()) stream.onOwnClose();
       this.advanceClose();
     }
     const cause = await this.closed;
@@ -100,7 +100,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     if (outcome.cause) this.undelivered = `At that time ${this.describeUndelivered()}.`;
     const dropped = this.transport.drop();
     if (outcome.cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
-    else this.marks.acknowledgeAll();
+    this.marks.finish(outcome.cause);
     void dropped.then(() => this.closing.resolve(outcome.cause));
   }
 
@@ -132,7 +132,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
 
   onCreated(stream: ChannelStream): void {
     if (this.outcome?.cause) stream.onConnectionFailed(this.outcome.cause);
-    if (this.closedHere) stream.end();
+    if (this.closedHere) stream.onOwnClose();
     if (this.peerClose) stream.onPeerClose(this.peerClose);
   }
 

@@ -12,6 +12,8 @@ type Callback = (error?: Error | null) => void;
 export class StreamDuplex extends Duplex {
   private readonly pieceBytes: number;
   private peerEnded = false;
+  /** Held back until what had arrived has been read. */
+  private failure: Error | undefined = undefined;
 
   constructor(
     private readonly stream: Stream,
@@ -35,6 +37,27 @@ export class StreamDuplex extends Duplex {
     );
   }
 
+  /** For a closing connection. True if writes are still buffered here: the stream is then ended behind them. */
+  endAfterWrites(): boolean {
+    if (this.destroyed || this.writableLength === 0) return false;
+    if (!this.writableEnded) this.end();
+    return true;
+  }
+
+  /** The connection has failed after the peer's last byte, so only the writing half is cut short. */
+  failAfterEnd(cause: Error): void {
+    const fail = (): void => void (this.writableFinished || this.destroy(cause));
+    if (this.readableEnded) fail();
+    else this.once('end', fail);
+  }
+
+  override read(size?: number): unknown {
+    const chunk: unknown = super.read(size);
+    const isStuck = this.readableLength === 0 || (chunk === null && size !== 0);
+    if (this.failure && isStuck) process.nextTick(() => this.destroy(this.failure));
+    return chunk;
+  }
+
   override _read(): void {
     this.receiver.setHungry(true);
     this.receiver.catchUp();
@@ -46,7 +69,9 @@ export class StreamDuplex extends Duplex {
 
   override _final(callback: Callback): void {
     this.stream.end();
-    callback();
+    // Finishing destroys the stream, which would drop what `send` queued before this Duplex was made.
+    if (this.stream.queuedBytes === 0) callback();
+    else this.stream.drain().then(() => callback(), callback);
   }
 
   override _destroy(error: Error | null, callback: Callback): void {
@@ -71,8 +96,10 @@ export class StreamDuplex extends Duplex {
   }
 
   private finish(cause: Error | undefined): void {
-    if (cause) this.destroy(cause);
-    else if (!this.peerEnded) this.push(null);
+    if (this.peerEnded) return;
     this.peerEnded = true;
+    if (!cause) this.push(null);
+    else if (this.readableLength === 0) this.destroy(cause);
+    else this.failure = cause;
   }
 }

@@ -2,17 +2,19 @@ import { protocolError } from '../base/errors.js';
 import { Kind } from '../wire/fragment.js';
 import type { Outbound } from './outbound.js';
 
+type Callback = (failure: Error | undefined) => void;
+
 /** Tells when the peer's shard holds all that was sent before a given moment. */
 export class Marks {
   /** In the order of their marks, which wrap as 32-bit integers. */
-  private readonly waiting = new Map<number, () => void>();
+  private readonly waiting = new Map<number, Callback>();
   private latest = 0;
-  private allHeld = false;
+  private outcome: { readonly cause: Error | undefined } | undefined = undefined;
 
   constructor(private readonly outbound: Outbound) {}
 
-  whenHeld(callback: () => void): void {
-    if (this.allHeld) return callback();
+  whenHeld(callback: Callback): void {
+    if (this.outcome) return callback(this.outcome.cause);
     this.latest = (this.latest + 1) | 0;
     this.waiting.set(this.latest, callback);
     this.outbound.sendControl(Kind.Mark, this.latest >>> 0);
@@ -23,13 +25,14 @@ export class Marks {
     for (const [mark, callback] of this.waiting) {
       if (((mark - acknowledged) | 0) > 0) break;
       this.waiting.delete(mark);
-      callback();
+      callback(undefined);
     }
   }
 
-  /** After a clean close everything is held, without asking. */
-  acknowledgeAll(): void {
-    this.allHeld = true;
-    this.acknowledge(this.latest);
+  /** The connection is over. Without a cause its close was clean, and so everything is held. */
+  finish(cause: Error | undefined): void {
+    this.outcome = { cause };
+    for (const callback of this.waiting.values()) callback(cause);
+    this.waiting.clear();
   }
 }

@@ -1,3 +1,4 @@
+import { markAsUntransferable } from 'node:worker_threads';
 import { Deferred } from '../base/deferred.js';
 import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater } from '../base/errors.js';
 import { List } from '../base/list.js';
@@ -5,7 +6,7 @@ import { type Block, copyBytes } from '../memory/block.js';
 import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
 import type { Traffic } from './api.js';
 import type { ChannelContext, StreamEvents } from './context.js';
-import { Account } from './inbound-credit.js';
+import { Account, type InboundCredit } from './inbound-credit.js';
 import { allocateBorrowed, allocateOwned, MessageCopier, recycle } from './message-memory.js';
 import { Chunk } from './payload.js';
 import { RecordScanner } from './record-scanner.js';
@@ -26,6 +27,10 @@ interface Assembly {
   /** Of the record, not counting its header. */
   filledBytes: number;
 }
+
+const abandoned = new FinalizationRegistry<{ credit: InboundCredit; account: Account }>(({ credit, account }) =>
+  credit.consumed(account, account.waitingBytes),
+);
 
 /** The receiving half of a stream. It delivers in place when it can, and otherwise sets the bytes aside. */
 export class Receiver {
@@ -161,6 +166,11 @@ export class Receiver {
     this.cutShort(cause);
   }
 
+  /** For when the connection lets go of the stream. If the application does too, nobody else can return its credit. */
+  consumeIfAbandoned(): void {
+    if (this.backlog.first) abandoned.register(this, { credit: this.context.credit, account: this.account });
+  }
+
   /** For records that have been scanned. Returns the offset that it got to. */
   private deliver(block: Block, offset: number, end: number): number {
     let at = offset;
@@ -247,7 +257,12 @@ export class Receiver {
 
   private setAside({ bytes }: Block, offset: number, byteCount: number): void {
     let chunk = this.backlog.last;
-    if (!chunk || chunk.spareBytes < byteCount) this.backlog.push((chunk = new Chunk(byteCount, chunk)));
+    if (!chunk || chunk.spareBytes < byteCount) {
+      chunk = new Chunk(byteCount, chunk);
+      // Handlers get views of it.
+      markAsUntransferable(chunk.block.buffer);
+      this.backlog.push(chunk);
+    }
     chunk.appendBytes(bytes, offset, byteCount);
   }
 

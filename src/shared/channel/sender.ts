@@ -272,9 +272,9 @@ export class Sender extends Lane {
   }
 
   private mark(flush: Flush): void {
-    this.context.marks.whenHeld(() => {
+    this.context.marks.whenHeld((failure) => {
       this.flushes?.delete(flush);
-      flush.waiters.settle();
+      flush.waiters.settle(failure);
     });
   }
 

@@ -61,7 +61,8 @@ export class StreamTable implements StreamOwner {
 
   open(): ChannelStream {
     if (this.own.openCount === MOST_OPENED_STREAMS) {
-      const advice = 'A stream is open until both sides have ended it, or one has destroyed it.';
+      const advice =
+        'A stream is open until the peer has taken it with onStream, and both sides have ended it or one destroyed it.';
       throw new ShardwireError('ERR_NO_RESOURCES', `Cannot open more than ${MOST_OPENED_STREAMS} streams. ${advice}`);
     }
     this.context.outbound.sendControl(Kind.Open, this.own.nextId);

@@ -33,6 +33,7 @@ export class ChannelStream implements Stream, StreamEvents {
   private endedHere = false;
   /** The answer to a Reset waits for this, or a peer could pile up streams that nobody has asked for. */
   private announced: boolean;
+  private duplex: StreamDuplex | undefined = undefined;
   private readonly maxMessageBytes: number;
   private readonly writer: FragmentWriter;
 
@@ -105,7 +106,7 @@ export class ChannelStream implements Stream, StreamEvents {
   }
 
   toDuplex(): Duplex {
-    return new StreamDuplex(this, this.receiver, this.maxMessageBytes);
+    return (this.duplex = new StreamDuplex(this, this.receiver, this.maxMessageBytes));
   }
 
   pause(): void {
@@ -163,28 +164,38 @@ export class ChannelStream implements Stream, StreamEvents {
     this.receiver.discard(cause);
   }
 
+  onOwnClose(): void {
+    if (!this.duplex?.endAfterWrites()) this.end();
+  }
+
   /** The peer's close ends this side too. */
   onPeerClose(cause: ShardwireError): void {
     this.onPeerEnd();
     if (this.wasReset) this.announce();
-    this.sender.end(cause);
+    if (!this.duplex?.endAfterWrites()) this.sender.end(cause);
   }
 
   onConnectionFailed(cause: ShardwireError): void {
     this.sender.fail(cause);
     this.receiver.cutShort(cause);
+    if (this.lastReceived) this.duplex?.failAfterEnd(cause);
   }
 
   onEndSent(): void {
     if (this.lastSent) return;
     this.lastSent = true;
-    if (this.lastReceived) this.owner.onRetired(this);
+    if (this.lastReceived) this.retire();
     this.owner.onLastSent();
   }
 
   private noteLastReceived(): void {
     this.lastReceived = true;
-    if (this.lastSent) this.owner.onRetired(this);
+    if (this.lastSent) this.retire();
+  }
+
+  private retire(): void {
+    this.receiver.consumeIfAbandoned();
+    this.owner.onRetired(this);
   }
 
   private sendReset(): void {

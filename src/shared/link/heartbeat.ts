@@ -23,6 +23,7 @@ const LONGEST_PERIOD_MS = 100;
 const enum Field {
   TimeoutMs,
   PulseEveryMs,
+  WantedPeriodMs,
   SincePulseMs,
   Hearing,
   SilentMs,
@@ -61,6 +62,7 @@ export class Heartbeat {
     const wantedMs = Math.max(Math.min(ownMs, peerMs) / SWEEPS_PER_TIMEOUT, SHORTEST_PERIOD_MS);
     this.words[Word.PeriodMs] = Math.min(this.periodMs, wantedMs, LONGEST_PERIOD_MS);
     this.records.clear(link);
+    this.records.set(link, Field.WantedPeriodMs, wantedMs);
     this.records.set(link, Field.TimeoutMs, ownMs);
     this.records.set(link, Field.PulseEveryMs, peerMs / PULSES_PER_TIMEOUT);
     this.links.add(link);
@@ -86,17 +88,20 @@ export class Heartbeat {
     // Time in which this process itself did not run is not held against its peers.
     const listenedMs = Math.min(passedMs, 2 * periodMs);
 
+    let nextPeriodMs = LONGEST_PERIOD_MS;
     for (let position = links.size - 1; position >= 0; position--) {
       const link = links.at(position);
       if (this.silenceOf(link, listenedMs) >= records.get(link, Field.TimeoutMs)) {
         actions.fellSilent(link);
         continue;
       }
+      nextPeriodMs = Math.min(nextPeriodMs, records.get(link, Field.WantedPeriodMs));
       const sincePulseMs = records.get(link, Field.SincePulseMs) + passedMs;
       const due = sincePulseMs >= records.get(link, Field.PulseEveryMs);
       records.set(link, Field.SincePulseMs, due ? 0 : sincePulseMs);
       if (due) actions.pulseDue(link);
     }
+    words[Word.PeriodMs] = nextPeriodMs;
   }
 
   private silenceOf(link: LinkId, listenedMs: number): number {

@@ -1,3 +1,4 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { elapsedUs } from '../link/time.js';
 import type { Doorbell } from '../memory/doorbell.js';
 import { addon, checked, type Loop } from '../native/addon.js';
@@ -6,6 +7,9 @@ import { addon, checked, type Loop } from '../native/addon.js';
 const YIELD_AFTER_US = 3;
 /** A spin returns to the addon this often, which looks at what else libuv has to do. */
 const LONGEST_TURN_US = 200;
+
+/** Every engine's handlers run from one loop, so they must not see the AsyncLocalStorage of whoever made the first. */
+const outsideCallersContext = AsyncLocalStorage.snapshot();
 
 export interface Duty {
   /** How long to keep polling after the last work. */
@@ -29,7 +33,7 @@ export class DutyCycle {
     private readonly duty: Duty,
     private readonly doorbell: Doorbell,
   ) {
-    this.loop = new addon.Loop((readable, hurried) => this.turn(readable, hurried));
+    this.loop = outsideCallersContext(() => new addon.Loop((readable, hurried) => this.turn(readable, hurried)));
     this.watch(doorbell.fd);
     doorbell.arm();
   }
