@@ -1,7 +1,9 @@
 // Memory that processes share, plain views of it, and copying.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -107,12 +109,40 @@ Napi::Value Alias(const Napi::CallbackInfo& info) {
   return Napi::ArrayBuffer::New(info.Env(), start, length, [owner](Napi::Env, void*) {});
 }
 
+void Disown(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int32_t id = args.Index(0);
+  args.Require(OwnedBy(info.Env()).mappings.erase(id) == 1, "not this thread's mapping");
+  table.Remove(id);
+}
+
 void Discard(const Napi::CallbackInfo& info) {
-  const Span<uint8_t> bytes = Arguments(info).Bytes(0);
+  Arguments args(info);
+  const Span<uint8_t> bytes = args.Bytes(0);
   const uintptr_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<uintptr_t>(bytes.data);
   const uintptr_t first = (start + page - 1) / page * page;
   const uintptr_t end = (start + bytes.length) / page * page;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+  const int advice = args.Flag(1) ? MADV_REMOVE : MADV_DONTNEED;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, advice);
+}
+
+Napi::Value AddressOf(const Napi::CallbackInfo& info) {
+  const auto address = reinterpret_cast<uintptr_t>(Arguments(info).Bytes(0).data);
+  return Napi::Number::New(info.Env(), static_cast<double>(address));
+}
+
+// The kernel checks the address, and that this process may read the other at all.
+Napi::Value ReadPeer(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const size_t length = args.Index(4);
+  const iovec local{args.Within(args.Bytes(1), args.Size(2), length), length};
+  const iovec remote{reinterpret_cast<void*>(args.Size(3)), length};
+  ucred peer{};
+  socklen_t peer_length = sizeof peer;
+  if (getsockopt(args.Index(0), SOL_SOCKET, SO_PEERCRED, &peer, &peer_length) < 0) {
+    return args.Result(-1);
+  }
+  return args.Result(process_vm_readv(peer.pid, &local, 1, &remote, 1, 0));
 }
 
 void Copy(const Napi::CallbackInfo& info) {
@@ -147,6 +177,9 @@ void ExportMemory(Napi::Object exports) {
   Export<Map>(exports, "map");
   Export<View>(exports, "view");
   Export<Unmap>(exports, "unmap");
+  Export<Disown>(exports, "disown");
+  Export<AddressOf>(exports, "addressOf");
+  Export<ReadPeer>(exports, "readPeer");
   Export<Alias>(exports, "alias");
   Export<Discard>(exports, "discard");
   Export<Copy>(exports, "copy");

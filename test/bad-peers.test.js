@@ -174,7 +174,7 @@ describe('on a tcp link', () => {
     const anyFragment = fc.oneof(
       { weight: 3, arbitrary: fc.tuple(fc.constant(KIND.data), subject, payload) },
       { weight: 4, arbitrary: fc.tuple(fc.integer({ min: 2, max: 9 }), subject) },
-      { weight: 1, arbitrary: fc.tuple(fc.nat(14), subject, payload) },
+      { weight: 1, arbitrary: fc.tuple(fc.nat(20), subject, payload) },
     );
     const property = fc.asyncProperty(fc.array(anyFragment, { maxLength: 12 }), async (fragments) => {
       const { raw, connection } = await rawPair();

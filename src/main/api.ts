@@ -34,6 +34,8 @@ export interface Engine extends AsyncDisposable {
   listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener>;
   /** `address` is 'host:port' or '[v6]:port'. Resolves once the data path has been proven. Default deadline 10 s. */
   connect(address: string, options?: ConnectOptions): Promise<Connection>;
+  /** Zeroed, page-aligned memory that peers can be given access to. */
+  allocate(byteLength: number): Region;
   stats(): EngineStats;
   /** Closes every listener and connection gracefully, then stops the workers. Default deadline 30 s. */
   close(options?: Deadline): Promise<void>;
@@ -83,6 +85,8 @@ export interface Connection extends Channel, AsyncDisposable {
   readonly skipped: readonly { device: string; reason: string }[];
   /** Called once for each stream that the peer made with `openStream`, also those made before this call. */
   onStream(handler: (stream: Stream) => void): void;
+  /** Lets this peer at a region. Send it the key, which is good on this connection only. */
+  expose(region: Region, access: 'read' | 'readwrite'): Exposure;
   stats(): ConnectionStats;
   /**
    * Ends every stream, delivers all that either side had sent by the time it learned of the close, then closes.
@@ -93,7 +97,29 @@ export interface Connection extends Channel, AsyncDisposable {
   destroy(): void;
 }
 
+declare const opaque: unique symbol;
+export interface RegionHandle {
+  readonly [opaque]: 'region';
+}
+
+export interface Region extends AsyncDisposable {
+  /** Sending from these bytes needs no copy where the device can read them. */
+  readonly bytes: Uint8Array;
+  /** A structured-cloneable handle for `attach` in a worker thread. */
+  share(): RegionHandle;
+  /** Revokes its exposures and waits for operations in flight. A view kept past this is harmless. */
+  free(options?: Deadline): Promise<void>;
+}
+
+export interface Exposure {
+  readonly key: Uint8Array;
+  /** Refuses new operations at once, and waits for those in flight. Default deadline 30 s, which cuts them off. */
+  revoke(options?: Deadline): Promise<void>;
+}
+
 export interface ConnectionStats extends Traffic {
+  /** How much of its messages this side has read straight from the sender's memory. */
+  bytesPulled: number;
   /** A link's `bytesSent` includes framing. `retransmits` are shardwire's own, not the kernel's. */
   links: { device: string; up: boolean; bytesSent: number; retransmits: number }[];
 }

@@ -3,11 +3,21 @@ import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from 
 import { ShardwireError } from '../shared/base/errors.js';
 import type { Traffic } from '../shared/channel/api.js';
 import { noTraffic } from '../shared/channel/context.js';
-import type { Connection, ConnectOptions, Engine, EngineOptions, EngineStats, Listener, ListenOptions } from './api.js';
+import type {
+  Connection,
+  ConnectOptions,
+  Engine,
+  EngineOptions,
+  EngineStats,
+  Listener,
+  ListenOptions,
+  Region,
+} from './api.js';
 import type { Agreement, Manager } from './cm/agreement.js';
 import { Dial } from './cm/dial.js';
 import { SocketListener } from './cm/listener.js';
 import { CLOSE_TIMEOUT_MS, EngineConnection } from './connection.js';
+import { OwnedRegion } from './region.js';
 import { readSettings, type Settings } from './settings.js';
 import { ShardSet } from './shard-set.js';
 
@@ -27,6 +37,7 @@ class ShardedEngine implements Engine {
   readonly #listeners = new Set<SocketListener>();
   readonly #dials = new Set<Dial>();
   readonly #connections = new Set<Connection>();
+  readonly #regions = new Set<OwnedRegion>();
   readonly #pastTraffic = noTraffic();
   #trimTimer: NodeJS.Timeout | undefined;
   /** Set by the first `close`. It resolves when the workers have stopped. */
@@ -50,6 +61,13 @@ class ShardedEngine implements Engine {
     this.#dials.add(dial);
     void dial.finished.then(() => this.#dials.delete(dial));
     return await dial.connection;
+  }
+
+  allocate(byteLength: number): Region {
+    this.#checkOpen('allocate');
+    const region: OwnedRegion = new OwnedRegion(byteLength, () => this.#regions.delete(region));
+    this.#regions.add(region);
+    return region;
   }
 
   stats(): EngineStats {
@@ -101,6 +119,7 @@ class ShardedEngine implements Engine {
     await Promise.allSettled([...this.#connections].map((connection) => connection.close({ timeoutMs: Infinity })));
     clearTimeout(this.#trimTimer);
     await this.#manager.shards.stop();
+    for (const region of this.#regions) region.orphan();
   }
 
   #giveUp(): void {

@@ -1,5 +1,6 @@
+import { randomFillSync } from 'node:crypto';
 import { ShardwireError } from '../shared/base/errors.js';
-import { closeEndpoint, type Device, type Endpoint } from '../shared/devices/device.js';
+import { closeEndpoint, type Device, type Endpoint, type RegionGrant } from '../shared/devices/device.js';
 import type { Patience } from '../shared/link/heartbeat.js';
 import { type LinkId, MAX_LINKS } from '../shared/link/link.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
@@ -7,9 +8,11 @@ import { Layout } from '../shared/memory/layout.js';
 import type { FragmentPool } from '../shared/memory/pool.js';
 import { addon, checked, errorName, systemError } from '../shared/native/addon.js';
 import type { Driver } from '../shared/shard/driver.js';
-import { LinkEnd } from '../shared/shard/link-end.js';
+import { MOST_EXPOSURES } from '../shared/shard/exposures.js';
+import { type ExposureSlot, LinkEnd } from '../shared/shard/link-end.js';
 import { Port } from '../shared/shard/port.js';
 import { Shard } from '../shared/shard/shard.js';
+import { KEY_WORDS } from '../shared/wire/one-sided.js';
 import type { Settings } from './settings.js';
 import { ShardThread } from './shard-thread.js';
 
@@ -38,6 +41,8 @@ export class ShardHost {
   private readonly thread: ShardThread;
   private readonly links = new Map<LinkId, LinkEnd>();
   private readonly freeIds: LinkId[] = [];
+  private readonly freeSlots: number[] = [];
+  private slotCount = 0;
   private crash: ShardwireError | undefined = undefined;
 
   constructor(readonly parts: HostParts) {
@@ -94,6 +99,7 @@ export class ShardHost {
       // If the worker is gone, the link is about to hear of it.
       finish: () => void this.thread.call((control) => control.finishLink(id)).catch(() => undefined),
       drop: () => this.dropLink(id, endpoint),
+      expose: (grant) => this.expose(id, grant),
     });
     this.freeIds.pop();
     this.links.set(id, end);
@@ -111,6 +117,30 @@ export class ShardHost {
     this.isStopping = true;
     await this.thread.stop();
     await this.finished;
+  }
+
+  private expose(link: LinkId, grant: RegionGrant): ExposureSlot {
+    if (this.freeSlots.length === 0 && this.slotCount === MOST_EXPOSURES) {
+      throw new ShardwireError('ERR_NO_RESOURCES', `A shard holds ${MOST_EXPOSURES} exposures. Revoke some first.`);
+    }
+    const { exposures } = this.port.shard;
+    const key = randomFillSync(new Int32Array(KEY_WORDS));
+    const slot = (key[0] = this.freeSlots.pop() ?? this.slotCount++);
+    exposures.open(key, link, grant);
+    return {
+      key: new Uint8Array(key.buffer),
+      deny: () => exposures.deny(slot),
+      tryDrop: async (patient) => {
+        // A shard without a worker runs no more rounds.
+        const dropped = await this.thread
+          .call((control) => control.tryDropExposure(slot, patient))
+          .catch(() => this.finished.then(() => true));
+        if (!dropped) return false;
+        exposures.forget(slot);
+        this.freeSlots.push(slot);
+        return true;
+      },
+    };
   }
 
   private async dropLink(id: LinkId, endpoint: Endpoint): Promise<void> {

@@ -22,4 +22,5 @@ export interface ShardControl {
   addLink(link: LinkId, endpoint: Endpoint, patience: Patience): number;
   finishLink(link: LinkId): void;
   dropLink(link: LinkId): void;
+  tryDropExposure(slot: number, patient: boolean): boolean;
 }

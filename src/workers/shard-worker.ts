@@ -23,6 +23,7 @@ export default function startShard(task: ShardTask): void {
     addLink: (link, endpoint, patience) => runner.change(() => shard.addLink(link, endpoint, patience)),
     finishLink: (link) => runner.change(() => shard.finishLink(link)),
     dropLink: (link) => runner.change(() => shard.dropLink(link)),
+    tryDropExposure: (slot, patient) => runner.change(() => shard.tryDropExposure(slot, patient)),
   };
   expose(control, task.controlPort);
 }

@@ -1,16 +1,7 @@
-import { existsSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
-import { describe, expect, onTestFinished, test } from 'vitest';
-import { SETUPS, startEngine, startPair, startPeer, withCode } from '../support/peer.js';
+import { existsSync, readFileSync, writeFileSync } from 'node:fs';
+import { describe, expect, test } from 'vitest';
+import { SETUPS, signalFile, startEngine, startPair, startPeer, withCode } from '../support/peer.js';
 import { block, collect, countPatterns, first, MiB, pattern, sleep, until } from '../support/tools.js';
-
-/** A file that one side makes to let the other out of a blocked event loop. */
-function signalFile() {
-  const folder = mkdtempSync(join(tmpdir(), 'shardwire-'));
-  onTestFinished(() => rmSync(folder, { recursive: true }));
-  return join(folder, 'signal');
-}
 
 async function expectEcho(peer, connection) {
   await peer.run(({ connection, echo }) => echo(connection.stream(77)));

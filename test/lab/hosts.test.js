@@ -3,6 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
 import { expect, onTestFinished, test } from 'vitest';
 import { startEngine, startPeer } from '../support/peer.js';
+import { pattern } from '../support/tools.js';
 
 const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
 
@@ -68,4 +69,19 @@ test('shm does not join processes of different users', async () => {
     device: 'tcp',
     skipped: [{ device: 'shm', reason: expect.stringMatching(/different users/) }, {}],
   });
+});
+
+test("when the kernel refuses to read the sender's memory, a large write goes through the ring", async () => {
+  const server = await startPeer().listen();
+  const connection = await server.connectFrom(await startEngine());
+  await server.run(({ connection, state, countPatterns }) => {
+    process.setuid(65_534);
+    state.count = countPatterns(connection.stream(), 20e6);
+  });
+  await connection.stream().write(pattern(20e6));
+  await connection.close();
+  expect(connection.device).toBe('shm');
+  expect(
+    await server.run(({ connection, state }) => Promise.all([state.count, connection.stats().bytesPulled])),
+  ).toEqual([1, 0]);
 });

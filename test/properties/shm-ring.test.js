@@ -19,7 +19,7 @@ function openLink() {
   const reported = [];
   const completions = {
     canReceive: () => true,
-    received: (link, kind, subject, fragment, offset, length) => reported.push({ subject, offset, length }),
+    received: (link, kind, subject, fragment, offset, length) => reported.push({ subject, offset, length }) > 0,
     lost: () => expect.unreachable('The link was lost.'),
     heard() {},
     acknowledged() {},

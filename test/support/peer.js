@@ -1,5 +1,8 @@
 import { execFile, spawn } from 'node:child_process';
 import { once } from 'node:events';
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { createEngine } from 'shardwire';
 import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
@@ -135,6 +138,13 @@ export function runProgram(program, argument, { prefix = [], env, timeoutMs = 50
       resolve({ status: error ? (error.signal ?? error.code) : 0, stdout: stdout.trim(), stderr }),
     );
   });
+}
+
+/** A file that one side makes to let the other out of a blocked event loop. */
+export function signalFile() {
+  const folder = mkdtempSync(join(tmpdir(), 'shardwire-'));
+  onTestFinished(() => rmSync(folder, { recursive: true }));
+  return join(folder, 'signal');
 }
 
 export const withCode = (code, message = /./) =>

@@ -18,6 +18,12 @@ export const KIND = {
   ready: 11,
   pulse: 12,
   jump: 13,
+  request: 14,
+  putData: 15,
+  getData: 16,
+  reply: 17,
+  pull: 18,
+  pulled: 19,
 };
 export const TERMS = {
   features: 0,

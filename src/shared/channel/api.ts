@@ -5,12 +5,14 @@ import type { ShardwireError } from '../base/errors.js';
 /** The bytes of any view (Buffer, Float32Array, ...), a string as UTF-8, or several of them as one message. */
 export type Data = ArrayBufferView | string | readonly (ArrayBufferView | string)[];
 
-/** The streams of a connection. */
+/** What a connection offers: streams, and the peer's regions. */
 export interface Channel {
   /** A stream that both sides know by number, 0 (the default) to 65,535. It exists once either side uses it. */
   stream(id?: number): Stream;
   /** A new stream, with an id above 65,535 that is never used again. At most 65,536 are open at once. */
   openStream(): Stream;
+  /** Opens memory that the peer exposed, even while its event loop is blocked. */
+  openRegion(key: Uint8Array, options?: Deadline): Promise<RemoteRegion>;
   /** Never rejects: undefined after a clean close, else the cause. */
   readonly closed: Promise<ShardwireError | undefined>;
 }
@@ -58,6 +60,24 @@ export interface Stream extends AsyncIterable<Buffer> {
   readonly ended: Promise<ShardwireError | undefined>;
   /** The stream as bytes, half-open like a socket, for `pipeline` or node:http2. It owns the stream, not the connection. */
   toDuplex(): Duplex;
+}
+
+/**
+ * One-sided operations: the peer's application code does not run for them. Operations not awaited are unordered.
+ * `put` and `get` may tear, but for one aligned 8-byte word. Their buffer is borrowed until the promise settles.
+ * A bad key, range or access rejects with ERR_ACCESS and leaves the connection usable.
+ */
+export interface RemoteRegion extends Disposable {
+  readonly byteLength: number;
+  /** Resolves when the bytes are visible at the peer. */
+  put(offset: number, data: ArrayBufferView, options?: Deadline): Promise<void>;
+  get(offset: number, into: ArrayBufferView, options?: Deadline): Promise<void>;
+  /**
+   * On an aligned, little-endian, unsigned 64-bit word; both resolve to its earlier value. They are atomic against
+   * every other peer and against the owner's own `Atomics`.
+   */
+  fetchAdd(offset: number, value: bigint, options?: Deadline): Promise<bigint>;
+  compareSwap(offset: number, expected: bigint, value: bigint, options?: Deadline): Promise<bigint>;
 }
 
 export interface Traffic {

@@ -2,15 +2,19 @@ import { checkFunction, checkInteger } from '../base/checks.js';
 import { type Deadline, watchDeadline } from '../base/deadline.js';
 import { Deferred } from '../base/deferred.js';
 import { protocolError, ShardwireError } from '../base/errors.js';
+import type { PeerMemory } from '../link/peer-memory.js';
 import type { Transport, TransportListener } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
 import { GRANT_BYTES, grantedBytes, grantedStream } from '../wire/credit.js';
 import { Kind } from '../wire/fragment.js';
-import type { Channel, Stream, Traffic } from './api.js';
+import { PAIR_BYTES, readPair } from '../wire/pull.js';
+import type { Channel, RemoteRegion, Stream, Traffic } from './api.js';
 import { type ChannelContext, type Limits, noTraffic } from './context.js';
 import { InboundCredit } from './inbound-credit.js';
 import { Marks } from './marks.js';
 import { Outbound } from './outbound.js';
+import { Pull, Pulls } from './pull.js';
+import { OneSided } from './regions/one-sided.js';
 import type { ChannelStream } from './stream.js';
 import { LAST_NUMBERED_STREAM, StreamTable, type TableEvents } from './stream-table.js';
 
@@ -25,7 +29,10 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   readonly outbound: Outbound;
   readonly marks: Marks;
   readonly credit: InboundCredit;
+  readonly pulls: Pulls;
+  readonly peerMemory: PeerMemory | undefined;
   private readonly streams: StreamTable;
+  private readonly oneSided: OneSided;
   private readonly closing = new Deferred<ShardwireError | undefined>();
   private closedHere = false;
   private closeSent = false;
@@ -45,6 +52,9 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.outbound = new Outbound(transport);
     this.marks = new Marks(this.outbound);
     this.credit = new InboundCredit(transport, this.outbound);
+    this.pulls = new Pulls(transport);
+    this.peerMemory = transport.peerMemory;
+    this.oneSided = new OneSided(this, () => this.advanceClose());
     this.streams = new StreamTable(this, this, isConnectingSide);
     transport.listener = this;
   }
@@ -60,6 +70,10 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   openStream(): Stream {
     if (this.closedHere) throw new ShardwireError('ERR_CLOSED', 'Cannot open a stream after close().');
     return this.streams.open();
+  }
+
+  openRegion(key: Uint8Array, options?: Deadline): Promise<RemoteRegion> {
+    return this.oneSided.open(key, options);
   }
 
   onStream(handler: (stream: Stream) => void): void {
@@ -85,6 +99,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     );
     if (!this.closedHere) {
       this.closedHere = true;
+      this.oneSided.refuse(new ShardwireError('ERR_CLOSED', 'Cannot use a region after close().'));
       for (const stream of this.streams.all()) stream.onOwnClose();
       this.advanceClose();
     }
@@ -100,15 +115,15 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     if (outcome.cause) this.undelivered = `At that time ${this.describeUndelivered()}.`;
     const dropped = this.transport.drop();
     if (outcome.cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
+    this.oneSided.fail(cause);
     this.marks.finish(outcome.cause);
     void dropped.then(() => this.closing.resolve(outcome.cause));
   }
 
   onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): number {
     if (kind === Kind.Data) return this.receiving(subject).receiver.onData(block, offset, length);
-    if (kind === Kind.Credit) this.onGrants(block, offset, length);
-    else if (length === 0) this.onControl(kind, subject);
-    else throw protocolError(`a fragment of kind ${kind} has a payload`);
+    if (length === 0) this.onControl(kind, subject);
+    else this.onPayload(kind, subject, block, offset, length);
     return 0;
   }
 
@@ -124,6 +139,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   onTurnEnd(): void {
     this.outbound.writer.endTurn();
     this.credit.grantIfDue();
+    this.pulls.onTurnEnd();
   }
 
   onLost(cause: ShardwireError): void {
@@ -138,6 +154,33 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
 
   onAllSent(): void {
     this.advanceClose();
+  }
+
+  private onPayload(kind: Kind, subject: number, block: Block, offset: number, length: number): void {
+    switch (kind) {
+      case Kind.Credit:
+        return this.onGrants(block, offset, length);
+      case Kind.Pull:
+        return this.receiving(subject).receiver.onPull(new Pull(block, offset, length));
+      case Kind.Pulled:
+        return this.onPulled(subject, block, offset, length);
+      case Kind.GetData:
+        return this.oneSided.calls.onGetData(subject, block, offset, length);
+      case Kind.Reply:
+        return this.oneSided.calls.onReply(subject, block, offset, length);
+      case Kind.Request:
+        // The shard has answered it.
+        return;
+      default:
+        throw protocolError(`a fragment of kind ${kind} has a payload`);
+    }
+  }
+
+  private onPulled(id: number, { words }: Block, offset: number, length: number): void {
+    if (length !== PAIR_BYTES) throw protocolError('its answer to an offer is malformed');
+    const [pulledBytes, refused] = readPair(words, offset);
+    this.pulls.refused ||= refused !== 0;
+    this.streams.find(id)?.sender.onPulled(pulledBytes);
   }
 
   private onControl(kind: Kind, subject: number): void {
@@ -160,7 +203,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
         // The shard has answered it.
         return;
       default:
-        throw protocolError(`a fragment has the unknown kind ${kind}`);
+        throw protocolError(`an empty fragment has the unknown kind ${kind}`);
     }
   }
 
@@ -181,13 +224,14 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   private onPeerClose(): void {
     if (this.peerClose) throw protocolError('it closed twice');
     const cause = (this.peerClose = new ShardwireError('ERR_CLOSED', 'The peer has closed the connection.'));
+    this.oneSided.refuse(cause);
     for (const stream of this.streams.all()) stream.onPeerClose(cause);
     this.advanceClose();
   }
 
   private advanceClose(): void {
     const { outbound } = this;
-    if (this.outcome || !(this.closedHere || this.peerClose) || !this.streams.allSent) return;
+    if (this.outcome || !(this.closedHere || this.peerClose) || !this.streams.allSent || !this.oneSided.isIdle) return;
     if (!this.closeSent) outbound.sendControl(Kind.Close, 0);
     this.closeSent = true;
     if (this.peerClose && !this.doneSent) {

@@ -1,8 +1,10 @@
 import type { ShardwireError } from '../base/errors.js';
+import type { PeerMemory } from '../link/peer-memory.js';
 import type { Traffic } from './api.js';
 import type { InboundCredit } from './inbound-credit.js';
 import type { Marks } from './marks.js';
 import type { Outbound } from './outbound.js';
+import type { Pulls } from './pull.js';
 
 export interface Limits {
   readonly maxMessageBytes: number;
@@ -16,6 +18,8 @@ export interface ChannelContext {
   readonly outbound: Outbound;
   readonly marks: Marks;
   readonly credit: InboundCredit;
+  readonly pulls: Pulls;
+  readonly peerMemory: PeerMemory | undefined;
   /** Fails the whole connection. */
   fail(cause: ShardwireError): void;
 }

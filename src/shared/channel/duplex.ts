@@ -46,7 +46,9 @@ export class StreamDuplex extends Duplex {
 
   /** The connection has failed after the peer's last byte, so only the writing half is cut short. */
   failAfterEnd(cause: Error): void {
-    const fail = (): void => void (this.writableFinished || this.destroy(cause));
+    const fail = (): void => {
+      if (!this.writableFinished) this.destroy(cause);
+    };
     if (this.readableEnded) fail();
     else this.once('end', fail);
   }

@@ -1,6 +1,6 @@
 import { Commit, type Transport } from '../link/transport.js';
 import { EMPTY_BLOCK } from '../memory/block.js';
-import { HEADER_BYTES, Kind, writeHeader } from '../wire/fragment.js';
+import { HEADER_BYTES, isBulk, Kind, writeHeader } from '../wire/fragment.js';
 import { markOpen, sealAt, tryGrow } from '../wire/open-fragment.js';
 import { recordBytes, writeRecord } from '../wire/record.js';
 import type { Payload } from './payload.js';
@@ -95,7 +95,7 @@ export class FragmentWriter {
     if (!claim) return false;
     writeHeader(claim.block.words, claim.offset, kind, subject, claim.payloadCapacity);
     payload?.moveTo(claim.block, claim.offset + HEADER_BYTES, claim.payloadCapacity);
-    this.transport.commit(claim.payloadCapacity, Commit.Control);
+    this.transport.commit(claim.payloadCapacity, isBulk(kind) ? Commit.Batched : Commit.Control);
     return true;
   }
 

@@ -16,19 +16,16 @@ export const enum Step {
   NeedsCredit,
 }
 
-/** One stream's share of the sending side. */
-export abstract class Lane extends ListItem implements Packer {
-  /** Sent, and not yet granted again. */
-  outstandingBytes = 0;
-
-  constructor(readonly id: number) {
-    super();
-  }
-
+/** Something that takes turns with others in sending. */
+export abstract class Lane extends ListItem {
   /** Sends at most one fragment of what is queued. */
   abstract step(): Step;
+}
 
-  abstract onPacked(messages: number, messageBytes: number, recordBytes: number): void;
+/** The lane of a stream. */
+export interface MeteredLane extends Lane, Packer {
+  /** Sent, and not yet granted again. */
+  outstandingBytes: number;
 }
 
 class Control extends ListItem {
@@ -77,7 +74,7 @@ export class Outbound {
   }
 
   /** Sends one fragment of the payload. A record that fits a fragment waits until it can go in one. */
-  sendData(lane: Lane, payload: Payload, mayPack: boolean): Step {
+  sendData(lane: MeteredLane, payload: Payload, mayPack: boolean): Step {
     const wantedBytes = Math.min(payload.remainingBytes, MAX_PAYLOAD_BYTES);
     const creditBytes = this.creditFor(lane, wantedBytes);
     if (creditBytes <= 0) return Step.NeedsCredit;
@@ -89,13 +86,18 @@ export class Outbound {
     return payload.remainingBytes === 0 ? Step.Done : Step.Progressed;
   }
 
+  /** Sends one fragment that needs no credit, but is not urgent enough to queue. False when there is no room. */
+  sendUnmetered(kind: Kind, subject: number, payload: Payload): boolean {
+    return this.controlCount === 0 && this.writer.writeControl(kind, subject, payload);
+  }
+
   /** Done if `sendData` would take a fragment of this size now. */
-  probe(lane: Lane, wantedBytes: number): Step {
+  probe(lane: MeteredLane, wantedBytes: number): Step {
     if (this.creditFor(lane, wantedBytes) <= 0) return Step.NeedsCredit;
     return this.controlCount === 0 && this.writer.hasRoom(wantedBytes) ? Step.Done : Step.NeedsRoom;
   }
 
-  charge(lane: Lane, byteCount: number): void {
+  charge(lane: MeteredLane, byteCount: number): void {
     lane.outstandingBytes += byteCount;
     this.outstandingBytes += byteCount;
   }
@@ -106,13 +108,20 @@ export class Outbound {
     else if (!this.awaitingRoom.has(lane)) this.awaitingRoom.push(lane);
   }
 
+  /** For a lane whose needs have changed. */
+  resume(lane: Lane): void {
+    this.awaitingCredit.delete(lane);
+    this.park(lane, Step.NeedsRoom);
+    this.pump();
+  }
+
   unpark(lane: Lane): void {
     this.awaitingCredit.delete(lane);
     if (this.awaitingRoom.has(lane)) this.awaitingRoom.remove(lane);
   }
 
   /** `lane` is undefined if its stream has been retired. Call `pump` after the last grant of a list. */
-  grant(lane: Lane | undefined, byteCount: number): void {
+  grant(lane: MeteredLane | undefined, byteCount: number): void {
     this.writer.seal();
     if (byteCount > (lane ?? this).outstandingBytes || byteCount > this.outstandingBytes || byteCount % 8 !== 0) {
       throw protocolError('it granted credit for bytes that were never sent');
@@ -155,7 +164,7 @@ export class Outbound {
     if (this.awaitingCredit.delete(lane)) this.park(lane, Step.NeedsRoom);
   }
 
-  private creditFor(lane: Lane, wantedBytes: number): number {
+  private creditFor(lane: MeteredLane, wantedBytes: number): number {
     this.writer.seal();
     const { outstandingBytes } = lane;
     if (outstandingBytes + wantedBytes > STREAM_WINDOW_BYTES) return 0;

@@ -19,19 +19,17 @@ export function toMessage(data: Data): Message {
 
 function toBytes(part: unknown, index?: number): Uint8Array {
   if (typeof part === 'string') return Buffer.from(part);
-  const name = index === undefined ? 'data' : `data[${index}]`;
-  if (!ArrayBuffer.isView(part)) {
-    throw invalidArgument(
-      name,
-      `a string or a view such as a Buffer${index === undefined ? ', or an array of them' : ''}`,
-      part,
-    );
-  }
-  if (part instanceof Uint8Array && part.length > 0) return part;
+  if (index === undefined) return bytesOfView('data', part, 'a string, a view such as a Buffer, or an array of them');
+  return bytesOfView(`data[${index}]`, part, 'a string or a view such as a Buffer');
+}
+
+export function bytesOfView(name: string, view: unknown, expected = 'a view such as a Buffer'): Uint8Array {
+  if (view instanceof Uint8Array && view.length > 0) return view;
+  if (!ArrayBuffer.isView(view)) throw invalidArgument(name, expected, view);
   try {
-    return new Uint8Array(part.buffer, part.byteOffset, part.byteLength);
+    return new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
   } catch {
-    throw invalidArgument(name, 'a view whose buffer has not been transferred', part);
+    throw invalidArgument(name, 'a view whose buffer has not been transferred', view);
   }
 }
 
@@ -44,7 +42,7 @@ const NO_PARTS: readonly Uint8Array[] = [];
 /** Encodes one message as a record, piece by piece, straight from the caller's memory. */
 export class RecordCursor implements Payload {
   remainingBytes = 0;
-  private message: Message = NO_PARTS;
+  message: Message = NO_PARTS;
   private messageBytes = 0;
   private partIndex = 0;
   private partOffset = 0;
@@ -69,6 +67,16 @@ export class RecordCursor implements Payload {
   /** False if the caller has transferred or resized a buffer meanwhile. */
   get isIntact(): boolean {
     return byteLengthOf(this.message) === this.messageBytes;
+  }
+
+  /** Passes over the header and the first bytes of the message, which the peer has got another way. */
+  skip(byteCount: number): void {
+    const parts = this.message instanceof Uint8Array ? [this.message] : this.message;
+    this.remainingBytes -= RECORD_HEADER_BYTES + byteCount;
+    this.partOffset = byteCount;
+    for (; this.partIndex < parts.length - 1 && this.partOffset >= parts[this.partIndex].length; this.partIndex++) {
+      this.partOffset -= parts[this.partIndex].length;
+    }
   }
 
   moveTo({ bytes, words }: Block, at: number, byteCount: number): void {

@@ -3,12 +3,14 @@ import { Deferred } from '../base/deferred.js';
 import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater } from '../base/errors.js';
 import { List } from '../base/list.js';
 import { type Block, copyBytes } from '../memory/block.js';
+import { Kind } from '../wire/fragment.js';
 import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
 import type { Traffic } from './api.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import { Account, type InboundCredit } from './inbound-credit.js';
 import { allocateBorrowed, allocateOwned, MessageCopier, recycle } from './message-memory.js';
 import { Chunk } from './payload.js';
+import { payloadOfPairs, type Pull } from './pull.js';
 import { RecordScanner } from './record-scanner.js';
 
 /** Whoever has a stream's receiver role. */
@@ -39,6 +41,8 @@ export class Receiver {
   private readonly backlog = new List<Chunk>();
   private readonly copier = new MessageCopier();
   private assembly: Assembly | undefined = undefined;
+  /** While it is set, `assembly` is the message being read from the peer's memory. */
+  private pull: Pull | undefined = undefined;
   private consumer: Consumer | undefined = undefined;
   private hungry = false;
   private paused = false;
@@ -109,6 +113,7 @@ export class Receiver {
   onData(block: Block, offset: number, length: number): number {
     const { scanner, context } = this;
     const end = offset + length;
+    this.checkNotPulling();
     const countBefore = context.traffic.messagesReceived;
     context.credit.arrived(this.account, length);
     const inPlace = this.flowing && !this.backlog.first;
@@ -125,9 +130,39 @@ export class Receiver {
     return context.traffic.messagesReceived - countBefore;
   }
 
+  /** Takes the offer only if the message is wanted now. Otherwise it comes as Data, within the stream's credit. */
+  onPull(pull: Pull): void {
+    this.checkNotPulling();
+    if (this.scanner.arrivedBytes > 0)
+      throw protocolError(`it offered a message within another, on stream ${this.account.id}`);
+    this.scanner.check(pull.messageBytes);
+    if (this.flowing && this.consumer && !this.backlog.first) this.allocate(pull.messageBytes, this.consumer);
+    this.pull = pull;
+    this.continuePull();
+  }
+
+  continuePull(): void {
+    const { pull, assembly, context } = this;
+    if (!pull) return;
+    const isWanted = assembly && this.flowing && !this.backlog.first;
+    if (isWanted && context.peerMemory && pull.step(context.peerMemory, assembly.message)) {
+      context.pulls.continueNextTurn(this);
+      return;
+    }
+    const { pulledBytes } = pull;
+    if (assembly && pulledBytes > 0) assembly.filledBytes = pulledBytes;
+    // With a backlog, it is an earlier message's.
+    else if (!this.backlog.first) this.assembly = undefined;
+    this.answerPull(pull, pulledBytes);
+  }
+
   /** Forgets the part of a message that has arrived. */
   onCancel(): void {
-    const { backlog, scanner } = this;
+    const { backlog, scanner, pull } = this;
+    if (pull) {
+      this.assembly = undefined;
+      this.answerPull(pull, 0);
+    }
     let excess = scanner.arrivedBytes;
     scanner.arrivedBytes = 0;
     for (let chunk = backlog.last; chunk && excess > 0; chunk = backlog.last) {
@@ -142,6 +177,7 @@ export class Receiver {
   }
 
   onEnd(): void {
+    this.checkNotPulling();
     if (this.scanner.arrivedBytes > 0) throw protocolError(`it ended stream ${this.account.id} in mid-message`);
     this.outcome ??= { cause: undefined };
     this.settle();
@@ -224,10 +260,15 @@ export class Receiver {
     return at;
   }
 
-  private beginAssembly({ keepsMessages }: Consumer, { words }: Block, at: number): number {
+  private beginAssembly(consumer: Consumer, { words }: Block, at: number): number {
     // Checked again: over shm the peer can change a length after the scan.
     const messageBytes = this.scanner.check(messageBytesAt(words, at));
     this.context.credit.consumed(this.account, RECORD_HEADER_BYTES);
+    this.allocate(messageBytes, consumer);
+    return at + RECORD_HEADER_BYTES;
+  }
+
+  private allocate(messageBytes: number, { keepsMessages }: Consumer): void {
     try {
       const message = keepsMessages ? allocateOwned(messageBytes) : allocateBorrowed(messageBytes);
       this.assembly = { message, borrowed: !keepsMessages, filledBytes: 0 };
@@ -235,7 +276,18 @@ export class Receiver {
       const problem = `Cannot hold a message of ${messageBytes} bytes on stream ${this.account.id}: ${messageOf(cause)}.`;
       this.events.abandon(new ShardwireError('ERR_NO_RESOURCES', problem, { cause }));
     }
-    return at + RECORD_HEADER_BYTES;
+  }
+
+  private answerPull({ messageBytes, refused }: Pull, pulledBytes: number): void {
+    const { outbound, pulls } = this.context;
+    this.pull = undefined;
+    if (pulledBytes > 0) this.scanner.skip(messageBytes, pulledBytes);
+    pulls.bytesPulled += pulledBytes;
+    outbound.sendControl(Kind.Pulled, this.account.id, payloadOfPairs([[pulledBytes, Number(refused)]]));
+  }
+
+  private checkNotPulling(): void {
+    if (this.pull) throw protocolError(`it went on with stream ${this.account.id} before its offer was answered`);
   }
 
   private assemble(assembly: Assembly, { take }: Consumer, { bytes }: Block, at: number, end: number): number {

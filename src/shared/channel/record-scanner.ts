@@ -1,5 +1,5 @@
 import { protocolError } from '../base/errors.js';
-import { messageBytesAt, recordBytes } from '../wire/record.js';
+import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
 import type { Traffic } from './api.js';
 
 /** Follows a stream's records as they arrive, whether or not anyone reads them: it checks and counts them. */
@@ -30,6 +30,12 @@ export class RecordScanner {
     this.messageBytes = messageBytes;
     this.traffic.messagesReceived += messages;
     this.traffic.bytesReceived += totalBytes;
+  }
+
+  /** For the start of a message that has come another way. */
+  skip(messageBytes: number, byteCount: number): void {
+    this.messageBytes = messageBytes;
+    this.arrivedBytes = RECORD_HEADER_BYTES + byteCount;
   }
 
   check(messageBytes: number): number {

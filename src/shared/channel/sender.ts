@@ -1,15 +1,19 @@
 import { type Deadline, Waiters, watchDeadline } from '../base/deadline.js';
-import { messageOf, ShardwireError } from '../base/errors.js';
+import { messageOf, protocolError, ShardwireError } from '../base/errors.js';
 import { List, ListItem } from '../base/list.js';
 import { Kind, MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
+import { pullableBytes } from '../wire/pull.js';
 import { recordBytes } from '../wire/record.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import { type FragmentWriter, LARGEST_PACKED_BYTES } from './fragment-writer.js';
-import { Lane, type Outbound, Step } from './outbound.js';
+import { Lane, type MeteredLane, type Outbound, Step } from './outbound.js';
 import { byteLengthOf, Chunk, type Message, RecordCursor } from './payload.js';
 
 /** A `write` that waits. The caller's memory is borrowed until it is settled. */
 class PendingWrite extends ListItem {
+  /** Set while the peer is to read the message for itself. */
+  pull: 'due' | 'offered' | undefined = undefined;
+
   constructor(
     readonly cursor: RecordCursor,
     readonly messageBytes: number,
@@ -33,7 +37,8 @@ const sharedCursor = new RecordCursor();
  * The sending half of a stream. What cannot leave at once waits in its queue, in order. It has an open fragment only
  * while that queue is empty and it takes messages, so packing needs no other check.
  */
-export class Sender extends Lane {
+export class Sender extends Lane implements MeteredLane {
+  outstandingBytes = 0;
   queuedBytes = 0;
   private readonly outbound: Outbound;
   private readonly writer: FragmentWriter;
@@ -48,15 +53,17 @@ export class Sender extends Lane {
   /** Why `send` takes nothing more, though this side did not ask for that. */
   private refusal: ShardwireError | undefined = undefined;
   private hasRefused = false;
+  /** Offers that were withdrawn. The peer answers those too. */
+  private staleOffers = 0;
   private drainers: Waiters | undefined = undefined;
   private flushes: Set<Flush> | undefined = undefined;
 
   constructor(
-    id: number,
+    readonly id: number,
     private readonly context: ChannelContext,
     private readonly events: StreamEvents,
   ) {
-    super(id);
+    super();
     this.outbound = context.outbound;
     this.writer = context.outbound.writer;
   }
@@ -80,7 +87,8 @@ export class Sender extends Lane {
     if (this.refusal) return Promise.reject(this.refusal);
     if (this.tryPack(message, messageBytes)) return undefined;
     const cursor = new RecordCursor().start(message, messageBytes);
-    const step = this.sendDirectly(cursor);
+    const offers = this.context.pulls.shouldOffer(message, messageBytes);
+    const step = offers ? Step.NeedsRoom : this.sendDirectly(cursor);
     if (step === Step.Done) {
       this.count(messageBytes);
       return undefined;
@@ -99,13 +107,14 @@ export class Sender extends Lane {
         (error) => {
           this.withdraw(pending, error);
           // What was behind it may need less, or nothing.
-          this.outbound.unpark(this);
-          this.outbound.park(this, Step.NeedsRoom);
-          this.outbound.pump();
+          this.outbound.resume(this);
         },
       );
       this.queuedBytes += cursor.remainingBytes;
       this.enqueue(pending, step);
+      if (!offers) return;
+      pending.pull = 'due';
+      this.outbound.pump();
     });
   }
 
@@ -172,12 +181,40 @@ export class Sender extends Lane {
     this.count(messageBytes, messages);
   }
 
+  onPulled(pulledBytes: number): void {
+    if (this.failure) return;
+    if (this.staleOffers > 0) {
+      this.staleOffers--;
+      return;
+    }
+    const pending = this.queue.first;
+    if (!(pending instanceof PendingWrite) || pending.pull !== 'offered') throw protocolError('it answered no offer');
+    if (pulledBytes > pullableBytes(pending.messageBytes) || pulledBytes % 8 !== 0) {
+      throw protocolError('it claims to have pulled bytes that were not offered');
+    }
+    const { cursor } = pending;
+    const before = cursor.remainingBytes;
+    pending.pull = undefined;
+    if (pulledBytes > 0) cursor.skip(pulledBytes);
+    this.queuedBytes -= before - cursor.remainingBytes;
+    this.outbound.resume(this);
+  }
+
+  /** The lane then waits as if for credit, until `onPulled`. */
+  private offer(pending: PendingWrite): Step {
+    if (pending.pull === 'due')
+      this.outbound.sendControl(Kind.Pull, this.id, this.context.pulls.offerOf(pending.cursor.message));
+    pending.pull = 'offered';
+    return Step.NeedsCredit;
+  }
+
   private sendQueued(item: Chunk | PendingWrite): Step {
     if (item instanceof PendingWrite && !item.cursor.isIntact) {
       const problem = '"data" was transferred or resized before its write had settled.';
       this.withdraw(item, new ShardwireError('ERR_INVALID_ARGUMENT', problem));
       return Step.Progressed;
     }
+    if (item instanceof PendingWrite && item.pull) return this.offer(item);
     const payload = item instanceof Chunk ? item : item.cursor;
     const before = payload.remainingBytes;
     const step = this.outbound.sendData(this, payload, false);
@@ -267,7 +304,8 @@ export class Sender extends Lane {
   private withdraw(pending: PendingWrite, error: Error): void {
     this.queue.remove(pending);
     this.queuedBytes -= pending.cursor.remainingBytes;
-    if (pending.cursor.hasBegun) this.outbound.sendControl(Kind.Cancel, this.id);
+    if (pending.pull === 'offered') this.staleOffers++;
+    if (pending.cursor.hasBegun || pending.pull === 'offered') this.outbound.sendControl(Kind.Cancel, this.id);
     pending.settle(error);
   }
 

@@ -1,9 +1,11 @@
 import type { LinkId, Loss } from '../link/link.js';
 import type { Linger } from '../link/linger.js';
+import type { PeerMemory } from '../link/peer-memory.js';
 import type { Outlet } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
 import type { Layout } from '../memory/layout.js';
 import type { FragmentId, FragmentPool } from '../memory/pool.js';
+import { unmapAll } from '../memory/shared-file.js';
 import { addon } from '../native/addon.js';
 import type { Kind } from '../wire/fragment.js';
 import type { FieldValues, Frame } from '../wire/handshake.js';
@@ -25,6 +27,18 @@ export interface Device {
   createQueue(layout: Layout, context: QueueContext): Queue;
   /** For a device whose fragments lie in memory of its own, and not in the engine's pool. */
   openMemory?(endpoint: Endpoint, wantRoom: () => void): LinkMemory;
+  /** For a device whose peers map regions. Answers a Map request, without a grant if it is denied. Never waits. */
+  readonly passRegion?: (name: Uint8Array, key: Uint8Array, grant: RegionGrant | undefined) => void;
+}
+
+/** One exposure of a region, as handles that any thread can use. */
+export interface RegionGrant {
+  readonly file: number;
+  readonly mapping: number;
+  readonly byteLength: number;
+  readonly writable: boolean;
+  readonly guardIndex: number;
+  readonly guardGeneration: number;
 }
 
 /** What the handshake has established. */
@@ -53,7 +67,7 @@ export interface Endpoint {
 
 export function closeEndpoint({ socket, mappings }: Endpoint): void {
   addon.close(socket);
-  for (const mapping of mappings) addon.unmap(mapping);
+  unmapAll(mappings);
 }
 
 /** Where an application thread finds the fragments that the queue reported. It releases them in that order. */
@@ -66,6 +80,7 @@ export interface Inlet {
 export interface LinkMemory {
   readonly outlet: Outlet;
   readonly inlet: Inlet;
+  readonly peerMemory?: PeerMemory;
 }
 
 export interface QueueContext {
@@ -88,6 +103,8 @@ export interface Queue {
   forget?(link: LinkId): void;
   /** Absent where the device has memory of its own. */
   readonly transmitter?: Transmitter;
+  /** Where the shard itself finds a fragment that is being reported. */
+  blockOf(link: LinkId, fragment: FragmentId, end: number): Block;
   /** Returns how much it did. `signalled`: the poller is known to be readable. */
   poll(now: number, signalled: boolean): number;
   /** Sends a sign of life and the last mark seen. False if it must be tried again later. */
@@ -111,8 +128,11 @@ export interface Completions {
   canReceive(): boolean;
   /** The pool is out of fragments to receive into. */
   starve(): void;
-  /** The payload lies at `offset` in the fragment's block. */
-  received(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void;
+  /**
+   * The payload lies at `offset` in the fragment's block. A pool fragment comes with a reference. False if it has
+   * broken the protocol, which the queue then reports.
+   */
+  received(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): boolean;
   sent(link: LinkId, fragment: FragmentId): void;
   heard(link: LinkId): void;
   acknowledged(link: LinkId, mark: number): void;

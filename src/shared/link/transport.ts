@@ -1,6 +1,7 @@
 import type { ShardwireError } from '../base/errors.js';
 import type { Block } from '../memory/block.js';
 import type { Kind } from '../wire/fragment.js';
+import type { PeerMemory } from './peer-memory.js';
 
 /** Room for one fragment, header first, that the sender writes in place. Good until the commit. */
 export class Claim {
@@ -40,6 +41,7 @@ export interface Outlet {
 /** Carries fragments to the peer, reliably and in order. All that a channel knows of what lies below it. */
 export interface Transport extends Outlet {
   listener: TransportListener;
+  readonly peerMemory: PeerMemory | undefined;
   /** Asks for one `onTurnEnd`, when the code now running and its promises have finished. */
   requestTurnEnd(): void;
   /** Sends what has been committed and hangs up. `onLost` follows when the peer has too. */

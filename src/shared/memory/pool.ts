@@ -132,7 +132,7 @@ export class FragmentPool {
 
   /** Gives the pages back to the system. No thread may hold or take a fragment meanwhile. */
   trim(): void {
-    addon.discard(this.bytes);
+    addon.discard(this.bytes, false);
   }
 
   capacityOf(fragment: FragmentId): number {

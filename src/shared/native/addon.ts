@@ -72,10 +72,15 @@ interface Addon {
   /** The start of a mapping. After `unmap` it reads as zeros. */
   view(mapping: number, byteLength: number): ArrayBuffer;
   unmap(mapping: number): void;
+  /** Leaves the mapping, as it is, to the views that there are. */
+  disown(mapping: number): void;
   /** The same memory as an ordinary ArrayBuffer, which V8 copies faster than a shared one. */
   alias(bytes: Uint8Array, offset: number, length: number): ArrayBuffer;
   /** Gives whole pages back to the system. They read as zeros afterwards. */
-  discard(bytes: Uint8Array): void;
+  discard(bytes: Uint8Array, ofSharedFile: boolean): void;
+  addressOf(bytes: Uint8Array): number;
+  /** Reads the memory of the process at the other end of a local socket. */
+  readPeer(socket: number, target: Uint8Array, at: number, address: number, length: number): Result;
   copy(target: Uint8Array, targetOffset: number, source: Uint8Array, sourceOffset: number, length: number): void;
 }
 

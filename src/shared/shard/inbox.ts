@@ -45,7 +45,7 @@ export class Inbox {
     return this.ring.claim() !== NO_ENTRY;
   }
 
-  /** For the application thread. */
+  /** The shard may see more than there are. */
   get length(): number {
     return this.ring.length;
   }

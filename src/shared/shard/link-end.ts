@@ -1,9 +1,10 @@
 import { asShardwireError, protocolError, ShardwireError } from '../base/errors.js';
-import type { Endpoint, Inlet } from '../devices/device.js';
+import type { Endpoint, Inlet, LinkMemory, RegionGrant } from '../devices/device.js';
 import { type LinkId, Loss } from '../link/link.js';
+import type { PeerMemory } from '../link/peer-memory.js';
 import { type Claim, Commit, type Outlet, type Transport, type TransportListener } from '../link/transport.js';
 import type { FragmentId } from '../memory/pool.js';
-import { HEADER_BYTES, Kind } from '../wire/fragment.js';
+import { HEADER_BYTES, isBulk, type Kind } from '../wire/fragment.js';
 import { type InboxReader, Notice } from './inbox.js';
 import { PoolMemory } from './pool-memory.js';
 import type { Port } from './port.js';
@@ -13,6 +14,16 @@ export interface LinkControl {
   readonly peerTimeoutMs: number;
   finish(): void;
   drop(): Promise<void>;
+  expose(grant: RegionGrant): ExposureSlot;
+}
+
+/** An exposure's place in its shard. */
+export interface ExposureSlot {
+  readonly key: Uint8Array;
+  /** No new call gets through. */
+  deny(): void;
+  /** True once the shard has let go of the region. If `patient`, not while a put is under way. */
+  tryDrop(patient: boolean): Promise<boolean>;
 }
 
 const ignore = (): void => undefined;
@@ -29,6 +40,7 @@ export class LinkEnd implements Transport, InboxReader {
   listener = NOBODY;
   /** With headers. */
   bytesSent = 0;
+  readonly peerMemory: PeerMemory | undefined;
   private readonly outlet: Outlet;
   private readonly inlet: Inlet;
   private turnEndRequested = false;
@@ -41,11 +53,12 @@ export class LinkEnd implements Transport, InboxReader {
     private readonly control: LinkControl,
   ) {
     const { parts, outbox } = port.shard;
-    const memory =
+    const memory: LinkMemory =
       parts.device.openMemory?.(endpoint, () => outbox.wantRoom(link)) ??
       new PoolMemory(port, link, () => this.notices(link, Notice.Room, 0, Loss.None));
     this.outlet = memory.outlet;
     this.inlet = memory.inlet;
+    this.peerMemory = memory.peerMemory;
   }
 
   get isUp(): boolean {
@@ -87,6 +100,10 @@ export class LinkEnd implements Transport, InboxReader {
     return (this.dropped ??= this.control.drop());
   }
 
+  expose(grant: RegionGrant): ExposureSlot {
+    return this.control.expose(grant);
+  }
+
   endTurn(): void {
     this.turnEndRequested = false;
     try {
@@ -100,7 +117,7 @@ export class LinkEnd implements Transport, InboxReader {
     try {
       const block = this.inlet.blockOf(fragment, offset + length);
       const messages = this.listener.onFragment(kind, subject, block, offset, length);
-      if (kind === Kind.Data) this.port.observe(messages > 1 ? length / messages : length, false);
+      if (isBulk(kind)) this.port.observe(messages > 1 ? length / messages : length, false);
     } catch (error) {
       this.fail(error);
     }
@@ -122,7 +139,8 @@ export class LinkEnd implements Transport, InboxReader {
   }
 
   private explain(loss: Loss): ShardwireError {
-    if (loss === Loss.Malformed) return protocolError('a fragment has an impossible length or place');
+    if (loss === Loss.Malformed)
+      return protocolError('a fragment has an impossible length or place, or is a malformed one-sided call');
     const what =
       loss === Loss.Silent
         ? `has been silent for ${this.control.peerTimeoutMs} ms (peerTimeoutMs)`

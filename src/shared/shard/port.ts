@@ -62,6 +62,7 @@ export class Port implements Driven, InboxReader {
         this.crash(error);
       }
       this.signalled = false;
+      this.observeServing();
     }
     return work + this.deliver(TURN_ENTRIES, TURN_BYTES);
   }
@@ -131,6 +132,14 @@ export class Port implements Driven, InboxReader {
 
   notices(link: LinkId, notices: number, mark: number, loss: number): void {
     this.readers[link]?.notices(link, notices, mark, loss);
+  }
+
+  /** Peers' puts and gets never reach the inbox, but in bulk they belong to the worker all the same. */
+  private observeServing(): void {
+    const { regionServer } = this.shard;
+    if (!regionServer?.servedBytes) return;
+    this.observe(regionServer.servedBytes, false);
+    regionServer.servedBytes = 0;
   }
 
   private deliver(mostEntries: number, mostBytes: number): number {

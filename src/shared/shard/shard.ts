@@ -2,6 +2,7 @@ import type { Completions, Device, Endpoint, Queue } from '../devices/device.js'
 import { Heartbeat, type HeartbeatActions, type Patience } from '../link/heartbeat.js';
 import { Linger } from '../link/linger.js';
 import { type LinkId, Loss, MAX_LINKS } from '../link/link.js';
+import type { Block } from '../memory/block.js';
 import { type Doorbell, takeFlag } from '../memory/doorbell.js';
 import { IndexSet } from '../memory/index-set.js';
 import type { Layout } from '../memory/layout.js';
@@ -10,9 +11,12 @@ import type { FragmentId, FragmentPool } from '../memory/pool.js';
 import { Records } from '../memory/records.js';
 import { addon } from '../native/addon.js';
 import { Kind } from '../wire/fragment.js';
+import { KEY_BYTES, operandsAt, Operation, readRequest, REQUEST_BYTES } from '../wire/one-sided.js';
+import { Exposures, NO_EXPOSURE } from './exposures.js';
 import { Handoff } from './handoff.js';
 import { Inbox, Notice } from './inbox.js';
 import { Outbox } from './outbox.js';
+import { RegionServer } from './region-server.js';
 
 /** A busy sender fills a fragment in less. The shard polls meanwhile, so a small `spinUs` shortens it. */
 const LONGEST_LINGER_US = 200;
@@ -46,6 +50,9 @@ export class Shard implements Completions, HeartbeatActions {
   readonly outbox: Outbox;
   readonly handoff: Handoff;
   readonly heartbeat: Heartbeat;
+  readonly exposures: Exposures;
+  /** Absent where peers map regions. */
+  readonly regionServer: RegionServer | undefined;
   /** For the worker's doorbell. */
   readonly workerArmed: Int32Array;
   private readonly lock: TryLock;
@@ -74,6 +81,9 @@ export class Shard implements Completions, HeartbeatActions {
     this.starved = layout.words(1);
     const linger = new Linger(layout, Math.min(4 * spinUs, LONGEST_LINGER_US));
     this.queue = device.createQueue(layout, { poller, pool, owner, linger, completions: this });
+    this.exposures = new Exposures(layout);
+    const { transmitter } = this.queue;
+    this.regionServer = transmitter && new RegionServer(layout, this.exposures, transmitter, parts);
   }
 
   /** One bounded round. Returns how much was done, which is nothing if another thread has the lock. */
@@ -105,7 +115,7 @@ export class Shard implements Completions, HeartbeatActions {
     return takeFlag(this.starved, 0);
   }
 
-  /** Returns -errno on failure. This and the next two wait for the lock, so only the worker calls them. */
+  /** Returns -errno on failure. This and the next three wait for the lock, so only the worker calls them. */
   addLink(link: LinkId, endpoint: Endpoint, patience: Patience): number {
     return this.control(() => {
       const result = this.queue.attach(link, endpoint);
@@ -132,6 +142,10 @@ export class Shard implements Completions, HeartbeatActions {
     this.forget(link);
   }
 
+  tryDropExposure(slot: number, patient: boolean): boolean {
+    return this.control(() => this.exposures.tryDrop(slot, patient));
+  }
+
   /** Each thread calls it for a dropped link, before the number is used again. */
   forget(link: LinkId): void {
     this.queue.forget?.(link);
@@ -143,12 +157,13 @@ export class Shard implements Completions, HeartbeatActions {
     work += queue.poll(now, signalled);
     this.heartbeat.sweep(now, this);
     this.sendPulses();
+    work += this.regionServer?.reply() ?? 0;
     work += queue.transmitter?.transmit(now) ?? 0;
     work += this.sendNotices();
     // The reader may have freed everything just before it could see the flag, so one more round must follow.
     if (this.starvedAnew) work++;
     this.starvedAnew = false;
-    if (work > 0) this.parts.readerDoorbell.ring();
+    if (work > 0 && this.inbox.length > 0) this.parts.readerDoorbell.ring();
     return work;
   }
 
@@ -181,6 +196,16 @@ export class Shard implements Completions, HeartbeatActions {
     return count;
   }
 
+  /** False unless it is a Map request. */
+  private passRegion(link: LinkId, block: Block, at: number, length: number): boolean {
+    if (length !== REQUEST_BYTES || readRequest(block, at).operation !== Operation.Map) return false;
+    const slot = this.exposures.find(link, block.words, at >> 2);
+    const name = new Uint8Array(operandsAt(block, at).slice().buffer);
+    const grant = slot === NO_EXPOSURE ? undefined : this.exposures.grantOf(slot);
+    this.parts.device.passRegion?.(name, block.bytes.slice(at, at + KEY_BYTES), grant);
+    return true;
+  }
+
   private notify(link: LinkId, notice: Notice): void {
     this.links.set(link, Field.Notices, this.links.get(link, Field.Notices) | notice);
     this.owingNotices.add(link);
@@ -189,6 +214,7 @@ export class Shard implements Completions, HeartbeatActions {
   private detach(link: LinkId): void {
     this.links.set(link, Field.Up, 0);
     this.queue.detach(link);
+    this.regionServer?.detach(link);
     this.heartbeat.remove(link);
     this.owingPulse.delete(link);
   }
@@ -218,15 +244,25 @@ export class Shard implements Completions, HeartbeatActions {
     if (Atomics.exchange(this.starved, 0, 1) === 0) this.starvedAnew = true;
   }
 
-  received(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void {
+  received(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): boolean {
+    if (kind === Kind.Request || kind === Kind.PutData) {
+      const block = this.queue.blockOf(link, fragment, offset + length);
+      if (this.regionServer) {
+        const isSound = this.regionServer.serve(link, kind, subject, block, offset, length);
+        this.parts.pool.release(fragment);
+        return isSound;
+      }
+      if (kind !== Kind.Request || !this.passRegion(link, block, offset, length)) return false;
+    } else if (kind === Kind.Mark) {
+      this.links.set(link, Field.MarkSeen, subject);
+      this.pulseDue(link);
+    }
     this.inbox.pushFragment(link, kind, subject, fragment, offset, length);
-    if (kind !== Kind.Mark) return;
-    this.links.set(link, Field.MarkSeen, subject);
-    this.pulseDue(link);
+    return true;
   }
 
   sent(link: LinkId, fragment: FragmentId): void {
-    if (this.outbox.settle(link, fragment)) this.roomMade(link);
+    if (!this.regionServer?.settle(link, fragment) && this.outbox.settle(link, fragment)) this.roomMade(link);
     this.parts.pool.release(fragment);
   }
 

@@ -39,6 +39,12 @@ export const enum Kind {
   Pulse = 12,
   /** Between two shm devices: the next fragment is at the offset that the subject gives. */
   Jump = 13,
+  Request = 14,
+  PutData = 15,
+  GetData = 16,
+  Reply = 17,
+  Pull = 18,
+  Pulled = 19,
 }
 
 const TWO_TO_32 = 2 ** 32;
@@ -70,6 +76,11 @@ export function kindOf(words: Int32Array, at: number): Kind {
 
 export function subjectOf(words: Int32Array, at: number): number {
   return readU53(words, (at + HeaderField.Subject) >> 2);
+}
+
+/** Whether fragments of this kind carry the application's bytes. */
+export function isBulk(kind: Kind): boolean {
+  return kind === Kind.Data || kind === Kind.PutData || kind === Kind.GetData;
 }
 
 export function isValidLength(length: number): boolean {

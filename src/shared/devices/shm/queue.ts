@@ -1,8 +1,9 @@
 import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
 import { elapsedUs } from '../../link/time.js';
+import type { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
-import { NO_FRAGMENT } from '../../memory/pool.js';
+import { type FragmentId, NO_FRAGMENT } from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
 import { addon, PollFlag } from '../../native/addon.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
@@ -69,6 +70,10 @@ export class ShmQueue implements Queue {
 
   forget(link: LinkId): void {
     this.views[link] = undefined;
+  }
+
+  blockOf(link: LinkId, _fragment: FragmentId, end: number): Block {
+    return this.viewsOf(link).inbound.cover(end);
   }
 
   poll(now: number, signalled: boolean): number {
@@ -153,8 +158,14 @@ export class ShmQueue implements Queue {
     if (!isValidLength(length) || end > RING_BYTES - HEADER_BYTES) return false;
     records.set(link, Field.Position, end);
     records.set(link, Field.Count, records.get(link, Field.Count) + 1);
-    this.context.completions.received(link, kindOf(words, at), subjectOf(words, at), NO_FRAGMENT, end - length, length);
-    return true;
+    return this.context.completions.received(
+      link,
+      kindOf(words, at),
+      subjectOf(words, at),
+      NO_FRAGMENT,
+      end - length,
+      length,
+    );
   }
 
   /** In halves of a fragment: an open one counts one. */

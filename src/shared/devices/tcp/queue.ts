@@ -1,5 +1,7 @@
 import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import type { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
+import type { FragmentId } from '../../memory/pool.js';
 import { addon, PollFlag } from '../../native/addon.js';
 import type { Endpoint, Queue, QueueContext } from '../device.js';
 import { Poller } from '../poller.js';
@@ -12,7 +14,10 @@ export class TcpQueue implements Queue {
   private readonly sockets: Int32Array;
   private readonly poller: Poller;
 
-  constructor(layout: Layout, context: QueueContext) {
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+  ) {
     this.sockets = layout.words(MAX_LINKS);
     this.transmitter = new TcpTransmitter(layout, context, this.sockets);
     this.receiver = new TcpReceiver(layout, context, this.sockets);
@@ -28,6 +33,10 @@ export class TcpQueue implements Queue {
     this.poller.hangUp(this.sockets[link]);
     this.transmitter.detach(link);
     this.receiver.detach(link);
+  }
+
+  blockOf(_link: LinkId, fragment: FragmentId): Block {
+    return this.context.pool.blockOf(fragment);
   }
 
   poll(): number {

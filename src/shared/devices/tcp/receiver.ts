@@ -112,13 +112,10 @@ export class TcpReceiver {
     let reported = records.get(link, Field.Reported);
     while (filled - reported >= HEADER_BYTES) {
       const length = lengthOf(pool.words, pool.offsetOf(landing) + reported);
-      if (!isValidLength(length)) {
-        completions.lost(link, Loss.Malformed);
-        return false;
-      }
+      if (!isValidLength(length)) return this.reject(link);
       if (reported + HEADER_BYTES + length > filled) break;
       if (!completions.canReceive()) return false;
-      this.report(link, landing, reported, length);
+      if (!this.report(link, landing, reported, length)) return this.reject(link);
       reported += HEADER_BYTES + length;
       records.set(link, Field.Reported, reported);
     }
@@ -126,17 +123,30 @@ export class TcpReceiver {
     return true;
   }
 
-  private report(link: LinkId, landing: FragmentId, offset: number, length: number): void {
+  private reject(link: LinkId): false {
+    this.context.completions.lost(link, Loss.Malformed);
+    return false;
+  }
+
+  /** False if the fragment has broken the protocol. */
+  private report(link: LinkId, landing: FragmentId, offset: number, length: number): boolean {
     const { pool, completions } = this.context;
     const at = pool.offsetOf(landing) + offset;
     const kind = kindOf(pool.words, at);
     const subject = subjectOf(pool.words, at);
     if (kind === Kind.Pulse) {
       completions.acknowledged(link, subject | 0);
-      return;
+      return true;
     }
     pool.retain(landing);
-    completions.received(link, kind, subject, landing, pool.offsetInBlock(landing) + offset + HEADER_BYTES, length);
+    return completions.received(
+      link,
+      kind,
+      subject,
+      landing,
+      pool.offsetInBlock(landing) + offset + HEADER_BYTES,
+      length,
+    );
   }
 
   /** The size of the fragment that has begun to arrive, as far as it is known. */
@@ -148,7 +158,7 @@ export class TcpReceiver {
     return HEADER_BYTES + lengthOf(pool.words, pool.offsetOf(records.get(link, Field.Landing)) + reported);
   }
 
-  /** Sees to it that the link has a landing with room for the next fragment. False if it has to wait. */
+  /** Sees to it that the link has a landing with room for the next fragment. False if it has to wait, or was lost. */
   private prepareLanding(link: LinkId): boolean {
     const { records } = this;
     const { pool, owner, completions } = this.context;
@@ -176,10 +186,10 @@ export class TcpReceiver {
     addon.copy(pool.bytes, to, pool.bytes, from + cut, arrived - cut);
     if (cut > 0) {
       writeHeader(pool.words, to, kindOf(pool.words, from), subjectOf(pool.words, from), wanted - HEADER_BYTES - cut);
-      this.report(link, old, reported, cut);
     }
+    const isSound = cut === 0 || this.report(link, old, reported, cut);
     this.land(link, landing, arrived - cut);
-    return true;
+    return isSound || this.reject(link);
   }
 
   private land(link: LinkId, landing: FragmentId, filled: number): void {

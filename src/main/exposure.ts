@@ -1,0 +1,57 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
+import type { ExposureSlot } from '../shared/shard/link-end.js';
+import type { Guard } from '../shared/wire/guard.js';
+import type { Exposure } from './api.js';
+
+const REVOKE_TIMEOUT_MS = 30_000;
+/** Operations in flight are in another process, or under the shard's lock, and tell nobody when they end. */
+const POLL_MS = 1;
+
+/** One peer's access to a region: a slot in its shard for calls, and a guard for when it has mapped the region. */
+export class RegionExposure implements Exposure {
+  readonly key: Uint8Array;
+  readonly #slot: ExposureSlot;
+  readonly #guard: Guard;
+  readonly #onOver: () => void;
+  #patient = true;
+  #over: Promise<void> | undefined;
+
+  constructor(slot: ExposureSlot, guard: Guard, onOver: () => void) {
+    this.key = slot.key;
+    this.#slot = slot;
+    this.#guard = guard;
+    this.#onOver = onOver;
+  }
+
+  /** If the deadline passes, the operations still in flight are cut off, and it rejects. */
+  async revoke(options?: Deadline): Promise<void> {
+    checkDeadline(options);
+    const expiries: Error[] = [];
+    const stopWatching = watchDeadline(
+      withDefaultTimeout(options, REVOKE_TIMEOUT_MS),
+      () => "the peer's operations on a region to end",
+      (error) => {
+        expiries.push(error);
+        this.#patient = false;
+      },
+    );
+    await (this.#over ??= this.#end());
+    stopWatching();
+    if (expiries.length > 0) throw expiries[0];
+  }
+
+  /** For a connection that is over, whose peer may never finish what it began. */
+  cutOff(): Promise<void> {
+    this.#patient = false;
+    return (this.#over ??= this.#end());
+  }
+
+  async #end(): Promise<void> {
+    this.#slot.deny();
+    this.#guard.revoke();
+    while ((this.#patient && this.#guard.isBusy) || !(await this.#slot.tryDrop(this.#patient))) await sleep(POLL_MS);
+    this.#guard.retire();
+    this.#onOver();
+  }
+}

@@ -1,0 +1,173 @@
+import { type Deadline, watchDeadline } from '../../base/deadline.js';
+import { protocolError } from '../../base/errors.js';
+import { List, ListItem } from '../../base/list.js';
+import { type Block, copyBytes } from '../../memory/block.js';
+import { Kind, MAX_PAYLOAD_BYTES } from '../../wire/fragment.js';
+import {
+  MOST_CALLS,
+  operandsAt,
+  Operation,
+  paddedBytes,
+  readReply,
+  type Reply,
+  REPLY_BYTES,
+  type Request,
+  REQUEST_BYTES,
+  Status,
+  writeRequest,
+} from '../../wire/one-sided.js';
+import { clearPadding } from '../../wire/record.js';
+import { Lane, type Outbound, Step } from '../outbound.js';
+import type { Payload } from '../payload.js';
+import { accessDenied, bufferChanged } from './access.js';
+
+export interface CallSpec extends Request {
+  readonly key: Uint8Array;
+  /** `value` and `expected`. */
+  readonly operands?: ArrayLike<bigint>;
+  /** What a Put sends, or a Get fills. */
+  readonly bytes?: Uint8Array;
+}
+
+export class RequestPayload implements Payload {
+  remainingBytes = REQUEST_BYTES;
+
+  constructor(private readonly spec: CallSpec) {}
+
+  moveTo(target: Block, at: number): void {
+    const { key, operands } = this.spec;
+    writeRequest(target, at, key, this.spec);
+    if (operands) operandsAt(target, at).set(operands);
+    this.remainingBytes = 0;
+  }
+}
+
+const UNSENT = -1;
+
+/** As a payload, it is the next piece of a Put's bytes. */
+class Call extends ListItem implements Payload {
+  id = UNSENT;
+  movedBytes = 0;
+  /** The caller's, until the call is settled. */
+  bytes: Uint8Array | undefined;
+
+  constructor(
+    readonly spec: CallSpec,
+    readonly settle: (outcome: Reply | Error) => void,
+  ) {
+    super();
+    this.bytes = spec.bytes;
+  }
+
+  get missingBytes(): number {
+    return this.spec.length - this.movedBytes;
+  }
+
+  get remainingBytes(): number {
+    return Math.min(paddedBytes(this.missingBytes), MAX_PAYLOAD_BYTES);
+  }
+
+  moveTo(target: Block, at: number, byteCount: number): void {
+    const count = Math.min(byteCount, this.missingBytes);
+    clearPadding(target.words, at + byteCount);
+    if (this.bytes) copyBytes(target.bytes, at, this.bytes, this.movedBytes, count);
+    this.movedBytes += count;
+  }
+}
+
+/** One-sided calls that the peer's shard carries out. They need no credit: it takes their bytes as they come. */
+export class RegionCalls extends Lane {
+  private readonly queue = new List<Call>();
+  /** By number. A call that was given up keeps its number until the reply. */
+  private readonly sent = new Array<Call | undefined>(MOST_CALLS).fill(undefined);
+
+  constructor(private readonly outbound: Outbound) {
+    super();
+  }
+
+  /** Rejects with ERR_ACCESS if the peer denies it. */
+  call(spec: CallSpec, deadline: Deadline | undefined): Promise<Reply> {
+    return new Promise((resolve, reject) => {
+      const call: Call = new Call(spec, (outcome) => {
+        stopWatching();
+        call.bytes = undefined;
+        if (outcome instanceof Error) reject(outcome);
+        else if (outcome.status === Status.Done) resolve(outcome);
+        else reject(accessDenied());
+      });
+      const stopWatching = watchDeadline(
+        deadline,
+        () => "the peer's answer to a one-sided operation",
+        (error) => {
+          this.giveUp(call, error);
+          this.resume();
+        },
+      );
+      this.queue.push(call);
+      this.resume();
+    });
+  }
+
+  step(): Step {
+    const call = this.queue.first;
+    if (!call) return Step.Done;
+    const isPut = call.spec.operation === Operation.Put;
+    if (call.id === UNSENT) {
+      const id = this.sent.indexOf(undefined);
+      if (id < 0) return Step.Done;
+      if (!this.outbound.sendUnmetered(Kind.Request, id, new RequestPayload(call.spec))) return Step.NeedsRoom;
+      call.id = id;
+      this.sent[id] = call;
+    } else if (call.bytes?.length !== call.spec.length) {
+      this.giveUp(call, bufferChanged());
+      return Step.Progressed;
+    } else if (!this.outbound.sendUnmetered(Kind.PutData, call.id, call)) {
+      return Step.NeedsRoom;
+    }
+    if (!isPut || call.missingBytes === 0) this.queue.remove(call);
+    return Step.Progressed;
+  }
+
+  onGetData(id: number, { bytes }: Block, at: number, length: number): void {
+    const call = this.sent[id];
+    if (call?.spec.operation !== Operation.Get || length > paddedBytes(call.missingBytes)) {
+      throw protocolError('it sent bytes that no get had asked for');
+    }
+    const count = Math.min(length, call.missingBytes);
+    if (call.bytes?.length === call.spec.length) copyBytes(call.bytes, call.movedBytes, bytes, at, count);
+    else call.settle(bufferChanged());
+    call.movedBytes += count;
+  }
+
+  onReply(id: number, block: Block, at: number, length: number): void {
+    const call = this.sent[id];
+    if (!call || length !== REPLY_BYTES || this.queue.has(call)) throw protocolError('it replied to no call');
+    const reply = readReply(block, at);
+    if (call.spec.operation === Operation.Get && reply.status === Status.Done && call.missingBytes > 0) {
+      throw protocolError('it ended a get before its last byte');
+    }
+    this.sent[id] = undefined;
+    call.settle(reply);
+    this.resume();
+  }
+
+  fail(cause: Error): void {
+    this.outbound.unpark(this);
+    for (let call = this.queue.shift(); call; call = this.queue.shift()) call.settle(cause);
+    for (const call of this.sent) call?.settle(cause);
+  }
+
+  private resume(): void {
+    if (this.queue.first) this.outbound.resume(this);
+  }
+
+  private giveUp(call: Call, cause: Error): void {
+    call.settle(cause);
+    if (!this.queue.has(call)) return;
+    this.queue.remove(call);
+    if (call.id === UNSENT) return;
+    const { key } = call.spec;
+    const abort = new RequestPayload({ key, operation: Operation.Abort, offset: 0, length: 0 });
+    this.outbound.sendControl(Kind.Request, call.id, abort);
+  }
+}

@@ -1,0 +1,107 @@
+import { checkDeadline, type Deadline, Waiters } from '../../base/deadline.js';
+import { invalidArgument, protocolError, type ShardwireError } from '../../base/errors.js';
+import type { PeerMemory } from '../../link/peer-memory.js';
+import { Kind } from '../../wire/fragment.js';
+import { KEY_BYTES, LARGEST_REGION_BYTES, Operation, WORD_BYTES } from '../../wire/one-sided.js';
+import type { RemoteRegion } from '../api.js';
+import type { ChannelContext } from '../context.js';
+import { accessDenied, type RegionAccess } from './access.js';
+import { RegionCalls, RequestPayload } from './calls.js';
+import { MappedAccess } from './mapped-access.js';
+import { CheckedRegion, type OperationGate } from './remote-region.js';
+
+/** A connection's use of its peer's regions. */
+export class OneSided implements OperationGate {
+  readonly calls: RegionCalls;
+  private readonly mapped = new Set<MappedAccess>();
+  private pendingCount = 0;
+  private refusal: ShardwireError | undefined = undefined;
+
+  constructor(
+    private readonly context: ChannelContext,
+    private readonly onIdle: () => void,
+  ) {
+    this.calls = new RegionCalls(context.outbound);
+  }
+
+  get isIdle(): boolean {
+    return this.pendingCount === 0;
+  }
+
+  async open(key: unknown, deadline: Deadline | undefined): Promise<RemoteRegion> {
+    if (!(key instanceof Uint8Array)) throw invalidArgument('key', "an exposure's key, as a Uint8Array", key);
+    checkDeadline(deadline);
+    this.check();
+    if (key.length !== KEY_BYTES) throw accessDenied(`a key has ${KEY_BYTES} bytes, and this one has ${key.length}`);
+    const { peerMemory } = this.context;
+    const ownKey = Uint8Array.from(key);
+    const opening = peerMemory ? this.map(peerMemory, ownKey, deadline) : this.ask(ownKey, deadline);
+    return new CheckedRegion(await this.track(opening), this);
+  }
+
+  check(): void {
+    if (this.refusal) throw this.refusal;
+  }
+
+  track<T>(operation: Promise<T>): Promise<T> {
+    this.pendingCount++;
+    const done = (): void => {
+      if (--this.pendingCount === 0) this.onIdle();
+    };
+    operation.then(done, done);
+    return operation;
+  }
+
+  /** Operations under way go on. */
+  refuse(cause: ShardwireError): void {
+    this.refusal ??= cause;
+  }
+
+  fail(cause: ShardwireError): void {
+    this.refuse(cause);
+    this.calls.fail(cause);
+    for (const access of this.mapped) access.close(cause);
+  }
+
+  /** The peer's shard passes the region before it acknowledges the mark that follows the request. */
+  private async map(peerMemory: PeerMemory, key: Uint8Array, deadline: Deadline | undefined): Promise<RegionAccess> {
+    const { outbound, marks } = this.context;
+    const rendezvous = peerMemory.expectRegion(key);
+    try {
+      const operands = new BigUint64Array(Uint8Array.from(rendezvous.name).buffer);
+      const request = new RequestPayload({ key, operation: Operation.Map, offset: 0, length: 0, operands });
+      outbound.sendControl(Kind.Request, 0, request);
+      const waiters = new Waiters();
+      const seen = waiters.wait(deadline, () => 'the peer to open its region');
+      marks.whenHeld((failure) => waiters.settle(failure));
+      await seen;
+      const grant = rendezvous.take();
+      if (!grant) throw accessDenied();
+      const access = new MappedAccess(grant, (unmapped) => this.mapped.delete(unmapped));
+      this.mapped.add(access);
+      // The connection may have ended since the acknowledgement.
+      if (this.refusal) access.close(this.refusal);
+      return access;
+    } finally {
+      rendezvous.close();
+    }
+  }
+
+  private async ask(key: Uint8Array, deadline: Deadline | undefined): Promise<RegionAccess> {
+    const { calls } = this;
+    const { writable, value } = await calls.call({ key, operation: Operation.Open, offset: 0, length: 0 }, deadline);
+    if (value > LARGEST_REGION_BYTES) throw protocolError('it described its region wrongly');
+    return {
+      byteLength: Number(value),
+      writable,
+      async transfer(operation, offset, bytes, options) {
+        await calls.call({ key, operation, offset, length: bytes.length, bytes }, options);
+      },
+      async onWord(operation, offset, operand, expected, options) {
+        const spec = { key, operation, offset, length: WORD_BYTES, operands: [operand, expected] };
+        return (await calls.call(spec, options)).value;
+      },
+      close: () => undefined,
+    };
+  }
+}

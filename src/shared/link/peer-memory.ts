@@ -1,0 +1,27 @@
+import type { Guard } from '../wire/guard.js';
+
+/** A peer's region in this process's address space. */
+export interface MappedGrant {
+  readonly buffer: ArrayBuffer;
+  readonly writable: boolean;
+  readonly guard: Guard;
+  unmap(): void;
+}
+
+/** The way by which the peer's shard is to pass a region. */
+export interface Rendezvous {
+  /** 16 bytes, for the Request. */
+  readonly name: Uint8Array;
+  /** Call it once the peer's shard has seen the Request. Undefined if that was denied. */
+  take(): MappedGrant | undefined;
+  close(): void;
+}
+
+/** What a link offers when its device can reach the peer's memory. */
+export interface PeerMemory {
+  expectRegion(key: Uint8Array): Rendezvous;
+  /** Where the peer can read these bytes. */
+  addressOf(bytes: Uint8Array): number;
+  /** False if not all could be read. */
+  read(target: Uint8Array, at: number, address: number, length: number): boolean;
+}

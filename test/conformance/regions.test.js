@@ -1,0 +1,257 @@
+import { once } from 'node:events';
+import { existsSync, writeFileSync } from 'node:fs';
+import { Worker } from 'node:worker_threads';
+import { describe, expect, test } from 'vitest';
+import { SETUPS, sharePair, signalFile, startEngine, startPeer, withCode } from '../support/peer.js';
+import { first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
+
+/** The peer allocates `state.region`, fills it with a pattern, and exposes it as `state.exposure`. */
+function expose(peer, byteLength, access = 'readwrite') {
+  return peer.run(
+    ({ engine, connection, state, pattern }, [byteLength, access]) => {
+      state.region = engine.allocate(byteLength);
+      state.region.bytes.set(pattern(byteLength));
+      state.exposure = connection.expose(state.region, access);
+      return state.exposure.key;
+    },
+    [byteLength, access],
+  );
+}
+
+const isUntouched = (peer) =>
+  peer.run(({ state, isPattern }) => isPattern(state.region.bytes, state.region.bytes.length));
+const DENIED = withCode('ERR_ACCESS');
+
+describe.each(SETUPS)('regions over $device, progress $progress', (setup) => {
+  const connect = sharePair(setup);
+
+  test('puts and gets of any size and place move exactly their bytes', async () => {
+    const { peer, connection } = await connect();
+    const model = pattern(12 * MiB + 3);
+    const remote = await connection.openRegion(await expose(peer, model.length));
+    expect(remote.byteLength).toBe(model.length);
+    const sizes = [0, 1, 7, 8, 9, 2047, 2161, 64 * KiB + 113, MiB, MiB + 64, MiB + 65, 4 * MiB + 1, 9 * MiB];
+    for (const [seed, size] of sizes.entries()) {
+      for (const offset of [0, 8, 1001, model.length - size]) {
+        const data = pattern(size + 1, seed + offset).subarray(1);
+        model.set(data, offset);
+        await remote.put(offset, data);
+        const from = Math.max(offset - 1, 0);
+        const into = Buffer.alloc(size + 2, 0xee);
+        await remote.get(from, new DataView(into.buffer, into.byteOffset + 1, size));
+        expect(into.equals(Buffer.concat([Buffer.of(0xee), model.subarray(from, from + size), Buffer.of(0xee)]))).toBe(
+          true,
+        );
+      }
+    }
+    expect(model.equals(await peer.run(({ state }) => Buffer.from(state.region.bytes)))).toBe(true);
+  });
+
+  test('atomics give the earlier value, and wrap at 64 bits', async () => {
+    const { peer, connection } = await connect();
+    const remote = await connection.openRegion(await expose(peer, 64));
+    await remote.put(56, BigUint64Array.of(2n ** 64n - 2n));
+    expect(await remote.fetchAdd(56, 5n)).toBe(2n ** 64n - 2n);
+    expect(await remote.fetchAdd(56, -1n)).toBe(3n);
+    expect(await remote.compareSwap(56, 9n, 1n)).toBe(2n);
+    expect(await remote.compareSwap(56, 2n, 2n ** 63n)).toBe(2n);
+    expect(await peer.run(({ state }) => [...state.region.bytes.subarray(56)])).toEqual([0, 0, 0, 0, 0, 0, 0, 0x80]);
+  });
+
+  test("several processes, the owner and a thread of the owner's add to one word, and the sum is exact", async () => {
+    const engine = await startEngine(setup.options);
+    const region = engine.allocate(8);
+    const { address } = await engine.listen({}, (connection) =>
+      connection.stream().send(connection.expose(region, 'readwrite').key),
+    );
+    const add = async ({ createEngine, first }, { options, address }) => {
+      const connection = await (await createEngine(options)).connect(address);
+      const remote = await connection.openRegion(await first(connection.stream()));
+      const earlier = [];
+      for (let round = 0; round < 50; round++) {
+        earlier.push(...(await Promise.all(Array.from({ length: 200 }, () => remote.fetchAdd(0, 1n)))));
+      }
+      await connection.close();
+      return earlier;
+    };
+    const thread = new Worker(
+      `import('shardwire').then(({ attach }) => {
+        const word = new BigUint64Array(attach(require('node:worker_threads').workerData).bytes.buffer);
+        while (Atomics.load(word, 0) < 1000n);
+        for (let count = 0; count < 200000; count++) Atomics.add(word, 0, 1n);
+      })`,
+      { eval: true, workerData: region.share() },
+    );
+    const word = new BigUint64Array(region.bytes.buffer);
+    let own = 0n;
+    const adding = setInterval(() => {
+      for (let count = 0; count < 100; count++, own++) Atomics.add(word, 0, 1n);
+    });
+    const peers = [1, 2].map(() => startPeer().run(add, { options: setup.options, address }));
+    const [, ...seen] = await Promise.all([once(thread, 'exit'), ...peers]).finally(() => clearInterval(adding));
+    expect(word[0]).toBe(own + 220_000n);
+    expect(new Set(seen.flat()).size).toBe(20_000);
+  });
+
+  test("opening and operations complete while the owner's event loop is blocked", async () => {
+    const { peer, connection } = await connect();
+    const key = await expose(peer, 20 * MiB);
+    const file = signalFile();
+    const blocked = peer.run(async ({ connection, load, block }, file) => {
+      const { existsSync } = await load('node:fs');
+      connection.stream().send('blocking');
+      while (!existsSync(file)) block(5);
+    }, file);
+    await first(connection.stream());
+    const remote = await connection.openRegion(key);
+    const into = Buffer.alloc(20 * MiB);
+    await remote.put(0, pattern(20 * MiB, 3));
+    await remote.get(0, into);
+    expect(isPattern(into, 20 * MiB, 3)).toBe(true);
+    // More than the inbox holds, so that none of them may go through it.
+    const earlier = await Promise.all(Array.from({ length: 10_000 }, () => remote.fetchAdd(0, 1n)));
+    expect(new Set(earlier).size).toBe(10_000);
+    expect(existsSync(file)).toBe(false);
+    writeFileSync(file, '');
+    await blocked;
+  });
+
+  test("a forged key, or another connection's, opens nothing", async () => {
+    const { peer, engine, connection } = await connect();
+    const key = await expose(peer, 100);
+    const forgeries = [...key.keys()].map((index) => key.map((byte, at) => (at === index ? byte ^ 0x81 : byte)));
+    for (const forged of [...forgeries, key.subarray(1), new Uint8Array(0), new Uint8Array(24)]) {
+      await expect(connection.openRegion(forged)).rejects.toEqual(DENIED);
+    }
+    const other = await engine.connect(peer.address);
+    await expect(other.openRegion(key)).rejects.toEqual(DENIED);
+    await other.close();
+    expect(await connection.openRegion(key)).toHaveProperty('byteLength', 100);
+  });
+
+  test('a range past the end, or a write to a read-only region, changes no byte', async () => {
+    const { peer, connection } = await connect();
+    const writable = await connection.openRegion(await expose(peer, 100));
+    const past = [
+      writable.put(93, Buffer.alloc(8)),
+      writable.put(101, Buffer.alloc(0)),
+      writable.get(0, Buffer.alloc(101)),
+      writable.fetchAdd(96, 1n),
+    ];
+    expect((await Promise.allSettled(past)).map(({ reason }) => reason)).toEqual(past.map(() => DENIED));
+    expect(await isUntouched(peer)).toBe(true);
+
+    const readable = await connection.openRegion(await expose(peer, 100, 'read'));
+    const writes = [
+      readable.put(0, Buffer.alloc(3)),
+      readable.put(0, Buffer.alloc(8)),
+      readable.fetchAdd(0, 1n),
+      readable.compareSwap(0, 0n, 1n),
+    ];
+    expect((await Promise.allSettled(writes)).map(({ reason }) => reason)).toEqual(writes.map(() => DENIED));
+    const into = Buffer.alloc(100);
+    await readable.get(0, into);
+    expect([isPattern(into, 100), await isUntouched(peer)]).toEqual([true, true]);
+  });
+
+  test('a revoked key stays dead, also when the region is exposed again', async () => {
+    const { peer, connection } = await connect();
+    const key = await expose(peer, 3 * MiB);
+    const remote = await connection.openRegion(key);
+    const newKey = await peer.run(async ({ state, connection }) => {
+      await Promise.all([state.exposure.revoke(), state.exposure.revoke()]);
+      return connection.expose(state.region, 'readwrite').key;
+    });
+    const attempts = [
+      connection.openRegion(key),
+      remote.put(0, Buffer.alloc(3 * MiB)),
+      remote.get(0, Buffer.alloc(9)),
+      remote.fetchAdd(0, 1n),
+    ];
+    expect((await Promise.allSettled(attempts)).map(({ reason }) => reason)).toEqual(attempts.map(() => DENIED));
+    expect(await isUntouched(peer)).toBe(true);
+    await (await connection.openRegion(newKey)).put(0, Buffer.of(1));
+  });
+
+  /** This side owns a region, and the peer is frozen in the middle of a put that fills it with ones. */
+  async function putInFlight() {
+    const { peer, engine, connection } = await connect();
+    const region = engine.allocate(40 * MiB);
+    const exposure = connection.expose(region, 'readwrite');
+    const file = signalFile();
+    const outcome = peer.run(
+      async ({ connection, load, block }, [key, file]) => {
+        const { existsSync } = await load('node:fs');
+        const put = (await connection.openRegion(key)).put(0, Buffer.alloc(40 * 2 ** 20, 1));
+        while (!existsSync(file)) block(5);
+        return put.then(
+          () => 'done',
+          (error) => error.code,
+        );
+      },
+      [exposure.key, file],
+    );
+    await until(() => region.bytes[0] === 1);
+    return { connection, region, exposure, outcome, thaw: () => writeFileSync(file, '') };
+  }
+
+  test('revoke waits for a put in flight', async () => {
+    const { region, exposure, outcome, thaw } = await putInFlight();
+    const revoked = exposure.revoke();
+    setTimeout(thaw, 50);
+    await revoked;
+    expect([region.bytes.includes(0), await outcome]).toEqual([false, 'done']);
+    await region.free();
+  });
+
+  test('free cuts off a put at its deadline, and a kept view is harmless', async () => {
+    const { connection, region, outcome, thaw } = await putInFlight();
+    await expect(region.free({ timeoutMs: 50 })).rejects.toEqual(withCode('ERR_TIMEOUT'));
+    thaw();
+    expect(await outcome).toBe('ERR_ACCESS');
+    expect(region.bytes.fill(7, -10).includes(1)).toBe(false);
+    expect(() => connection.expose(region, 'read')).toThrow(withCode('ERR_CLOSED', /freed/));
+    await connection.close();
+  });
+
+  test('destroying the connection under a put ends its exposures', async () => {
+    const { connection, region, outcome, thaw } = await putInFlight();
+    connection.destroy();
+    await connection.closed;
+    await region.free({ timeoutMs: 0 });
+    thaw();
+    expect(await outcome).toMatch(/^ERR_(ACCESS|PEER_LOST)$/);
+  });
+
+  test('a close waits for operations, and refuses new ones', async () => {
+    const { peer, connection } = await connect();
+    const key = await expose(peer, 30 * MiB);
+    const remote = await connection.openRegion(key);
+    const into = Buffer.alloc(15 * MiB);
+    await Promise.all([remote.get(0, into), remote.put(15 * MiB, pattern(15 * MiB, 9)), connection.close()]);
+    expect(isPattern(into, 15 * MiB)).toBe(true);
+    expect(
+      await peer.run(({ state, isPattern }) => isPattern(state.region.bytes.subarray(15 * 2 ** 20), 15 * 2 ** 20, 9)),
+    ).toBe(true);
+    await expect(remote.get(0, into)).rejects.toEqual(withCode('ERR_CLOSED'));
+    await expect(connection.openRegion(key)).rejects.toEqual(withCode('ERR_CLOSED'));
+  });
+
+  test('an aborted transfer lets go of its buffer, and the region stays usable', async () => {
+    const { peer, connection } = await connect();
+    const remote = await connection.openRegion(await expose(peer, 30 * MiB));
+    const buffer = Buffer.alloc(30 * MiB);
+    for (const method of ['put', 'get']) {
+      const controller = new AbortController();
+      const transfer = remote[method](0, buffer, { signal: controller.signal });
+      controller.abort();
+      await expect(transfer).rejects.toHaveProperty('name', 'AbortError');
+      buffer.fill(0xee);
+      await remote.fetchAdd(0, 0n);
+      expect(buffer.equals(Buffer.alloc(buffer.length, 0xee))).toBe(true);
+    }
+    await peer.run(({ state }) => state.exposure.revoke());
+    remote[Symbol.dispose]();
+    await expect(remote.fetchAdd(0, 0n)).rejects.toEqual(withCode('ERR_CLOSED', /disposed/));
+  });
+});
