@@ -75,7 +75,7 @@ describe('a region', () => {
 });
 
 describe("over tcp the owner does not rely on the caller's checks", () => {
-  const OPERATION = { put: 3, abort: 4, get: 5, load: 6, store: 7, fetchAdd: 8, compareSwap: 9 };
+  const OPERATION = { put: 3, get: 5, load: 6, store: 7, fetchAdd: 8, compareSwap: 9 };
   const request = (key, operation, offset, length, id = 0) =>
     fragment(
       KIND.request,
@@ -135,7 +135,6 @@ describe("over tcp the owner does not rely on the caller's checks", () => {
     ['a number in use', (key) => [request(key, 'put', 0, 8), request(key, 'load', 0, 8)]],
     ['a number past the limit', (key) => [request(key, 'load', 0, 8, 32)]],
     ['an unknown operation', (key) => [request(key, 77, 0, 8)]],
-    ['an abort of nothing', (key) => [request(key, 'abort', 0, 0)]],
     ['a short request', (key) => [fragment(KIND.request, 0, key)]],
     ['a reply to no call', () => [fragment(KIND.reply, 0, u64(0, 0))]],
     ['bytes for no get', () => [fragment(KIND.getData, 2 ** 40, u64(0))]],

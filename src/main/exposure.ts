@@ -7,6 +7,8 @@ import type { Exposure } from './api.js';
 const REVOKE_TIMEOUT_MS = 30_000;
 /** Operations in flight are in another process, or under the shard's lock, and tell nobody when they end. */
 const POLL_MS = 1;
+/** However short the deadline, a copy that a running peer has begun gets the time to land. */
+const LEAST_POLLS = 10;
 
 /** One peer's access to a region: a slot in its shard for calls, and a guard for when it has mapped the region. */
 export class RegionExposure implements Exposure {
@@ -15,7 +17,7 @@ export class RegionExposure implements Exposure {
   readonly #guard: Guard;
   readonly #onOver: () => void;
   #patient = true;
-  #over: Promise<void> | undefined;
+  #over: Promise<boolean> | undefined;
 
   constructor(slot: ExposureSlot, guard: Guard, onOver: () => void) {
     this.key = slot.key;
@@ -36,22 +38,33 @@ export class RegionExposure implements Exposure {
         this.#patient = false;
       },
     );
-    await (this.#over ??= this.#end());
+    const wasIdle = await (this.#over ??= this.#end());
     stopWatching();
-    if (expiries.length > 0) throw expiries[0];
+    if (!wasIdle && expiries.length > 0) throw expiries[0];
   }
 
   /** For a connection that is over, whose peer may never finish what it began. */
-  cutOff(): Promise<void> {
+  async cutOff(): Promise<void> {
     this.#patient = false;
-    return (this.#over ??= this.#end());
+    await (this.#over ??= this.#end());
   }
 
-  async #end(): Promise<void> {
+  /** False if an operation had to be cut off. */
+  async #end(): Promise<boolean> {
     this.#slot.deny();
     this.#guard.revoke();
-    while ((this.#patient && this.#guard.isBusy) || !(await this.#slot.tryDrop(this.#patient))) await sleep(POLL_MS);
+    let isIdle = await this.#tryDrop();
+    for (let polls = 0; !isIdle && (this.#patient || polls < LEAST_POLLS); polls++) {
+      await sleep(POLL_MS);
+      isIdle = await this.#tryDrop();
+    }
     this.#guard.retire();
+    if (!isIdle) await this.#slot.tryDrop(false);
     this.#onOver();
+    return isIdle;
+  }
+
+  async #tryDrop(): Promise<boolean> {
+    return !this.#guard.isBusy && (await this.#slot.tryDrop(true));
   }
 }

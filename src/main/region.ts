@@ -30,6 +30,7 @@ export class OwnedRegion implements Region {
   readonly #onReleased: () => void;
   #lastGuard = 0;
   #freeing = false;
+  #orphaned = false;
   #holdsHandles = true;
 
   constructor(byteLength: number, onReleased: () => void) {
@@ -91,13 +92,17 @@ export class OwnedRegion implements Region {
       guardIndex: guard.index,
       guardGeneration: guard.generation,
     };
-    const exposure = open(grant, guard, () => this.#exposures.delete(guard.index));
+    const exposure = open(grant, guard, () => {
+      this.#exposures.delete(guard.index);
+      if (this.#orphaned) this.orphan();
+    });
     this.#exposures.set(guard.index, exposure);
     return exposure;
   }
 
   /** For a closed engine. The bytes stay as they are, until their last view has been collected. */
   orphan(): void {
+    this.#orphaned = true;
     // Another engine's connection still uses it.
     if (this.#exposures.size > 0) return;
     this.#release((mappings) => mappings.forEach((mapping) => addon.disown(mapping)));
@@ -112,7 +117,7 @@ export class OwnedRegion implements Region {
   }
 
   #checkUsable(verb: string): void {
-    if (this.#holdsHandles && !this.#freeing) return;
+    if (!this.#freeing && !this.#orphaned) return;
     throw new ShardwireError('ERR_CLOSED', `Cannot ${verb} a region that has been freed, or whose engine has closed.`);
   }
 }

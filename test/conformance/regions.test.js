@@ -223,6 +223,24 @@ describe.each(SETUPS)('regions over $device, progress $progress', (setup) => {
     expect(await outcome).toMatch(/^ERR_(ACCESS|PEER_LOST)$/);
   });
 
+  test('after revoke has cut off a put, no more of it lands', async () => {
+    const { region, exposure, outcome, thaw } = await putInFlight();
+    await expect(exposure.revoke({ timeoutMs: 50 })).rejects.toEqual(withCode('ERR_TIMEOUT'));
+    region.bytes.fill(0);
+    thaw();
+    expect([await outcome, region.bytes.includes(1)]).toEqual(['ERR_ACCESS', false]);
+  });
+
+  test('free waits for a get in flight', async () => {
+    const { peer, connection } = await connect();
+    const remote = await connection.openRegion(await expose(peer, 60 * MiB));
+    const into = Buffer.alloc(60 * MiB);
+    const get = remote.get(0, into);
+    await connection.stream().flush();
+    await Promise.all([peer.run(({ state }) => state.region.free()), get]);
+    expect(isPattern(into, 60 * MiB)).toBe(true);
+  });
+
   test('a close waits for operations, and refuses new ones', async () => {
     const { peer, connection } = await connect();
     const key = await expose(peer, 30 * MiB);

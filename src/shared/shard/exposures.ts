@@ -22,8 +22,8 @@ const enum Field {
   Mapping,
   GuardIndex,
   GuardGeneration,
-  /** Puts that have begun and not ended. Under the shard's lock. */
-  Puts,
+  /** Puts and gets that have begun and not ended. Under the shard's lock. */
+  Transfers,
 }
 
 export interface RegionViews {
@@ -67,11 +67,11 @@ export class Exposures {
 
   // The rest is called under the shard's lock.
 
-  /** Makes the slot free, unless a put is under way and may finish. */
+  /** Makes the slot free, unless a transfer is under way and may finish. */
   tryDrop(slot: number, patient: boolean): boolean {
     const { records } = this;
-    if (patient && records.get(slot, Field.Puts) > 0) return false;
-    records.set(slot, Field.Puts, 0);
+    if (patient && records.get(slot, Field.Transfers) > 0) return false;
+    records.set(slot, Field.Transfers, 0);
     records.set(slot, Field.Generation, records.get(slot, Field.Generation) + 1);
     this.forget(slot);
     return true;
@@ -101,8 +101,8 @@ export class Exposures {
     return this.records.get(slot, Field.Writable) === 1;
   }
 
-  countPut(slot: number, change: 1 | -1): void {
-    this.records.set(slot, Field.Puts, this.records.get(slot, Field.Puts) + change);
+  countTransfer(slot: number, change: 1 | -1): void {
+    this.records.set(slot, Field.Transfers, this.records.get(slot, Field.Transfers) + change);
   }
 
   grantOf(slot: number): RegionGrant {

@@ -22,7 +22,7 @@ export interface ExposureSlot {
   readonly key: Uint8Array;
   /** No new call gets through. */
   deny(): void;
-  /** True once the shard has let go of the region. If `patient`, not while a put is under way. */
+  /** True once the shard has let go of the region. If `patient`, not while a transfer is under way. */
   tryDrop(patient: boolean): Promise<boolean>;
 }
 

@@ -95,8 +95,8 @@ export class RegionServer {
     if (length !== REQUEST_BYTES) return false;
     const request = readRequest(block, at);
     if (request.operation !== Operation.Abort) return stage === Stage.Free && this.begin(link, id, request, block, at);
-    if (stage !== Stage.Putting) return false;
-    this.endPut(link, id, Status.Denied);
+    // The reply to a get may have crossed its abort.
+    if (stage === Stage.Putting || stage === Stage.Getting) this.endTransfer(link, id, Status.Denied);
     return true;
   }
 
@@ -124,7 +124,8 @@ export class RegionServer {
   detach(link: LinkId): void {
     for (let id = 0; id < MOST_CALLS; id++) {
       const stage = recordOf(link, id) + Call.Stage;
-      if (this.calls[stage] === Stage.Putting) this.endPut(link, id, Status.Denied);
+      if (this.calls[stage] === Stage.Putting || this.calls[stage] === Stage.Getting)
+        this.endTransfer(link, id, Status.Denied);
       // Written only if need be, so that links without calls touch no page.
       if (this.calls[stage] !== Stage.Free) this.calls[stage] = Stage.Free;
     }
@@ -156,12 +157,10 @@ export class RegionServer {
       calls[call + Call.Offset] = Number(BigInt.asUintN(32, value));
       calls[call + Call.Remaining] = Number(value >> 32n);
     }
-    if (operation === Operation.Put && length > 0) {
-      calls[call + Call.Stage] = Stage.Putting;
-      if (allowed) exposures.countPut(slot, 1);
-    } else {
-      this.owe(link, id, allowed && operation === Operation.Get && length > 0 ? Stage.Getting : Stage.Replying);
-    }
+    const moves = length > 0 && (operation === Operation.Put || (allowed && operation === Operation.Get));
+    if (moves && allowed) exposures.countTransfer(slot, 1);
+    if (moves && operation === Operation.Put) calls[call + Call.Stage] = Stage.Putting;
+    else this.owe(link, id, moves ? Stage.Getting : Stage.Replying);
     return true;
   }
 
@@ -188,15 +187,17 @@ export class RegionServer {
     const count = Math.min(length, remaining);
     const region = this.regionOf(call);
     if (region) copyBytes(region, this.calls[call + Call.Offset] >>> 0, bytes, at, count);
-    if (this.advance(call, count) === 0) this.endPut(link, id, region ? Status.Done : Status.Denied);
+    if (this.advance(call, count) === 0) this.endTransfer(link, id, region ? Status.Done : Status.Denied);
     return true;
   }
 
-  private endPut(link: LinkId, id: number, status: Status): void {
+  private endTransfer(link: LinkId, id: number, status: Status): void {
+    const { calls } = this;
     const call = recordOf(link, id);
-    if (this.isLive(call)) this.exposures.countPut(this.calls[call + Call.Slot], -1);
-    this.calls[call + Call.Status] = status;
-    this.owe(link, id, Stage.Replying);
+    if (this.isLive(call)) this.exposures.countTransfer(calls[call + Call.Slot], -1);
+    calls[call + Call.Status] = status;
+    if (calls[call + Call.Stage] === Stage.Putting) this.owe(link, id, Stage.Replying);
+    else calls[call + Call.Stage] = Stage.Replying;
   }
 
   /** False if the link has to wait. */
@@ -221,7 +222,7 @@ export class RegionServer {
       const count = Math.min(length, remaining);
       clearPadding(pool.words, at + length);
       copyBytes(pool.bytes, at, region, calls[call + Call.Offset] >>> 0, count);
-      if (this.advance(call, count) === 0) calls[call + Call.Stage] = Stage.Replying;
+      if (this.advance(call, count) === 0) this.endTransfer(link, id, Status.Done);
     } else {
       const status = isGetting ? Status.Denied : calls[call + Call.Status];
       writeReply(pool.words, at, status, calls[call + Call.Writable] === 1, calls[call + Call.Offset], remaining);

@@ -29,7 +29,7 @@ export const enum Operation {
   /** As Open, where the region can be mapped. `value` and `expected` hold the device's name for the way to pass it. */
   Map,
   Put,
-  /** Ends the Put of the same number, whose bytes will not all come. It has no Reply of its own. */
+  /** Ends the Put or Get of the same number early, if it is not over. It has no Reply of its own. */
   Abort,
   Get,
   Load,

@@ -135,7 +135,7 @@ export class RegionCalls extends Lane {
     }
     const count = Math.min(length, call.missingBytes);
     if (call.bytes?.length === call.spec.length) copyBytes(call.bytes, call.movedBytes, bytes, at, count);
-    else call.settle(bufferChanged());
+    else if (call.bytes) call.settle(bufferChanged());
     call.movedBytes += count;
   }
 
@@ -163,9 +163,8 @@ export class RegionCalls extends Lane {
 
   private giveUp(call: Call, cause: Error): void {
     call.settle(cause);
-    if (!this.queue.has(call)) return;
-    this.queue.remove(call);
-    if (call.id === UNSENT) return;
+    if (this.queue.has(call)) this.queue.remove(call);
+    if (call.id === UNSENT || !call.spec.bytes || call.missingBytes === 0) return;
     const { key } = call.spec;
     const abort = new RequestPayload({ key, operation: Operation.Abort, offset: 0, length: 0 });
     this.outbound.sendControl(Kind.Request, call.id, abort);

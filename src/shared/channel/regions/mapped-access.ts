@@ -82,6 +82,7 @@ export class MappedAccess implements RegionAccess {
         const failure = this.failure ?? expiries.at(0);
         if (failure) throw failure;
         if (bytes.length !== length) throw bufferChanged();
+        if (!this.grant.guard.isCurrent) throw cutOff();
         this.copy(operation, offset, bytes, done, Math.min(SLICE_BYTES, length - done));
         if (!this.grant.guard.isCurrent) throw cutOff();
       }

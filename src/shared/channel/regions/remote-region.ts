@@ -14,6 +14,8 @@ export interface OperationGate {
   track<T>(operation: Promise<T>): Promise<T>;
 }
 
+const undisposed = new FinalizationRegistry<RegionAccess>((access) => access.close());
+
 /** Checks each operation before it goes to the region, however that is reached. */
 export class CheckedRegion implements RemoteRegion {
   readonly byteLength: number;
@@ -25,6 +27,7 @@ export class CheckedRegion implements RemoteRegion {
     this.byteLength = access.byteLength;
     this.#access = access;
     this.#gate = gate;
+    undisposed.register(this, access);
   }
 
   async put(offset: number, data: ArrayBufferView, options?: Deadline): Promise<void> {
