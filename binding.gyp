@@ -7,6 +7,7 @@
         "native/addon.cc",
         "native/descriptors.cc",
         "native/loop.cc",
+        "native/mailroom.cc",
         "native/memory.cc",
         "native/sockets.cc",
         "native/threads.cc"

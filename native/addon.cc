@@ -5,6 +5,7 @@
 namespace shardwire {
 
 Owned::~Owned() {
+  for (const Share& share : shares) share.Change(-1, 0);
   for (int fd : descriptors) close(fd);
   for (int32_t id : mappings) RetireMapping(id);
 }
@@ -15,6 +16,7 @@ static Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
   env.SetInstanceData(new shardwire::Owned);
   shardwire::ExportDescriptors(exports);
   shardwire::ExportLoop(exports);
+  shardwire::ExportMailroom(exports);
   shardwire::ExportMemory(exports);
   shardwire::ExportSockets(exports);
   shardwire::ExportThreads(exports);

@@ -8,13 +8,31 @@
 #include <cstdint>
 #include <string>
 #include <unordered_set>
+#include <vector>
 
 namespace shardwire {
+
+// A share in a counter that another process waits on.
+struct Share {
+  int32_t* word;
+  int32_t mask, expected;
+  // Does nothing, and returns false, unless the word's masked bits are as expected.
+  bool Change(int32_t by, int32_t also_clear) const {
+    int32_t seen = __atomic_load_n(word, __ATOMIC_SEQ_CST);
+    while ((seen & (mask | also_clear)) == expected) {
+      const auto next = static_cast<int32_t>(static_cast<uint32_t>(seen) + by);
+      if (__atomic_compare_exchange_n(word, &seen, next, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
+        return true;
+    }
+    return false;
+  }
+};
 
 // Any thread may use a descriptor or mapping, but one environment owns it and frees it on exit.
 struct Owned {
   std::unordered_set<int> descriptors;
   std::unordered_set<int32_t> mappings;
+  std::vector<Share> shares;
   ~Owned();
 };
 
@@ -38,8 +56,25 @@ class Arguments {
   }
   bool Flag(size_t position) const { return info_[position].As<Napi::Boolean>().Value(); }
   std::string Text(size_t position) const { return info_[position].As<Napi::String>(); }
-  Span<uint8_t> Bytes(size_t position) const { return Array<uint8_t>(position, napi_uint8_array); }
-  Span<int32_t> Words(size_t position) const { return Array<int32_t>(position, napi_int32_array); }
+  Span<uint8_t> Bytes(size_t position) const {
+    return Array<uint8_t>(info_[position], napi_uint8_array);
+  }
+  Span<int32_t> Words(size_t position) const {
+    return Array<int32_t>(info_[position], napi_int32_array);
+  }
+  Span<double> Doubles(size_t position) const {
+    return Array<double>(info_[position], napi_float64_array);
+  }
+
+  // One array of bytes, or a list of them.
+  std::vector<Span<uint8_t>> ByteList(size_t position) const {
+    if (!info_[position].IsArray()) return {Bytes(position)};
+    const auto list = info_[position].As<Napi::Array>();
+    std::vector<Span<uint8_t>> parts(list.Length());
+    for (uint32_t i = 0; i < parts.size(); i++)
+      parts[i] = Array<uint8_t>(list.Get(i), napi_uint8_array);
+    return parts;
+  }
 
   uint8_t* Within(Span<uint8_t> bytes, size_t offset, size_t length) const {
     Require(offset <= bytes.length && length <= bytes.length - offset, "range outside its buffer");
@@ -73,12 +108,12 @@ class Arguments {
   }
 
   template <typename T>
-  Span<T> Array(size_t position, napi_typedarray_type wanted) const {
+  Span<T> Array(napi_value value, napi_typedarray_type wanted) const {
     napi_typedarray_type type;
     size_t length = 0;
     void* data = nullptr;
-    const napi_status status = napi_get_typedarray_info(info_.Env(), info_[position], &type,
-                                                        &length, &data, nullptr, nullptr);
+    const napi_status status =
+        napi_get_typedarray_info(info_.Env(), value, &type, &length, &data, nullptr, nullptr);
     Require(status == napi_ok && type == wanted, "wrong kind of array");
     return {static_cast<T*>(data), length};
   }
@@ -100,6 +135,7 @@ void Export(Napi::Object exports, const char* name) {
 
 void ExportDescriptors(Napi::Object exports);
 void ExportLoop(Napi::Object exports);
+void ExportMailroom(Napi::Object exports);
 void ExportMemory(Napi::Object exports);
 void ExportSockets(Napi::Object exports);
 void ExportThreads(Napi::Object exports);

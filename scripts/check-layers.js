@@ -19,8 +19,9 @@ const LAYERS = {
   'shared/channel/': { may: LINK.filter((folder) => folder !== 'shared/native/'), never: /^node:(net|dgram)/ },
   'shared/devices/': { may: LINK },
   'shared/shard/': { may: [...LINK, 'shared/devices/device.ts'] },
-  'workers/': { may: SHARD },
-  'main/': { may: [...SHARD, 'shared/channel/', 'workers/control.ts'] },
+  'shared/sharing/': { may: [...LINK, 'shared/channel/'] },
+  'workers/': { may: [...SHARD, 'shared/sharing/'] },
+  'main/': { may: [...SHARD, 'shared/channel/', 'shared/sharing/', 'workers/control.ts'] },
 };
 
 const files = readdirSync(root, { recursive: true, encoding: 'utf8' }).filter((file) => file.endsWith('.ts'));

@@ -25,7 +25,7 @@ function runThread({ Layout, FragmentPool, Outbox, PoolMemory, Shard }, { role, 
   for (const name of ['add', 'sub', 'load', 'store']) {
     const operation = Atomics[name];
     Atomics[name] = (words, index, value) => {
-      if (words !== pool.states && words !== outbox.ring.published) return operation(words, index, value);
+      if (words !== pool.states && words !== outbox.rings[0].published) return operation(words, index, value);
       reach(1);
       wait(turnstile, role, 1);
       if (words === pool.states && (words[index] & 0xffff) === 0) events.push('touched after free');
@@ -36,6 +36,7 @@ function runThread({ Layout, FragmentPool, Outbox, PoolMemory, Shard }, { role, 
   pool.release = (fragment) => release(fragment) && events.push('freed') > 0;
 
   const port = {
+    reader: 0,
     shard: { parts: { pool, owner: 1 }, outbox },
     transmit() {},
     alertWorker: () => events.push('alerted'),

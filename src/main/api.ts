@@ -87,6 +87,8 @@ export interface Connection extends Channel, AsyncDisposable {
   onStream(handler: (stream: Stream) => void): void;
   /** Lets this peer at a region. Send it the key, which is good on this connection only. */
   expose(region: Region, access: 'read' | 'readwrite'): Exposure;
+  /** A structured-cloneable handle for `attach` in a worker thread. */
+  share(): ChannelHandle;
   stats(): ConnectionStats;
   /**
    * Ends every stream, delivers all that either side had sent by the time it learned of the close, then closes.
@@ -98,6 +100,9 @@ export interface Connection extends Channel, AsyncDisposable {
 }
 
 declare const opaque: unique symbol;
+export interface ChannelHandle {
+  readonly [opaque]: 'channel';
+}
 export interface RegionHandle {
   readonly [opaque]: 'region';
 }

@@ -1,13 +1,15 @@
-import { checkDeadline, type Deadline, withDefaultTimeout } from '../shared/base/deadline.js';
+import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import { invalidArgument, ShardwireError } from '../shared/base/errors.js';
 import type { RemoteRegion, Stream, Traffic } from '../shared/channel/api.js';
 import { StreamChannel } from '../shared/channel/channel.js';
-import type { LinkEnd } from '../shared/shard/link-end.js';
+import type { SharedChannel } from '../shared/sharing/shared-channel.js';
 import { KEY_BYTES } from '../shared/wire/one-sided.js';
-import type { Connection, ConnectionStats, DeviceKind, Exposure, Region } from './api.js';
+import type { ChannelHandle, Connection, ConnectionStats, DeviceKind, Exposure, Region } from './api.js';
 import type { Agreement } from './cm/agreement.js';
+import type { EngineLink } from './engine-link.js';
 import { RegionExposure } from './exposure.js';
 import { OwnedRegion } from './region.js';
+import { Sharing } from './sharing.js';
 
 export const CLOSE_TIMEOUT_MS = 30_000;
 
@@ -17,9 +19,12 @@ export class EngineConnection implements Connection {
   readonly device: DeviceKind;
   readonly skipped: Connection['skipped'];
   readonly closed: Promise<ShardwireError | undefined>;
-  readonly #link: LinkEnd;
+  readonly #link: EngineLink;
   readonly #channel: StreamChannel;
   readonly #exposures = new Set<RegionExposure>();
+  readonly #isConnectingSide: boolean;
+  #sharing: Sharing | undefined;
+  #closedHere = false;
 
   /** `onClosed` is called before `closed` resolves. */
   constructor(agreement: Agreement, maxQueuedBytes: number, onClosed: (traffic: Traffic) => void) {
@@ -29,24 +34,26 @@ export class EngineConnection implements Connection {
     this.device = agreement.device;
     this.skipped = agreement.skipped;
     this.#link = link;
+    this.#isConnectingSide = isConnectingSide;
     this.#channel = new StreamChannel(link, { maxMessageBytes, maxQueuedBytes }, isConnectingSide);
-    this.closed = this.#channel.closed.then(async (cause) => {
+    this.closed = this.#channel.closed.then(async (ownCause) => {
+      const cause = this.#sharing ? this.#sharing.finish(ownCause) : ownCause;
       await Promise.all([...this.#exposures].map((exposure) => exposure.cutOff()));
-      onClosed(this.#channel.stats());
+      onClosed(this.stats());
       return cause;
     });
   }
 
   stream(id?: number): Stream {
-    return this.#channel.stream(id);
+    return this.#streams.stream(id);
   }
 
   openStream(): Stream {
-    return this.#channel.openStream();
+    return this.#streams.openStream();
   }
 
   onStream(handler: (stream: Stream) => void): void {
-    this.#channel.onStream(handler);
+    this.#streams.onStream(handler);
   }
 
   openRegion(key: Uint8Array, options?: Deadline): Promise<RemoteRegion> {
@@ -60,7 +67,7 @@ export class EngineConnection implements Connection {
     // As with `send`, a peer that has gone is no mistake of the caller's. This key opens nothing.
     if (!this.#link.isUp) return { key: new Uint8Array(KEY_BYTES), revoke: () => Promise.resolve() };
     return region.expose(access === 'readwrite', (grant, guard, onOver) => {
-      const exposure = new RegionExposure(this.#link.expose(grant), guard, () => {
+      const exposure = new RegionExposure(this.#link.host.expose(grant), guard, () => {
         this.#exposures.delete(exposure);
         onOver();
       });
@@ -69,28 +76,66 @@ export class EngineConnection implements Connection {
     });
   }
 
+  share(): ChannelHandle {
+    if (this.#closedHere && !this.#sharing) throw new ShardwireError('ERR_CLOSED', 'Cannot share after close().');
+    const facts = { isConnectingSide: this.#isConnectingSide, deviceKind: this.device };
+    if (!this.#sharing) {
+      const sharing = (this.#sharing = new Sharing(this.#channel, this.#link, facts));
+      // In case it has closed already.
+      void this.closed.then((cause) => sharing.finish(cause));
+    }
+    return this.#sharing.handle;
+  }
+
   stats(): ConnectionStats {
     const traffic = this.#channel.stats();
     const { isUp, bytesSent } = this.#link;
     // shm and tcp lose nothing on the way, so nothing is ever sent twice.
-    return {
-      ...traffic,
-      bytesPulled: this.#channel.pulls.bytesPulled,
-      links: [{ device: this.device, up: isUp, bytesSent, retransmits: 0 }],
-    };
+    const links = [{ device: this.device, up: isUp, bytesSent, retransmits: 0 }];
+    const stats = { ...traffic, bytesPulled: this.#channel.pulls.bytesPulled, links };
+    this.#sharing?.addTo(stats);
+    return stats;
   }
 
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
-    await this.#channel.close(withDefaultTimeout(options, CLOSE_TIMEOUT_MS)).finally(() => this.closed);
+    this.#closedHere = true;
+    // The move is a microtask that has been queued already.
+    if (this.#sharing?.hasMoved === false) await Promise.resolve();
+    const closer = this.#sharing ?? this.#channel;
+    let expiry: Error | undefined;
+    const stopWatching = watchDeadline(
+      withDefaultTimeout(options, CLOSE_TIMEOUT_MS),
+      () => `the connection to close: ${closer.describeUndelivered()}`,
+      (error) => {
+        expiry = error;
+        closer.fail(
+          error instanceof ShardwireError ? error : new ShardwireError('ERR_CLOSED', 'The close was aborted.'),
+        );
+      },
+    );
+    closer.beginClose();
+    const cause = await this.closed;
+    stopWatching();
+    if (!cause) return;
+    throw (
+      expiry ??
+      new ShardwireError(cause.code, `${cause.message} At that time ${closer.describeUndelivered()}.`, { cause })
+    );
   }
 
   destroy(): void {
-    this.#channel.fail(new ShardwireError('ERR_CLOSED', 'The connection was destroyed by this side.'));
+    (this.#sharing ?? this.#channel).fail(
+      new ShardwireError('ERR_CLOSED', 'The connection was destroyed by this side.'),
+    );
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
     // The cause stays available from `closed`.
     await this.close().catch(() => undefined);
+  }
+
+  get #streams(): StreamChannel | SharedChannel {
+    return this.#sharing?.hasMoved ? this.#sharing.channel : this.#channel;
   }
 }

@@ -3,4 +3,4 @@ export { type ErrorCode, ShardwireError } from '../shared/base/errors.js';
 export type * from '../shared/channel/api.js';
 export type * from './api.js';
 export { createEngine } from './engine.js';
-export { attachRegion as attach } from './region.js';
+export { attach } from './attach.js';

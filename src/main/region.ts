@@ -1,6 +1,6 @@
-import { checkInteger, isObject } from '../shared/base/checks.js';
+import { checkInteger } from '../shared/base/checks.js';
 import { checkDeadline, type Deadline } from '../shared/base/deadline.js';
-import { invalidArgument, ShardwireError } from '../shared/base/errors.js';
+import { ShardwireError } from '../shared/base/errors.js';
 import type { RegionGrant } from '../shared/devices/device.js';
 import { createSharedFile, mapParts, unmapAll } from '../shared/memory/shared-file.js';
 import { addon } from '../shared/native/addon.js';
@@ -12,7 +12,7 @@ import type { Exposure, Region, RegionHandle } from './api.js';
 const GUARD_STRIDE = 17;
 
 /** What a RegionHandle really is. */
-interface HandleFields {
+export interface RegionHandleFields {
   readonly kind: 'region';
   readonly processId: number;
   readonly mapping: number;
@@ -122,17 +122,12 @@ export class OwnedRegion implements Region {
   }
 }
 
-function handleOf(fields: HandleFields): RegionHandle {
+function handleOf(fields: RegionHandleFields): RegionHandle {
   return fields as unknown as RegionHandle;
 }
 
 /** The same bytes in another thread. Freeing this lets go of nothing: that is for the thread that allocated them. */
-export function attachRegion(given: RegionHandle): Region {
-  const handle: unknown = given;
-  if (!isObject(handle) || handle.kind !== 'region' || handle.processId !== process.pid) {
-    throw invalidArgument('handle', 'the result of share() in this process', handle);
-  }
-  const fields = handle as unknown as HandleFields;
+export function attachRegion(fields: RegionHandleFields): Region {
   let bytes: Uint8Array;
   try {
     bytes = new Uint8Array(addon.view(fields.mapping, fields.byteLength));

@@ -9,10 +9,11 @@ import type { FragmentPool } from '../shared/memory/pool.js';
 import { addon, checked, errorName, systemError } from '../shared/native/addon.js';
 import type { Driver } from '../shared/shard/driver.js';
 import { MOST_EXPOSURES } from '../shared/shard/exposures.js';
-import { type ExposureSlot, LinkEnd } from '../shared/shard/link-end.js';
+import { Reader } from '../shared/shard/inbox.js';
 import { Port } from '../shared/shard/port.js';
 import { Shard } from '../shared/shard/shard.js';
 import { KEY_WORDS } from '../shared/wire/one-sided.js';
+import { EngineLink, type ExposureSlot } from './engine-link.js';
 import type { Settings } from './settings.js';
 import { ShardThread } from './shard-thread.js';
 
@@ -27,7 +28,7 @@ export interface HostParts {
 
 /** A link that has just been made. Its listener may hear from it before `attached` resolves, and may then send. */
 export interface NewLink {
-  readonly end: LinkEnd;
+  readonly end: EngineLink;
   readonly attached: Promise<void>;
 }
 
@@ -39,7 +40,7 @@ export class ShardHost {
   isStopping = false;
   private readonly port: Port;
   private readonly thread: ShardThread;
-  private readonly links = new Map<LinkId, LinkEnd>();
+  private readonly links = new Map<LinkId, EngineLink>();
   private readonly freeIds: LinkId[] = [];
   private readonly freeSlots: number[] = [];
   private slotCount = 0;
@@ -69,13 +70,10 @@ export class ShardHost {
       };
       this.thread = new ShardThread(task);
       this.port = new Port(shard, {
+        reader: Reader.Engine,
         driver,
         workerDoorbell: new Doorbell(workerDoorbellFd, shard.workerArmed),
-        inline: settings.progress === 'auto',
-        onCrash: (error) => {
-          this.crash ??= error;
-          void this.stop();
-        },
+        onCrash: settings.progress === 'auto' ? (error) => this.onCrash(error) : undefined,
       });
     } catch (error) {
       for (const fd of descriptors) addon.close(fd);
@@ -94,10 +92,13 @@ export class ShardHost {
       throw new ShardwireError('ERR_NO_RESOURCES', `A shard holds ${MAX_LINKS} links. Raise shardsPerDevice.`);
     }
     const id = this.freeIds.at(-1) ?? this.links.size;
-    const end = new LinkEnd(this.port, id, endpoint, {
+    const end = new EngineLink(this.port, id, endpoint, {
       peerTimeoutMs: patience.ownMs,
-      // If the worker is gone, the link is about to hear of it.
-      finish: () => void this.thread.call((control) => control.finishLink(id)).catch(() => undefined),
+      finish: () => this.tell((control) => control.finishLink(id)),
+      startHub: (position, order) =>
+        this.tell((control) =>
+          control.startHub({ link: id, endpoint, peerTimeoutMs: patience.ownMs, position }, order),
+        ),
       drop: () => this.dropLink(id, endpoint),
       expose: (grant) => this.expose(id, grant),
     });
@@ -117,6 +118,16 @@ export class ShardHost {
     this.isStopping = true;
     await this.thread.stop();
     await this.finished;
+  }
+
+  private onCrash(error: ShardwireError): void {
+    this.crash ??= error;
+    void this.stop();
+  }
+
+  /** If the worker is gone, the shard's links are about to hear of it. */
+  private tell(invoke: Parameters<ShardThread['call']>[0]): void {
+    this.thread.call(invoke).catch(() => undefined);
   }
 
   private expose(link: LinkId, grant: RegionGrant): ExposureSlot {
@@ -152,6 +163,7 @@ export class ShardHost {
       await this.finished;
     }
     this.port.shard.forget(id);
+    this.port.reclaim(id);
     this.port.readers[id] = undefined;
     this.links.delete(id);
     this.freeIds.push(id);

@@ -2,6 +2,8 @@ import type { MessagePort } from 'node:worker_threads';
 import type { Endpoint } from '../shared/devices/device.js';
 import type { Patience } from '../shared/link/heartbeat.js';
 import type { LinkId } from '../shared/link/link.js';
+import type { LinkPosition } from '../shared/shard/link-end.js';
+import type { HubOrder } from '../shared/sharing/hub.js';
 
 /** All that a worker needs to see the shard that the engine thread has made. */
 export interface ShardTask {
@@ -16,11 +18,19 @@ export interface ShardTask {
   readonly readerDoorbell: { readonly fd: number; readonly armed: Int32Array };
 }
 
-/** What the engine thread calls through comlink. None of it carries data. */
+export interface MovedLink {
+  readonly link: LinkId;
+  readonly endpoint: Endpoint;
+  readonly peerTimeoutMs: number;
+  readonly position: LinkPosition;
+}
+
+/** What the engine thread calls through comlink. */
 export interface ShardControl {
   /** Returns -errno on failure. */
   addLink(link: LinkId, endpoint: Endpoint, patience: Patience): number;
   finishLink(link: LinkId): void;
-  dropLink(link: LinkId): void;
+  startHub(link: MovedLink, order: HubOrder): void;
+  dropLink(link: LinkId): Promise<void>;
   tryDropExposure(slot: number, patient: boolean): boolean;
 }

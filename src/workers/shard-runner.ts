@@ -1,6 +1,6 @@
-import type { Doorbell } from '../shared/memory/doorbell.js';
 import { addon } from '../shared/native/addon.js';
-import { type Duty, DutyCycle } from '../shared/shard/duty-cycle.js';
+import type { Driven, Driver } from '../shared/shard/driver.js';
+import type { DutyCycle } from '../shared/shard/duty-cycle.js';
 import type { Shard } from '../shared/shard/shard.js';
 
 /** How long a blocked engine thread's fragments may wait. */
@@ -12,7 +12,7 @@ const QUIET_TICKS = 12;
  * The worker's duty. When it drives, it watches the shard's poller. When the engine thread does, it stands by on a
  * timer: a slow one for heartbeats, or a fast one while fragments are waiting to leave.
  */
-export class ShardRunner implements Duty {
+export class ShardRunner implements Driven {
   private readonly cycle: DutyCycle;
   private driving = false;
   private signalled = false;
@@ -22,9 +22,10 @@ export class ShardRunner implements Duty {
 
   constructor(
     private readonly shard: Shard,
-    private readonly doorbell: Doorbell,
+    private readonly driver: Driver,
   ) {
-    this.cycle = new DutyCycle(this, doorbell);
+    this.cycle = driver.cycle;
+    driver.add(this);
     this.cycle.kick();
   }
 
@@ -43,7 +44,7 @@ export class ShardRunner implements Duty {
 
   beginTurn(readable: number): void {
     this.signalled = readable === this.shard.parts.poller;
-    if (readable === this.doorbell.fd) this.ticksLeft = QUIET_TICKS;
+    if (readable === this.driver.doorbell.fd) this.ticksLeft = QUIET_TICKS;
   }
 
   work(now: number): number {

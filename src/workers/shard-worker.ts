@@ -4,8 +4,10 @@ import { Doorbell } from '../shared/memory/doorbell.js';
 import { Layout } from '../shared/memory/layout.js';
 import { FragmentPool } from '../shared/memory/pool.js';
 import { addon } from '../shared/native/addon.js';
+import { Driver } from '../shared/shard/driver.js';
 import { Shard } from '../shared/shard/shard.js';
 import type { ShardControl, ShardTask } from './control.js';
+import { Hubs } from './hubs.js';
 import { ShardRunner } from './shard-runner.js';
 
 /** piscina's one task. It returns at once, since a pending task would keep the process alive. */
@@ -17,12 +19,15 @@ export default function startShard(task: ShardTask): void {
   const pool = new FragmentPool(new Layout(task.poolBuffer));
   const readerDoorbell = new Doorbell(task.readerDoorbell.fd, task.readerDoorbell.armed);
   const shard = new Shard(new Layout(task.shardBuffer), { device, pool, owner, poller, spinUs, readerDoorbell });
-  const runner = new ShardRunner(shard, new Doorbell(task.workerDoorbellFd, shard.workerArmed));
+  const driver = new Driver(new Doorbell(task.workerDoorbellFd, shard.workerArmed));
+  const runner = new ShardRunner(shard, driver);
+  const hubs = new Hubs(shard, driver);
 
   const control: ShardControl = {
     addLink: (link, endpoint, patience) => runner.change(() => shard.addLink(link, endpoint, patience)),
     finishLink: (link) => runner.change(() => shard.finishLink(link)),
-    dropLink: (link) => runner.change(() => shard.dropLink(link)),
+    startHub: (link, order) => runner.change(() => hubs.start(link, order)),
+    dropLink: (link) => hubs.stop(link).then(() => runner.change(() => shard.dropLink(link))),
     tryDropExposure: (slot, patient) => runner.change(() => shard.tryDropExposure(slot, patient)),
   };
   expose(control, task.controlPort);

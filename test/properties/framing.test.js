@@ -131,7 +131,7 @@ test('however a stream is cut, queued, paused or cancelled, exactly the accepted
       listen(id);
       receiver.stream(id).resume();
     }
-    sender.close({});
+    sender.beginClose();
     for (let busy = true; busy;) {
       await new Promise(setImmediate);
       endTurn();

@@ -7,12 +7,23 @@ import { fileURLToPath } from 'node:url';
 import { createEngine } from 'shardwire';
 import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
 
+/** With `shared`, both sides call `share` on each connection at once, so that all of it goes through their hubs. */
 export const SETUPS = [
   { device: 'shm', progress: 'auto' },
   { device: 'shm', progress: 'worker' },
   { device: 'tcp', progress: 'auto' },
   { device: 'tcp', progress: 'worker' },
-].map(({ device, progress }) => ({ device, progress, options: { devices: [device], progress } }));
+  ...(process.env.SHARED
+    ? [
+        { device: 'shm', progress: 'shared' },
+        { device: 'tcp', progress: 'shared' },
+      ]
+    : []),
+].map(({ device, progress }) => ({
+  device,
+  progress,
+  options: { devices: [device], progress: progress === 'shared' ? 'auto' : progress, shared: progress === 'shared' },
+}));
 
 /** Another process. A function given to `run` is sent as text, so it may use only its two arguments. */
 export class Peer {
@@ -42,10 +53,12 @@ export class Peer {
 
   /** Its context then has `engine`, and `connection`, the latest. `state.onConnection` is called with each. */
   async listen(engineOptions, listenOptions = {}) {
+    this.shared = engineOptions?.shared;
     this.address = await this.run(
       async (context, [engineOptions, listenOptions]) => {
         context.engine = await context.createEngine(engineOptions);
         const listener = await context.engine.listen(listenOptions, (connection) => {
+          if (engineOptions?.shared) connection.share();
           context.connection = connection;
           context.state.onConnection?.(connection);
         });
@@ -60,6 +73,7 @@ export class Peer {
   async connectFrom(engine, options) {
     await this.run((context) => void (context.connection = undefined));
     const connection = await engine.connect(this.address, options);
+    if (this.shared) connection.share();
     await this.run((context) => context.until(() => context.connection));
     return connection;
   }

@@ -1,8 +1,8 @@
 import { LONGEST_TIMER_MS } from '../../shared/base/deadline.js';
 import { invalidArgument } from '../../shared/base/errors.js';
-import type { LinkEnd } from '../../shared/shard/link-end.js';
 import { FEATURES, type FieldValues, type Frame, MAX_PRIVATE_DATA_BYTES } from '../../shared/wire/handshake.js';
 import type { Connection } from '../api.js';
+import type { EngineLink } from '../engine-link.js';
 import type { Settings } from '../settings.js';
 import type { ShardSet } from '../shard-set.js';
 
@@ -29,7 +29,7 @@ export interface Skip {
 
 /** The result of a handshake. */
 export interface Agreement {
-  readonly link: LinkEnd;
+  readonly link: EngineLink;
   readonly isConnectingSide: boolean;
   readonly remoteAddress: string;
   readonly privateData: Buffer;

@@ -3,8 +3,8 @@ import { FragmentWriter } from '../../shared/channel/fragment-writer.js';
 import { Chunk } from '../../shared/channel/payload.js';
 import type { TransportListener } from '../../shared/link/transport.js';
 import type { Block } from '../../shared/memory/block.js';
-import type { LinkEnd } from '../../shared/shard/link-end.js';
 import { Kind } from '../../shared/wire/fragment.js';
+import type { EngineLink } from '../engine-link.js';
 import type { NewLink } from '../shard-host.js';
 
 export const TOKEN_BYTES = 16;
@@ -14,7 +14,7 @@ export interface PathTestOptions<T> {
   readonly token: Buffer;
   readonly probeBytes: number;
   /** Takes over the link. It is called before anything that follows the test is delivered. */
-  readonly onProven: (link: LinkEnd) => T;
+  readonly onProven: (link: EngineLink) => T;
 }
 
 /**
@@ -26,7 +26,7 @@ export class PathTest<T> implements TransportListener {
   readonly result: Promise<T>;
   private resolve!: (value: T) => void;
   private reject!: (cause: Error) => void;
-  private readonly link: LinkEnd;
+  private readonly link: EngineLink;
   private readonly writer: FragmentWriter;
   private readonly expected: Buffer;
   private checkedBytes = 0;
@@ -100,7 +100,7 @@ export class PathTest<T> implements TransportListener {
 
   private sendProbes(): void {
     for (const byteCount of [TOKEN_BYTES, this.options.probeBytes]) {
-      const payload = new Chunk(byteCount);
+      const payload = Chunk.withRoom(byteCount);
       payload.appendBytes(this.expected, 0, byteCount);
       this.unsent.push({ kind: Kind.Probe, payload });
     }

@@ -5,7 +5,7 @@ import type { ShardwireError } from '../base/errors.js';
 /** The bytes of any view (Buffer, Float32Array, ...), a string as UTF-8, or several of them as one message. */
 export type Data = ArrayBufferView | string | readonly (ArrayBufferView | string)[];
 
-/** What a connection offers: streams, and the peer's regions. */
+/** What any thread can do with a connection. */
 export interface Channel {
   /** A stream that both sides know by number, 0 (the default) to 65,535. It exists once either side uses it. */
   stream(id?: number): Stream;
@@ -21,7 +21,7 @@ export interface Channel {
  * Messages arrive once, whole, and in the order in which one thread sent them. No stream waits for another's reader.
  * Every received message or view starts on an 8-byte boundary, and what has arrived stays readable after the close.
  *
- * A stream has one receiver at a time (a handler, an iterator or a Duplex); a second gets ERR_BUSY.
+ * A stream has one receiver at a time (a handler, an iterator or a Duplex, in any thread); a second gets ERR_BUSY.
  * Until there is one, messages wait within the stream's credit: 1 to 32 MiB, unless the connection's own limit on
  * waiting data is reached first. Leaving a `for await` early frees the role and loses nothing. The iterator finishes
  * after the peer's `end` or `close`, and throws if the stream was cut short.
@@ -52,7 +52,7 @@ export interface Stream extends AsyncIterable<Buffer> {
   onView(handler: (view: Uint8Array) => void): void;
   pause(): void;
   resume(): void;
-  /** No more messages from this side. */
+  /** No more messages from this side. Other threads that sent on the stream must have flushed. */
   end(): void;
   /** Abandons both directions; the peer's side fails with ERR_RESET. The connection goes on. */
   destroy(): void;

@@ -1,5 +1,5 @@
 import { checkFunction, checkInteger } from '../base/checks.js';
-import { type Deadline, watchDeadline } from '../base/deadline.js';
+import type { Deadline } from '../base/deadline.js';
 import { Deferred } from '../base/deferred.js';
 import { protocolError, ShardwireError } from '../base/errors.js';
 import type { PeerMemory } from '../link/peer-memory.js';
@@ -7,16 +7,26 @@ import type { Transport, TransportListener } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
 import { GRANT_BYTES, grantedBytes, grantedStream } from '../wire/credit.js';
 import { Kind } from '../wire/fragment.js';
+import type { Reply } from '../wire/one-sided.js';
 import { PAIR_BYTES, readPair } from '../wire/pull.js';
 import type { Channel, RemoteRegion, Stream, Traffic } from './api.js';
 import { type ChannelContext, type Limits, noTraffic } from './context.js';
+import type { ChannelHandover, StreamHandover } from './handover.js';
 import { InboundCredit } from './inbound-credit.js';
 import { Marks } from './marks.js';
 import { Outbound } from './outbound.js';
 import { Pull, Pulls } from './pull.js';
+import { RegionCalls, type SuccessorPort } from './regions/calls.js';
 import { OneSided } from './regions/one-sided.js';
 import type { ChannelStream } from './stream.js';
 import { LAST_NUMBERED_STREAM, StreamTable, type TableEvents } from './stream-table.js';
+
+/** For a channel that works on behalf of other threads. */
+export interface ChannelObserver extends Omit<TableEvents, 'onAllSent'> {
+  /** The last moment at which streams take more to send. */
+  beforePeerClose(): void;
+  onTraffic(): void;
+}
 
 /**
  * A connection's streams over one transport, and its life until the close.
@@ -31,8 +41,9 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   readonly credit: InboundCredit;
   readonly pulls: Pulls;
   readonly peerMemory: PeerMemory | undefined;
-  private readonly streams: StreamTable;
-  private readonly oneSided: OneSided;
+  readonly streams: StreamTable;
+  readonly calls: RegionCalls;
+  readonly oneSided: OneSided;
   private readonly closing = new Deferred<ShardwireError | undefined>();
   private closedHere = false;
   private closeSent = false;
@@ -41,20 +52,23 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   private doneSent = false;
   private doneReceived = false;
   private finishing = false;
-  private undelivered = '';
+  /** How things stood when the connection failed. */
+  private undelivered: string | undefined = undefined;
   private outcome: { readonly cause: ShardwireError | undefined } | undefined = undefined;
 
   constructor(
     private readonly transport: Transport,
     readonly limits: Limits,
     isConnectingSide: boolean,
+    private readonly observer?: ChannelObserver,
   ) {
     this.outbound = new Outbound(transport);
     this.marks = new Marks(this.outbound);
     this.credit = new InboundCredit(transport, this.outbound);
     this.pulls = new Pulls(transport);
     this.peerMemory = transport.peerMemory;
-    this.oneSided = new OneSided(this, () => this.advanceClose());
+    this.calls = new RegionCalls(this.outbound, this.marks);
+    this.oneSided = new OneSided(this.calls, this.peerMemory?.expectRegion, () => this.advanceClose());
     this.streams = new StreamTable(this, this, isConnectingSide);
     transport.listener = this;
   }
@@ -63,13 +77,23 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     return this.closing.promise;
   }
 
+  /** Nothing more will arrive, and nothing more can be sent. */
+  get isEnding(): boolean {
+    return this.outcome !== undefined || this.peerClose !== undefined;
+  }
+
+  /** Set once the connection has failed. */
+  get failure(): ShardwireError | undefined {
+    return this.outcome?.cause;
+  }
+
   stream(id = 0): Stream {
-    return this.streams.numbered(checkInteger('id', id, 0, LAST_NUMBERED_STREAM));
+    return this.streams.numbered(checkInteger('id', id, 0, LAST_NUMBERED_STREAM)).front;
   }
 
   openStream(): Stream {
     if (this.closedHere) throw new ShardwireError('ERR_CLOSED', 'Cannot open a stream after close().');
-    return this.streams.open();
+    return this.streams.open().front;
   }
 
   openRegion(key: Uint8Array, options?: Deadline): Promise<RemoteRegion> {
@@ -78,7 +102,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
 
   onStream(handler: (stream: Stream) => void): void {
     checkFunction('handler', handler);
-    this.streams.setHandler(handler);
+    this.streams.announcer.setHandler(handler);
   }
 
   stats(): Traffic {
@@ -86,42 +110,67 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     return { ...this.traffic };
   }
 
-  /** The deadline has been checked. */
-  async close(deadline: Deadline): Promise<void> {
-    let expiry: Error | undefined;
-    const stopWatching = watchDeadline(
-      deadline,
-      () => `the connection to close: ${this.describeUndelivered()}`,
-      (error) => {
-        expiry = error;
-        this.fail(error instanceof ShardwireError ? error : new ShardwireError('ERR_CLOSED', 'The close was aborted.'));
-      },
-    );
-    if (!this.closedHere) {
-      this.closedHere = true;
-      this.oneSided.refuse(new ShardwireError('ERR_CLOSED', 'Cannot use a region after close().'));
-      for (const stream of this.streams.all()) stream.onOwnClose();
-      this.advanceClose();
-    }
-    const cause = await this.closed;
-    stopWatching();
-    if (cause) throw expiry ?? new ShardwireError(cause.code, `${cause.message} ${this.undelivered}`, { cause });
+  beginClose(): void {
+    if (this.closedHere) return;
+    this.closedHere = true;
+    this.oneSided.refuse(new ShardwireError('ERR_CLOSED', 'Cannot use a region after close().'));
+    for (const stream of this.streams.all()) stream.onOwnClose();
+    this.advanceClose();
   }
 
   fail(cause: ShardwireError): void {
+    this.finishWith(this.doneReceived ? undefined : cause);
+  }
+
+  finishWith(cause: ShardwireError | undefined): void {
     if (this.outcome) return;
-    const outcome = (this.outcome = { cause: this.doneReceived ? undefined : cause });
+    this.outcome = { cause };
     this.outbound.stop();
-    if (outcome.cause) this.undelivered = `At that time ${this.describeUndelivered()}.`;
+    this.undelivered = this.describeUndelivered();
     const dropped = this.transport.drop();
-    if (outcome.cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
-    this.oneSided.fail(cause);
-    this.marks.finish(outcome.cause);
-    void dropped.then(() => this.closing.resolve(outcome.cause));
+    if (cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
+    const refusal = cause ?? new ShardwireError('ERR_CLOSED', 'The connection has closed.');
+    this.calls.fail(refusal);
+    this.oneSided.fail(refusal);
+    this.marks.finish(cause);
+    void dropped.then(() => this.closing.resolve(cause));
+  }
+
+  describeUndelivered(): string {
+    const unconfirmed = `up to ${this.outbound.outstandingBytes} bytes had left without being confirmed`;
+    return this.undelivered ?? `${this.queuedBytes} bytes were still queued, and ${unconfirmed}`;
+  }
+
+  get queuedBytes(): number {
+    return this.streams.all().reduce((sum, { sender }) => sum + sender.queuedBytes, 0);
+  }
+
+  /** For a channel whose streams have given up what they held. It sends and receives nothing afterwards. */
+  handOver(streams: readonly StreamHandover[], port: SuccessorPort, held: () => Promise<void>): ChannelHandover {
+    this.credit.settle();
+    this.oneSided.port = port;
+    const calls = this.calls.handOver(port);
+    const latestMark = this.marks.handOver(held);
+    return { ...this.streams.handOver(), streams, calls, latestMark, outbound: this.outbound.handOver() };
+  }
+
+  /** For a new channel. `onCall` gets the reply to each call that is still awaited. */
+  takeOver(handover: ChannelHandover, onCall: (ticket: number, reply: Promise<Reply>) => void): void {
+    this.outbound.takeOver(handover.outbound);
+    this.marks.takeOver(handover.latestMark);
+    this.streams.takeOver(handover);
+    for (const call of handover.calls) {
+      const reply = this.oneSided.track(this.calls.takeOver(call));
+      if (call.ticket !== undefined) onCall(call.ticket, reply);
+    }
   }
 
   onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): number {
-    if (kind === Kind.Data) return this.receiving(subject).receiver.onData(block, offset, length);
+    if (kind === Kind.Data) {
+      const messages = this.receiving(subject).receiver.onData(block, offset, length);
+      this.observer?.onTraffic();
+      return messages;
+    }
     if (length === 0) this.onControl(kind, subject);
     else this.onPayload(kind, subject, block, offset, length);
     return 0;
@@ -140,6 +189,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.outbound.writer.endTurn();
     this.credit.grantIfDue();
     this.pulls.onTurnEnd();
+    this.observer?.onTraffic();
   }
 
   onLost(cause: ShardwireError): void {
@@ -147,9 +197,18 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   }
 
   onCreated(stream: ChannelStream): void {
+    this.observer?.onCreated(stream);
     if (this.outcome?.cause) stream.onConnectionFailed(this.outcome.cause);
     if (this.closedHere) stream.onOwnClose();
     if (this.peerClose) stream.onPeerClose(this.peerClose);
+  }
+
+  onPeerReset(stream: ChannelStream): void {
+    this.observer?.onPeerReset(stream);
+  }
+
+  onRetired(stream: ChannelStream, isOwn: boolean): void {
+    this.observer?.onRetired(stream, isOwn);
   }
 
   onAllSent(): void {
@@ -165,9 +224,9 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
       case Kind.Pulled:
         return this.onPulled(subject, block, offset, length);
       case Kind.GetData:
-        return this.oneSided.calls.onGetData(subject, block, offset, length);
+        return this.calls.onGetData(subject, block, offset, length);
       case Kind.Reply:
-        return this.oneSided.calls.onReply(subject, block, offset, length);
+        return this.calls.onReply(subject, block, offset, length);
       case Kind.Request:
         // The shard has answered it.
         return;
@@ -223,6 +282,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
 
   private onPeerClose(): void {
     if (this.peerClose) throw protocolError('it closed twice');
+    this.observer?.beforePeerClose();
     const cause = (this.peerClose = new ShardwireError('ERR_CLOSED', 'The peer has closed the connection.'));
     this.oneSided.refuse(cause);
     for (const stream of this.streams.all()) stream.onPeerClose(cause);
@@ -242,11 +302,5 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.finishing = true;
     outbound.stop();
     this.transport.finish();
-  }
-
-  private describeUndelivered(): string {
-    const queuedBytes = this.streams.all().reduce((sum, stream) => sum + stream.queuedBytes, 0);
-    const unconfirmed = `up to ${this.outbound.outstandingBytes} bytes had left without being confirmed`;
-    return `${queuedBytes} bytes were still queued, and ${unconfirmed}`;
   }
 }

@@ -1,6 +1,6 @@
 import { Duplex } from 'node:stream';
 import type { Stream } from './api.js';
-import type { Receiver } from './receiver.js';
+import type { ReceiverRole } from './receiver-role.js';
 
 const HIGH_WATER_BYTES = 64 * 1024;
 /** Bytes have no boundaries to keep, and the peer need not assemble messages of this size. */
@@ -12,13 +12,17 @@ type Callback = (error?: Error | null) => void;
 export class StreamDuplex extends Duplex {
   private readonly pieceBytes: number;
   private peerEnded = false;
+  private owedBytes = 0;
+  private readonly actions: (() => void)[] = [];
   /** Held back until what had arrived has been read. */
   private failure: Error | undefined = undefined;
 
   constructor(
     private readonly stream: Stream,
-    private readonly receiver: Receiver,
+    private readonly receiver: ReceiverRole,
     maxMessageBytes: number,
+    /** Told whether written bytes wait in here. */
+    private readonly onBuffering: (buffers: boolean) => void,
   ) {
     super({ allowHalfOpen: true, highWaterMark: HIGH_WATER_BYTES });
     this.pieceBytes = Math.max(Math.min(maxMessageBytes, PIECE_BYTES), 1);
@@ -37,11 +41,12 @@ export class StreamDuplex extends Duplex {
     );
   }
 
-  /** For a closing connection. True if writes are still buffered here: the stream is then ended behind them. */
-  endAfterWrites(): boolean {
-    if (this.destroyed || this.writableLength === 0) return false;
-    if (!this.writableEnded) this.end();
-    return true;
+  /** Runs `action` once the stream has taken all that has been written so far, or never will. */
+  afterBuffered(action: () => void): void {
+    if (this.destroyed || this.writableLength === 0) return action();
+    this.owedBytes = Math.max(this.owedBytes, this.writableLength);
+    this.actions.push(action);
+    while (this.writableCorked > 0) this.uncork();
   }
 
   /** The connection has failed after the peer's last byte, so only the writing half is cut short. */
@@ -66,19 +71,31 @@ export class StreamDuplex extends Duplex {
   }
 
   override _writev(chunks: { chunk: Buffer }[], callback: Callback): void {
-    this.writeAll(chunks.map(({ chunk }) => chunk)).then(() => callback(), callback);
+    const byteCount = chunks.reduce((sum, { chunk }) => sum + chunk.length, 0);
+    this.onBuffering(true);
+    this.writeAll(chunks.map(({ chunk }) => chunk)).then(() => {
+      const isPaid = this.actions.length > 0 && (this.owedBytes -= byteCount) <= 0;
+      if (isPaid || this.writableLength === byteCount) this.onBuffering(false);
+      if (isPaid) this.runActions();
+      callback();
+    }, callback);
   }
 
   override _final(callback: Callback): void {
     this.stream.end();
     // Finishing destroys the stream, which would drop what `send` queued before this Duplex was made.
     if (this.stream.queuedBytes === 0) callback();
-    else this.stream.drain().then(() => callback(), callback);
+    else this.stream.flush().then(() => callback(), callback);
   }
 
   override _destroy(error: Error | null, callback: Callback): void {
     this.stream.destroy();
+    this.runActions();
     callback(error);
+  }
+
+  private runActions(): void {
+    for (const action of this.actions.splice(0)) action();
   }
 
   private async writeAll(chunks: readonly Buffer[]): Promise<void> {

@@ -25,6 +25,8 @@ export class Account {
 
 /** Holds the peer to its credit, and gives credit back as the application consumes. */
 export class InboundCredit {
+  /** A stream that was retired with bytes waiting, if there was one. */
+  retiredId = 0;
   private waitingBytes = 0;
   private consumedBytes = 0;
   private readonly owed = new Set<Account>();
@@ -45,7 +47,7 @@ export class InboundCredit {
 
   /** Never more than waits: a handler may have destroyed its stream, which consumed everything. */
   consumed(account: Account, byteCount: number): void {
-    const count = Math.min(byteCount, account.waitingBytes);
+    const count = Math.min(byteCount, account.waitingBytes, this.waitingBytes);
     if (count === 0) return;
     if (account.consumedBytes === 0) this.owed.add(account);
     account.waitingBytes -= count;
@@ -56,10 +58,21 @@ export class InboundCredit {
   }
 
   grantIfDue(): void {
-    if (!this.isDue) return;
+    if (this.isDue) this.grant();
+  }
+
+  /** Leaves nothing outstanding. Only retired streams may have bytes waiting, and the peer keeps no count for those. */
+  settle(): void {
+    const rest = new Account(this.retiredId);
+    rest.waitingBytes = this.waitingBytes;
+    this.consumed(rest, rest.waitingBytes);
+    this.grant();
+  }
+
+  private grant(): void {
     let grants: Chunk | undefined;
     for (const account of this.owed) {
-      grants ??= new Chunk(Math.min(this.owed.size, MOST_GRANTS) * GRANT_BYTES);
+      grants ??= Chunk.withRoom(Math.min(this.owed.size, MOST_GRANTS) * GRANT_BYTES);
       writeGrant(grants.block.words, grants.end, account.id, account.consumedBytes);
       grants.end += GRANT_BYTES;
       account.consumedBytes = 0;

@@ -1,3 +1,4 @@
+import { type Deadline, Waiters } from '../base/deadline.js';
 import { protocolError } from '../base/errors.js';
 import { Kind } from '../wire/fragment.js';
 import type { Outbound } from './outbound.js';
@@ -10,14 +11,35 @@ export class Marks {
   private readonly waiting = new Map<number, Callback>();
   private latest = 0;
   private outcome: { readonly cause: Error | undefined } | undefined = undefined;
+  private successor: (() => Promise<void>) | undefined = undefined;
 
   constructor(private readonly outbound: Outbound) {}
 
   whenHeld(callback: Callback): void {
     if (this.outcome) return callback(this.outcome.cause);
+    if (this.successor) return void this.successor().then(() => callback(undefined), callback);
     this.latest = (this.latest + 1) | 0;
     this.waiting.set(this.latest, callback);
     this.outbound.sendControl(Kind.Mark, this.latest >>> 0);
+  }
+
+  held(deadline?: Deadline): Promise<void> {
+    const waiters = new Waiters();
+    const held = waiters.wait(deadline, () => "an answer from the peer's shard");
+    this.whenHeld((failure) => waiters.settle(failure));
+    return held;
+  }
+
+  /** From now on `successor` is asked, also for those who wait. Returns the last mark sent. */
+  handOver(successor: () => Promise<void>): number {
+    this.successor = successor;
+    for (const callback of this.waiting.values()) this.whenHeld(callback);
+    this.waiting.clear();
+    return this.latest;
+  }
+
+  takeOver(latest: number): void {
+    this.latest = latest;
   }
 
   acknowledge(acknowledged: number): void {

@@ -1,5 +1,5 @@
 import type { ShardwireError } from '../base/errors.js';
-import type { Consumer, Receiver } from './receiver.js';
+import type { Consumer, ReceiverRole } from './receiver-role.js';
 
 interface Request {
   resolve(result: IteratorResult<Buffer, undefined>): void;
@@ -13,7 +13,7 @@ export class MessageIterator implements AsyncIterableIterator<Buffer, undefined>
   private readonly requests: Request[] = [];
   private finished = false;
 
-  constructor(private readonly receiver: Receiver) {
+  constructor(private readonly receiver: ReceiverRole) {
     const consumer: Consumer = {
       keepsMessages: true,
       take: (message) => {

@@ -1,10 +1,12 @@
 import { protocolError, ShardwireError } from '../base/errors.js';
 import { List, ListItem } from '../base/list.js';
 import type { Transport } from '../link/transport.js';
+import { Block } from '../memory/block.js';
 import { allowanceBytes, CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES } from '../wire/credit.js';
 import { Kind, MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
 import { FragmentWriter, type Packer } from './fragment-writer.js';
-import type { Payload } from './payload.js';
+import type { OutboundHandover } from './handover.js';
+import { Chunk, type Payload } from './payload.js';
 
 /** Several for every stream there can be. Only a peer that asks for answers and reads none gets there. */
 const MOST_QUEUED_CONTROLS = 1 << 20;
@@ -158,6 +160,24 @@ export class Outbound {
     this.stopped = true;
     this.writer.seal();
     while (this.controls.shift()) this.controlCount--;
+  }
+
+  /** Stops, and returns what another thread needs to go on. */
+  handOver(): OutboundHandover {
+    const controls = [];
+    for (let control = this.controls.first; control; control = control.later) {
+      const { kind, subject, payload } = control;
+      controls.push({ kind, subject, payload: payload && Chunk.copyOf(payload).block.buffer });
+    }
+    this.stop();
+    return { outstandingBytes: this.outstandingBytes, controls };
+  }
+
+  takeOver({ outstandingBytes, controls }: OutboundHandover): void {
+    this.outstandingBytes = outstandingBytes;
+    for (const { kind, subject, payload } of controls) {
+      this.sendControl(kind, subject, payload && Chunk.over(new Block(payload), 0));
+    }
   }
 
   private wake(lane: Lane): void {

@@ -1,4 +1,4 @@
-import { invalidArgument } from '../base/errors.js';
+import { invalidArgument, ShardwireError } from '../base/errors.js';
 import { ListItem } from '../base/list.js';
 import { Block, copyBytes } from '../memory/block.js';
 import { clearPadding, RECORD_HEADER_BYTES, recordBytes, writeRecordHeader } from '../wire/record.js';
@@ -31,6 +31,10 @@ export function bytesOfView(name: string, view: unknown, expected = 'a view such
   } catch {
     throw invalidArgument(name, 'a view whose buffer has not been transferred', view);
   }
+}
+
+export function bufferChanged(): ShardwireError {
+  return new ShardwireError('ERR_INVALID_ARGUMENT', 'A buffer was transferred or resized before its call had settled.');
 }
 
 export function byteLengthOf(message: Message): number {
@@ -108,15 +112,30 @@ const LARGEST_SPARE_BYTES = 64 * 1024;
 
 /** Part of a stream's records, in this thread's own memory. */
 export class Chunk extends ListItem implements Payload {
-  readonly block: Block;
-  start = 0;
-  end = 0;
+  constructor(
+    readonly block: Block,
+    public start = 0,
+    public end = 0,
+  ) {
+    super();
+  }
 
   /** Each chunk of a queue is larger than the one before, so that spare room stays in proportion to the contents. */
-  constructor(neededBytes: number, before?: Chunk) {
-    super();
+  static withRoom(neededBytes: number, before?: Chunk): Chunk {
     const roomy = before ? Math.min(2 * before.block.bytes.length, LARGEST_SPARE_BYTES) : SMALLEST_CHUNK_BYTES;
-    this.block = new Block(Buffer.allocUnsafeSlow(Math.max(neededBytes, roomy)).buffer);
+    return new Chunk(new Block(Buffer.allocUnsafeSlow(Math.max(neededBytes, roomy)).buffer));
+  }
+
+  /** The rest of a block that is full. */
+  static over(block: Block, start: number): Chunk {
+    return new Chunk(block, start, block.bytes.length);
+  }
+
+  /** Takes all that remains of `payload`, into a buffer of that size. */
+  static copyOf(payload: Payload): Chunk {
+    const chunk = new Chunk(new Block(Buffer.allocUnsafeSlow(payload.remainingBytes).buffer));
+    chunk.append(payload);
+    return chunk;
   }
 
   get remainingBytes(): number {

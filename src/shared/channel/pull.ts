@@ -18,7 +18,7 @@ const SLICE_BYTES = 2 * 1024 * 1024;
 type Part = [address: number, length: number];
 
 export function payloadOfPairs(pairs: readonly (readonly [number, number])[]): Chunk {
-  const chunk = new Chunk(pairs.length * PAIR_BYTES);
+  const chunk = Chunk.withRoom(pairs.length * PAIR_BYTES);
   for (const [first, second] of pairs) {
     writePair(chunk.block.words, chunk.end, first, second);
     chunk.end += PAIR_BYTES;

@@ -1,26 +1,18 @@
 import { markAsUntransferable } from 'node:worker_threads';
-import { Deferred } from '../base/deferred.js';
-import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater } from '../base/errors.js';
+import { asShardwireError, messageOf, protocolError, ShardwireError } from '../base/errors.js';
 import { List } from '../base/list.js';
 import { type Block, copyBytes } from '../memory/block.js';
 import { Kind } from '../wire/fragment.js';
 import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
 import type { Traffic } from './api.js';
 import type { ChannelContext, StreamEvents } from './context.js';
+import type { PartialMessage } from './handover.js';
 import { Account, type InboundCredit } from './inbound-credit.js';
 import { allocateBorrowed, allocateOwned, MessageCopier, recycle } from './message-memory.js';
 import { Chunk } from './payload.js';
 import { payloadOfPairs, type Pull } from './pull.js';
+import { type Consumer, countHandlers, hand, type MessageSource, ReceiverRole } from './receiver-role.js';
 import { RecordScanner } from './record-scanner.js';
-
-/** Whoever has a stream's receiver role. */
-export interface Consumer {
-  /** Whether messages must outlive the call of `take`. If so, they are Buffers. */
-  readonly keepsMessages: boolean;
-  readonly take: (message: Uint8Array) => void;
-  /** Called after the last message, perhaps more than once. */
-  readonly finish?: (cause: ShardwireError | undefined) => void;
-}
 
 /** A message that spans fragments. */
 interface Assembly {
@@ -35,7 +27,11 @@ const abandoned = new FinalizationRegistry<{ credit: InboundCredit; account: Acc
 );
 
 /** The receiving half of a stream. It delivers in place when it can, and otherwise sets the bytes aside. */
-export class Receiver {
+export class Receiver implements MessageSource {
+  role: ReceiverRole;
+  isDiscarding = false;
+  /** Set when no more will arrive. */
+  outcome: { readonly cause: ShardwireError | undefined } | undefined = undefined;
   private readonly account: Account;
   private readonly scanner: RecordScanner;
   private readonly backlog = new List<Chunk>();
@@ -43,52 +39,16 @@ export class Receiver {
   private assembly: Assembly | undefined = undefined;
   /** While it is set, `assembly` is the message being read from the peer's memory. */
   private pull: Pull | undefined = undefined;
-  private consumer: Consumer | undefined = undefined;
-  private hungry = false;
-  private paused = false;
-  /** There is a consumer, and it wants a message now. */
-  private flowing = false;
   private delivering = false;
-  private discarding = false;
-  /** Set when no more will arrive. */
-  private outcome: { readonly cause: ShardwireError | undefined } | undefined = undefined;
-  private readonly ending = new Deferred<ShardwireError | undefined>();
 
   constructor(
     id: number,
     private readonly context: ChannelContext,
     private readonly events: StreamEvents,
   ) {
+    this.role = new ReceiverRole(id, this);
     this.account = new Account(id);
     this.scanner = new RecordScanner(context.limits.maxMessageBytes, context.traffic);
-  }
-
-  get ended(): Promise<ShardwireError | undefined> {
-    return this.ending.promise;
-  }
-
-  claim(consumer: Consumer, hungry: boolean): void {
-    if (this.consumer) throw new ShardwireError('ERR_BUSY', `Stream ${this.account.id} has a receiver already.`);
-    this.consumer = consumer;
-    this.setHungry(hungry);
-    this.catchUpSoon();
-  }
-
-  release(): void {
-    this.consumer = undefined;
-    this.setHungry(false);
-  }
-
-  /** For a consumer that pulls. It calls `catchUp` after asking for more. */
-  setHungry(hungry: boolean): void {
-    this.hungry = hungry;
-    this.flowing = hungry && !this.paused && !this.discarding;
-  }
-
-  setPaused(paused: boolean): void {
-    this.paused = paused;
-    this.setHungry(this.hungry);
-    if (!paused) this.catchUpSoon();
   }
 
   /** Delivers what was set aside, for as long as the consumer wants it. */
@@ -96,7 +56,7 @@ export class Receiver {
     if (this.delivering) return;
     const { backlog } = this;
     try {
-      for (let chunk = backlog.first; chunk && this.flowing; chunk = backlog.first) {
+      for (let chunk = backlog.first; chunk && this.role.flowing; chunk = backlog.first) {
         chunk.start = this.deliver(chunk.block, chunk.start, chunk.end);
         if (chunk.remainingBytes > 0 || !backlog.has(chunk)) break;
         backlog.remove(chunk);
@@ -116,7 +76,7 @@ export class Receiver {
     this.checkNotPulling();
     const countBefore = context.traffic.messagesReceived;
     context.credit.arrived(this.account, length);
-    const inPlace = this.flowing && !this.backlog.first;
+    const inPlace = this.role.flowing && !this.backlog.first;
     // Whole records are checked and counted as they are delivered, which saves a pass over them.
     let at = inPlace && scanner.arrivedBytes === 0 ? this.deliverWhole(block, offset, end, context.traffic) : offset;
     scanner.scan(block.words, at, end);
@@ -124,7 +84,7 @@ export class Receiver {
       at = this.deliver(block, at, end);
       this.copier.reset();
     }
-    if (this.discarding) this.consumeAll();
+    if (this.isDiscarding) this.consumeAll();
     else if (at < end) this.setAside(block, at, end - at);
     if (this.outcome) this.settle();
     return context.traffic.messagesReceived - countBefore;
@@ -136,7 +96,8 @@ export class Receiver {
     if (this.scanner.arrivedBytes > 0)
       throw protocolError(`it offered a message within another, on stream ${this.account.id}`);
     this.scanner.check(pull.messageBytes);
-    if (this.flowing && this.consumer && !this.backlog.first) this.allocate(pull.messageBytes, this.consumer);
+    if (this.role.flowing && this.role.consumer && !this.backlog.first)
+      this.allocate(pull.messageBytes, this.role.consumer);
     this.pull = pull;
     this.continuePull();
   }
@@ -144,7 +105,7 @@ export class Receiver {
   continuePull(): void {
     const { pull, assembly, context } = this;
     if (!pull) return;
-    const isWanted = assembly && this.flowing && !this.backlog.first;
+    const isWanted = assembly && this.role.flowing && !this.backlog.first;
     if (isWanted && context.peerMemory && pull.step(context.peerMemory, assembly.message)) {
       context.pulls.continueNextTurn(this);
       return;
@@ -187,15 +148,15 @@ export class Receiver {
   cutShort(cause: ShardwireError): void {
     if (this.outcome) return;
     this.outcome = { cause };
-    this.ending.resolve(cause);
+    this.role.cutShort(cause);
     this.settle();
   }
 
   /** Drops what waits and all that follows, and gives its credit back. */
   discard(cause: ShardwireError): void {
     const losesMessages = this.backlog.first !== undefined || this.delivering;
-    this.discarding = true;
-    this.flowing = false;
+    this.isDiscarding = true;
+    this.role.stop();
     while (this.backlog.shift());
     this.consumeAll();
     if (losesMessages) this.outcome = undefined;
@@ -204,26 +165,49 @@ export class Receiver {
 
   /** For when the connection lets go of the stream. If the application does too, nobody else can return its credit. */
   consumeIfAbandoned(): void {
-    if (this.backlog.first) abandoned.register(this, { credit: this.context.credit, account: this.account });
+    if (!this.backlog.first) return;
+    this.context.credit.retiredId = this.account.id;
+    abandoned.register(this, { credit: this.context.credit, account: this.account });
+  }
+
+  /** For a receiver whose role is free. Gives up its whole messages, and returns the one that has begun to arrive. */
+  handOver(take: Consumer['take']): PartialMessage | undefined {
+    const { scanner } = this;
+    this.continuePull();
+    this.role.claim({ keepsMessages: false, take }, true);
+    this.catchUp();
+    this.role.release();
+    if (scanner.arrivedBytes === 0) return undefined;
+    const arrivedBytes = scanner.arrivedBytes - RECORD_HEADER_BYTES;
+    const start = this.assembly && new Uint8Array(this.assembly.message.subarray(0, arrivedBytes));
+    return { messageBytes: scanner.messageBytes, arrivedBytes, start };
+  }
+
+  takeOver({ messageBytes, arrivedBytes, start }: PartialMessage): void {
+    this.scanner.skip(messageBytes, arrivedBytes);
+    if (!start) return;
+    this.assembly = { message: allocateBorrowed(messageBytes), borrowed: true, filledBytes: arrivedBytes };
+    this.assembly.message.set(start);
   }
 
   /** For records that have been scanned. Returns the offset that it got to. */
   private deliver(block: Block, offset: number, end: number): number {
     let at = offset;
-    while (at < end && this.flowing && this.consumer) {
+    while (at < end && this.role.flowing && this.role.consumer) {
       if (this.assembly) {
-        at = this.assemble(this.assembly, this.consumer, block, at, end);
+        at = this.assemble(this.assembly, this.role.consumer, block, at, end);
         continue;
       }
       const next = this.deliverWhole(block, at, end, undefined);
-      at = next > at ? next : this.beginAssembly(this.consumer, block, at);
+      at = next > at ? next : this.beginAssembly(this.role.consumer, block, at);
     }
     return at;
   }
 
   /** The loop that runs per message. It stops at a record that goes past `end`, and returns the offset. */
   private deliverWhole(block: Block, offset: number, end: number, traffic: Traffic | undefined): number {
-    const { consumer } = this;
+    const { role } = this;
+    const { consumer } = role;
     if (!consumer) return offset;
     const { buffer, words } = block;
     const { keepsMessages, take } = consumer;
@@ -231,9 +215,9 @@ export class Receiver {
     let at = offset;
     let messages = 0;
     let totalBytes = 0;
-    this.delivering = true;
+    this.setDelivering(true);
     try {
-      while (at < end && this.flowing && this.consumer === consumer) {
+      while (at < end && role.flowing && role.consumer === consumer) {
         const messageBytes = messageBytesAt(words, at);
         if (messageBytes > longest) break;
         const start = at + RECORD_HEADER_BYTES;
@@ -250,7 +234,7 @@ export class Receiver {
         );
       }
     } finally {
-      this.delivering = false;
+      this.setDelivering(false);
     }
     if (traffic) {
       traffic.messagesReceived += messages;
@@ -299,9 +283,9 @@ export class Receiver {
     this.context.credit.consumed(this.account, takenBytes);
     if (takenBytes === missingBytes) {
       this.assembly = undefined;
-      this.delivering = true;
+      this.setDelivering(true);
       hand(take, message);
-      this.delivering = false;
+      this.setDelivering(false);
       if (assembly.borrowed) recycle(message);
     }
     return at + takenBytes;
@@ -310,7 +294,7 @@ export class Receiver {
   private setAside({ bytes }: Block, offset: number, byteCount: number): void {
     let chunk = this.backlog.last;
     if (!chunk || chunk.spareBytes < byteCount) {
-      chunk = new Chunk(byteCount, chunk);
+      chunk = Chunk.withRoom(byteCount, chunk);
       // Handlers get views of it.
       markAsUntransferable(chunk.block.buffer);
       this.backlog.push(chunk);
@@ -322,27 +306,19 @@ export class Receiver {
     this.context.credit.consumed(this.account, this.account.waitingBytes);
   }
 
-  private catchUpSoon(): void {
-    if (this.backlog.first || this.outcome) queueMicrotask(() => this.catchUp());
+  private setDelivering(delivering: boolean): void {
+    this.delivering = delivering;
+    countHandlers(delivering ? 1 : -1);
   }
 
   /** Tells of the end, once the last message has been delivered. */
   private settle(): void {
-    const { outcome, consumer } = this;
+    const { outcome } = this;
     if (!outcome || this.delivering) return;
     // A discarded stream may go on arriving, and the scanner must stay in step with it.
-    if (outcome.cause && !this.discarding) this.onCancel();
+    if (outcome.cause && !this.isDiscarding) this.onCancel();
     if (this.backlog.first) return;
     this.assembly = undefined;
-    this.ending.resolve(outcome.cause);
-    consumer?.finish?.(outcome.cause);
-  }
-}
-
-function hand(take: (message: Uint8Array) => void, message: Uint8Array): void {
-  try {
-    take(message);
-  } catch (thrown) {
-    throwLater(thrown);
+    this.role.finish(outcome.cause);
   }
 }

@@ -6,7 +6,7 @@ import type { Traffic } from './api.js';
 export class RecordScanner {
   /** Of the record that is incomplete: how much has arrived. 0 between records. */
   arrivedBytes = 0;
-  private messageBytes = 0;
+  messageBytes = 0;
 
   constructor(
     private readonly maxMessageBytes: number,

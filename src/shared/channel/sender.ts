@@ -6,8 +6,11 @@ import { pullableBytes } from '../wire/pull.js';
 import { recordBytes } from '../wire/record.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import { type FragmentWriter, LARGEST_PACKED_BYTES } from './fragment-writer.js';
+import type { SenderHandover } from './handover.js';
 import { Lane, type MeteredLane, type Outbound, Step } from './outbound.js';
-import { byteLengthOf, Chunk, type Message, RecordCursor } from './payload.js';
+import { bufferChanged, Chunk, type Message, RecordCursor } from './payload.js';
+import { QueueLimit } from './queue-limit.js';
+import type { Sending } from './stream-front.js';
 
 /** A `write` that waits. The caller's memory is borrowed until it is settled. */
 class PendingWrite extends ListItem {
@@ -37,19 +40,19 @@ const sharedCursor = new RecordCursor();
  * The sending half of a stream. What cannot leave at once waits in its queue, in order. It has an open fragment only
  * while that queue is empty and it takes messages, so packing needs no other check.
  */
-export class Sender extends Lane implements MeteredLane {
+export class Sender extends Lane implements MeteredLane, Sending {
   outstandingBytes = 0;
   queuedBytes = 0;
+  ending = false;
+  failure: ShardwireError | undefined = undefined;
   private readonly outbound: Outbound;
   private readonly writer: FragmentWriter;
   private readonly queue = new List<Queued>();
-  /** The part of `queuedBytes` that `send` has copied, and the largest message since there was none. */
+  /** The part of `queuedBytes` that `send` has copied. */
   private copiedBytes = 0;
-  private largestCopiedBytes = 0;
+  private limit: QueueLimit | undefined = undefined;
   /** After a large message, `drain` waits until another like it could leave without being queued. */
   private wantedBytes = 0;
-  private ending = false;
-  private failure: ShardwireError | undefined = undefined;
   /** Why `send` takes nothing more, though this side did not ask for that. */
   private refusal: ShardwireError | undefined = undefined;
   private hasRefused = false;
@@ -68,8 +71,7 @@ export class Sender extends Lane implements MeteredLane {
     this.writer = context.outbound.writer;
   }
 
-  send(message: Message): boolean {
-    const messageBytes = this.measure(message);
+  send(message: Message, messageBytes: number): boolean {
     if (this.refuses()) return false;
     if (this.tryPack(message, messageBytes)) return true;
     const cursor = sharedCursor.start(message, messageBytes);
@@ -81,9 +83,7 @@ export class Sender extends Lane implements MeteredLane {
     return this.expectAnother(messageBytes) && step === Step.Done;
   }
 
-  /** Undefined if the message has left already. */
-  write(message: Message, deadline: Deadline | undefined): Promise<void> | undefined {
-    const messageBytes = this.measure(message);
+  write(message: Message, messageBytes: number, deadline: Deadline | undefined): Promise<void> | undefined {
     if (this.refusal) return Promise.reject(this.refusal);
     if (this.tryPack(message, messageBytes)) return undefined;
     const cursor = new RecordCursor().start(message, messageBytes);
@@ -161,6 +161,50 @@ export class Sender extends Lane implements MeteredLane {
     for (const flush of this.flushes ?? []) flush.waiters.settle(cause);
   }
 
+  /** For bytes that are records already, and are not counted here. */
+  sendRecords(records: Chunk): void {
+    if (this.failure) return;
+    this.copiedBytes += records.remainingBytes;
+    this.queuedBytes += records.remainingBytes;
+    this.enqueue(records, Step.NeedsRoom);
+    this.outbound.pump();
+  }
+
+  /** Empties the queue into `pass`, from the byte that it had got to. Its flushes then wait for `flush`. */
+  handOver(pass: (records: Uint8Array) => void, flush: () => Promise<void>): SenderHandover {
+    this.writer.seal();
+    this.outbound.unpark(this);
+    for (let item = this.queue.first; item; item = this.queue.first) {
+      if (item instanceof PendingWrite && !item.cursor.isIntact) {
+        this.withdraw(item, bufferChanged());
+        continue;
+      }
+      this.queue.remove(item);
+      if (item instanceof Chunk) {
+        pass(item.block.bytes.subarray(item.start, item.end));
+      } else if (item instanceof Flush) {
+        const { waiters } = item;
+        flush().then(
+          () => waiters.settle(),
+          (error: unknown) => waiters.settle(error as Error),
+        );
+      } else {
+        this.cancelOffer(item);
+        pass(Chunk.copyOf(item.cursor).block.bytes);
+        this.count(item.messageBytes);
+        item.settle();
+      }
+    }
+    this.drainers?.settle();
+    return { outstandingBytes: this.outstandingBytes, staleOffers: this.staleOffers };
+  }
+
+  takeOver({ outstandingBytes, staleOffers }: SenderHandover, hasEnded: boolean): void {
+    this.outstandingBytes = outstandingBytes;
+    this.staleOffers = staleOffers;
+    this.ending = hasEnded;
+  }
+
   step(): Step {
     const item = this.queue.first;
     if (item) {
@@ -210,8 +254,7 @@ export class Sender extends Lane implements MeteredLane {
 
   private sendQueued(item: Chunk | PendingWrite): Step {
     if (item instanceof PendingWrite && !item.cursor.isIntact) {
-      const problem = '"data" was transferred or resized before its write had settled.';
-      this.withdraw(item, new ShardwireError('ERR_INVALID_ARGUMENT', problem));
+      this.withdraw(item, bufferChanged());
       return Step.Progressed;
     }
     if (item instanceof PendingWrite && item.pull) return this.offer(item);
@@ -226,14 +269,6 @@ export class Sender extends Lane implements MeteredLane {
       item.settle();
     }
     return step;
-  }
-
-  private measure(message: Message): number {
-    const messageBytes = byteLengthOf(message);
-    const { maxMessageBytes } = this.context.limits;
-    if (messageBytes <= maxMessageBytes) return messageBytes;
-    const limit = `this connection's maxMessageBytes is ${maxMessageBytes}`;
-    throw new ShardwireError('ERR_TOO_LARGE', `Cannot send a message of ${messageBytes} bytes: ${limit}.`);
   }
 
   private refuses(): boolean {
@@ -256,19 +291,16 @@ export class Sender extends Lane implements MeteredLane {
   /** False if that has failed the stream. */
   private copyToQueue(cursor: RecordCursor, messageBytes: number, lack: Step): boolean {
     const byteCount = cursor.remainingBytes;
-    const { maxQueuedBytes } = this.context.limits;
-    this.largestCopiedBytes = Math.max(this.copiedBytes > 0 ? this.largestCopiedBytes : 0, messageBytes);
-    if (this.copiedBytes > 0 && this.copiedBytes + byteCount - this.largestCopiedBytes > maxQueuedBytes) {
-      const problem = `Stream ${this.id} has queued more than maxQueuedBytes (${maxQueuedBytes}).`;
-      this.events.abandon(
-        new ShardwireError('ERR_QUEUE_FULL', `${problem} Wait for drain() when send() returns false.`),
-      );
+    this.limit ??= new QueueLimit(this.id, this.context.limits.maxQueuedBytes);
+    const overflow = this.limit.check(this.copiedBytes, byteCount, messageBytes);
+    if (overflow) {
+      this.events.abandon(overflow);
       return false;
     }
     const last = this.queue.last instanceof Chunk ? this.queue.last : undefined;
     let chunk: Chunk;
     try {
-      chunk = last && last.spareBytes >= byteCount ? last : new Chunk(byteCount, last);
+      chunk = last && last.spareBytes >= byteCount ? last : Chunk.withRoom(byteCount, last);
     } catch (cause) {
       const problem = `Cannot queue ${byteCount} bytes on stream ${this.id}: ${messageOf(cause)}.`;
       this.events.abandon(new ShardwireError('ERR_NO_RESOURCES', problem, { cause }));
@@ -304,9 +336,15 @@ export class Sender extends Lane implements MeteredLane {
   private withdraw(pending: PendingWrite, error: Error): void {
     this.queue.remove(pending);
     this.queuedBytes -= pending.cursor.remainingBytes;
-    if (pending.pull === 'offered') this.staleOffers++;
-    if (pending.cursor.hasBegun || pending.pull === 'offered') this.outbound.sendControl(Kind.Cancel, this.id);
+    if (pending.cursor.hasBegun) this.outbound.sendControl(Kind.Cancel, this.id);
+    this.cancelOffer(pending);
     pending.settle(error);
+  }
+
+  private cancelOffer({ pull }: PendingWrite): void {
+    if (pull !== 'offered') return;
+    this.staleOffers++;
+    this.outbound.sendControl(Kind.Cancel, this.id);
   }
 
   private mark(flush: Flush): void {

@@ -1,17 +1,26 @@
-import { protocolError, ShardwireError, throwLater } from '../base/errors.js';
+import { protocolError, ShardwireError } from '../base/errors.js';
 import { Kind } from '../wire/fragment.js';
-import type { Stream } from './api.js';
+import { Announcer } from './announcer.js';
 import type { ChannelContext } from './context.js';
+import type { ChannelHandover } from './handover.js';
 import { ChannelStream, type StreamOwner } from './stream.js';
 
 export const LAST_NUMBERED_STREAM = 65_535;
 /** For each side. */
-const MOST_OPENED_STREAMS = 65_536;
+export const MOST_OPENED_STREAMS = 65_536;
+
+export function tooManyStreams(): ShardwireError {
+  const advice =
+    'A stream is open until the peer has taken it with onStream, and both sides have ended it or one destroyed it.';
+  return new ShardwireError('ERR_NO_RESOURCES', `Cannot open more than ${MOST_OPENED_STREAMS} streams. ${advice}`);
+}
 
 export interface TableEvents {
   /** Brings a new stream to the state that the connection is in. */
   onCreated(stream: ChannelStream): void;
   onAllSent(): void;
+  onPeerReset(stream: ChannelStream): void;
+  onRetired(stream: ChannelStream, isOwn: boolean): void;
 }
 
 /** The streams that one side opens. The connecting side's ids are even, the other's odd. */
@@ -22,12 +31,14 @@ class Series {
 
 /** A connection's streams by id. Numbered ones stay for good; opened ones leave when they are retired. */
 export class StreamTable implements StreamOwner {
+  readonly announcer = new Announcer<ChannelStream>((stream) => {
+    stream.announce();
+    return stream.front;
+  });
   private readonly streams = new Map<number, ChannelStream>();
   private readonly own: Series;
   private readonly peers: Series;
   private sendingCount = 0;
-  private handler: ((stream: Stream) => void) | undefined = undefined;
-  private readonly unannounced = new Set<ChannelStream>();
 
   constructor(
     private readonly context: ChannelContext,
@@ -41,6 +52,14 @@ export class StreamTable implements StreamOwner {
   /** Whether every stream has sent its last word. */
   get allSent(): boolean {
     return this.sendingCount === 0;
+  }
+
+  get nextOwnId(): number {
+    return this.own.nextId;
+  }
+
+  get ownOpenCount(): number {
+    return this.own.openCount;
   }
 
   all(): ChannelStream[] {
@@ -60,51 +79,57 @@ export class StreamTable implements StreamOwner {
   }
 
   open(): ChannelStream {
-    if (this.own.openCount === MOST_OPENED_STREAMS) {
-      const advice =
-        'A stream is open until the peer has taken it with onStream, and both sides have ended it or one destroyed it.';
-      throw new ShardwireError('ERR_NO_RESOURCES', `Cannot open more than ${MOST_OPENED_STREAMS} streams. ${advice}`);
-    }
+    if (this.own.openCount === MOST_OPENED_STREAMS) throw tooManyStreams();
     this.context.outbound.sendControl(Kind.Open, this.own.nextId);
     return this.createNext(this.own, true);
   }
 
   onPeerOpen(id: number): void {
     if (id !== this.peers.nextId) throw protocolError(`it opened stream ${id} when ${this.peers.nextId} was next`);
-    if (this.peers.openCount === MOST_OPENED_STREAMS || this.unannounced.size === MOST_OPENED_STREAMS) {
+    if (this.peers.openCount === MOST_OPENED_STREAMS || this.announcer.waiting.size === MOST_OPENED_STREAMS) {
       throw protocolError(`it opened more than ${MOST_OPENED_STREAMS} streams`);
     }
-    this.unannounced.add(this.createNext(this.peers, false));
-    this.announce();
+    this.announcer.add(this.createNext(this.peers, false));
   }
 
-  setHandler(handler: (stream: Stream) => void): void {
-    this.handler = handler;
-    if (this.unannounced.size > 0) queueMicrotask(() => this.announce());
+  /** For an id of this side's that was handed out elsewhere. The peer expects them in order. */
+  openUpTo(id: number): void {
+    while (this.seriesOf(id) === this.own && this.own.nextId <= id) this.open();
+  }
+
+  /** Lets go of every stream, which another thread's table has from now on. */
+  handOver(): Pick<ChannelHandover, 'nextOwnId' | 'nextPeerId'> {
+    this.streams.clear();
+    this.announcer.waiting.clear();
+    return { nextOwnId: this.own.nextId, nextPeerId: this.peers.nextId };
+  }
+
+  takeOver({ nextOwnId, nextPeerId, streams }: ChannelHandover): void {
+    this.own.nextId = nextOwnId;
+    this.peers.nextId = nextPeerId;
+    for (const handover of streams) {
+      const { id, announced } = handover;
+      if (id > LAST_NUMBERED_STREAM) this.seriesOf(id).openCount++;
+      const stream = this.create(id, announced);
+      stream.takeOver(handover);
+      if (!announced) this.announcer.add(stream);
+    }
+  }
+
+  onPeerReset(stream: ChannelStream): void {
+    this.events.onPeerReset(stream);
   }
 
   onLastSent(): void {
     if (--this.sendingCount === 0) this.events.onAllSent();
   }
 
-  onRetired({ id }: ChannelStream): void {
-    if (id <= LAST_NUMBERED_STREAM) return;
-    this.streams.delete(id);
-    this.seriesOf(id).openCount--;
-  }
-
-  private announce(): void {
-    const { handler, unannounced } = this;
-    if (!handler) return;
-    for (const stream of unannounced) {
-      unannounced.delete(stream);
-      stream.announce();
-      try {
-        handler(stream);
-      } catch (thrown) {
-        throwLater(thrown);
-      }
-    }
+  onRetired(stream: ChannelStream): void {
+    if (stream.id <= LAST_NUMBERED_STREAM) return;
+    const series = this.seriesOf(stream.id);
+    this.streams.delete(stream.id);
+    series.openCount--;
+    this.events.onRetired(stream, series === this.own);
   }
 
   private seriesOf(id: number): Series {

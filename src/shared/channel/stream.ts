@@ -1,137 +1,56 @@
-import type { Duplex } from 'node:stream';
-import { isAsyncFunction } from 'node:util/types';
-import { checkFunction } from '../base/checks.js';
-import { checkDeadline, type Deadline } from '../base/deadline.js';
-import { invalidArgument, ShardwireError } from '../base/errors.js';
+import { ShardwireError } from '../base/errors.js';
 import { Kind } from '../wire/fragment.js';
-import type { Data, Stream } from './api.js';
 import type { ChannelContext, StreamEvents } from './context.js';
-import { StreamDuplex } from './duplex.js';
-import type { FragmentWriter } from './fragment-writer.js';
-import { MessageIterator } from './message-iterator.js';
-import { toMessage } from './payload.js';
+import type { StreamHandover } from './handover.js';
 import { Receiver } from './receiver.js';
+import { ReceiverRole } from './receiver-role.js';
 import { Sender } from './sender.js';
+import { type StreamBack, StreamFront } from './stream-front.js';
 
 /** What a stream tells the table that it is in. */
 export interface StreamOwner {
   /** Closing waits for every stream's last word. */
   onLastSent(): void;
+  onPeerReset(stream: ChannelStream): void;
   /** Nothing more about it will be sent or received, but for a Reset. */
   onRetired(stream: ChannelStream): void;
 }
 
 /** Each side's last word on a stream is End or Reset. The stream is retired when both have said theirs. */
-export class ChannelStream implements Stream, StreamEvents {
+export class ChannelStream implements StreamBack, StreamEvents {
   readonly sender: Sender;
   readonly receiver: Receiver;
+  front: StreamFront;
+  /** By the peer. */
+  wasReset = false;
   private lastSent = false;
   private lastReceived = false;
   private resetSent = false;
-  private wasReset = false;
-  /** The application has called `end` or `close`, so sending is its mistake. */
-  private endedHere = false;
-  /** The answer to a Reset waits for this, or a peer could pile up streams that nobody has asked for. */
-  private announced: boolean;
-  private duplex: StreamDuplex | undefined = undefined;
-  private readonly maxMessageBytes: number;
-  private readonly writer: FragmentWriter;
 
   constructor(
     readonly id: number,
     private readonly context: ChannelContext,
     private readonly owner: StreamOwner,
-    announced: boolean,
+    /** The answer to a Reset waits for this, or a peer could pile up streams that nobody has asked for. */
+    private announced: boolean,
   ) {
     this.sender = new Sender(id, context, this);
     this.receiver = new Receiver(id, context, this);
-    this.announced = announced;
-    this.writer = context.outbound.writer;
-    this.maxMessageBytes = context.limits.maxMessageBytes;
+    this.front = this.newFront();
   }
 
-  get queuedBytes(): number {
-    return this.sender.queuedBytes;
-  }
-
-  get ended(): Promise<ShardwireError | undefined> {
-    return this.receiver.ended;
-  }
-
-  send(data: Data): boolean {
-    if (this.writer.packing === this.sender && data instanceof Uint8Array) {
-      const { length } = data;
-      if (length > 0 && length <= this.maxMessageBytes && this.writer.pack(data)) return true;
-    }
-    this.checkNotEnded();
-    return this.sender.send(toMessage(data));
-  }
-
-  async write(data: Data, options?: Deadline): Promise<void> {
-    checkDeadline(options);
-    this.checkNotEnded();
-    const waiting = this.sender.write(toMessage(data), options);
-    if (waiting) await waiting;
-  }
-
-  async drain(options?: Deadline): Promise<void> {
-    checkDeadline(options);
-    await this.sender.drain(options);
-  }
-
-  async flush(options?: Deadline): Promise<void> {
-    checkDeadline(options);
-    await this.sender.flush(options);
-  }
-
-  onMessage(handler: (message: Buffer) => void): void {
-    checkFunction('handler', handler);
-    this.receiver.claim({ keepsMessages: true, take: handler as (message: Uint8Array) => void }, true);
-  }
-
-  onView(handler: (view: Uint8Array) => void): void {
-    checkFunction('handler', handler);
-    if (isAsyncFunction(handler)) {
-      throw invalidArgument(
-        'handler',
-        'synchronous, as a view does not outlive it (onMessage has no such limit)',
-        handler,
-      );
-    }
-    this.receiver.claim({ keepsMessages: false, take: handler }, true);
-  }
-
-  [Symbol.asyncIterator](): AsyncIterableIterator<Buffer, undefined> {
-    return new MessageIterator(this.receiver);
-  }
-
-  toDuplex(): Duplex {
-    return (this.duplex = new StreamDuplex(this, this.receiver, this.maxMessageBytes));
-  }
-
-  pause(): void {
-    this.receiver.setPaused(true);
-  }
-
-  resume(): void {
-    this.receiver.setPaused(false);
+  get isRetired(): boolean {
+    return this.lastSent && this.lastReceived;
   }
 
   end(): void {
-    this.endedHere = true;
     if (this.wasReset) this.announce();
     this.sender.end();
   }
 
-  destroy(): void {
-    this.abandon(new ShardwireError('ERR_RESET', `Stream ${this.id} was destroyed by this side.`));
-  }
-
-  // The rest is for the channel and the two halves.
-
   abandon(cause: ShardwireError): void {
     // Once both sides have ended it, the peer has lost nothing, and what was sent may still be flushed.
-    if (!(this.lastSent && this.lastReceived)) {
+    if (!this.isRetired) {
       this.sender.fail(cause);
       this.sendReset();
     }
@@ -158,6 +77,7 @@ export class ChannelStream implements Stream, StreamEvents {
     const cause = new ShardwireError('ERR_RESET', `Stream ${this.id} was reset by the peer.`);
     this.wasReset = true;
     this.sender.fail(cause);
+    this.owner.onPeerReset(this);
     if (this.announced && !this.lastSent) this.sendReset();
     if (this.lastReceived) return;
     this.noteLastReceived();
@@ -165,20 +85,20 @@ export class ChannelStream implements Stream, StreamEvents {
   }
 
   onOwnClose(): void {
-    if (!this.duplex?.endAfterWrites()) this.end();
+    this.front.afterBuffered(() => this.front.end());
   }
 
   /** The peer's close ends this side too. */
   onPeerClose(cause: ShardwireError): void {
     this.onPeerEnd();
     if (this.wasReset) this.announce();
-    if (!this.duplex?.endAfterWrites()) this.sender.end(cause);
+    this.front.afterBuffered(() => this.sender.end(cause));
   }
 
   onConnectionFailed(cause: ShardwireError): void {
     this.sender.fail(cause);
     this.receiver.cutShort(cause);
-    if (this.lastReceived) this.duplex?.failAfterEnd(cause);
+    if (this.lastReceived) this.front.duplex?.failAfterEnd(cause);
   }
 
   onEndSent(): void {
@@ -186,6 +106,32 @@ export class ChannelStream implements Stream, StreamEvents {
     this.lastSent = true;
     if (this.lastReceived) this.retire();
     this.owner.onLastSent();
+  }
+
+  /** Gives away the application's side, so that nothing more is delivered to it from here. */
+  detachFront(): StreamFront {
+    const { front } = this;
+    this.receiver.role = new ReceiverRole(this.id, this.receiver);
+    this.front = this.newFront();
+    return front;
+  }
+
+  describe(): Omit<StreamHandover, 'sender' | 'partial'> {
+    const { id, lastSent, lastReceived, resetSent, wasReset, announced } = this;
+    return { id, lastSent, lastReceived, resetSent, wasReset, announced, isDiscarding: this.receiver.isDiscarding };
+  }
+
+  takeOver(handover: StreamHandover): void {
+    const cause = new ShardwireError('ERR_RESET', `Stream ${this.id} was reset.`);
+    this.resetSent = handover.resetSent;
+    this.wasReset = handover.wasReset;
+    this.lastReceived = handover.lastReceived;
+    this.sender.takeOver(handover.sender, handover.lastSent);
+    if (this.resetSent || this.wasReset) this.sender.fail(cause);
+    if (handover.partial) this.receiver.takeOver(handover.partial);
+    if (handover.isDiscarding) this.receiver.discard(cause);
+    else if (this.lastReceived) this.receiver.onEnd();
+    if (handover.lastSent) this.onEndSent();
   }
 
   private noteLastReceived(): void {
@@ -205,8 +151,8 @@ export class ChannelStream implements Stream, StreamEvents {
     this.onEndSent();
   }
 
-  private checkNotEnded(): void {
-    if (this.endedHere)
-      throw new ShardwireError('ERR_CLOSED', `Cannot send on stream ${this.id} after end() or close().`);
+  private newFront(): StreamFront {
+    const { limits, outbound } = this.context;
+    return new StreamFront(this.id, this, this.receiver.role, limits.maxMessageBytes, outbound.writer);
   }
 }

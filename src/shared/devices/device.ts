@@ -1,6 +1,6 @@
 import type { LinkId, Loss } from '../link/link.js';
 import type { Linger } from '../link/linger.js';
-import type { PeerMemory } from '../link/peer-memory.js';
+import type { ExpectRegion, PeerMemory } from '../link/peer-memory.js';
 import type { Outlet } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
 import type { Layout } from '../memory/layout.js';
@@ -26,7 +26,9 @@ export interface Device {
   /** Called once in each thread that drives the shard. All state that they share comes from `layout`. */
   createQueue(layout: Layout, context: QueueContext): Queue;
   /** For a device whose fragments lie in memory of its own, and not in the engine's pool. */
-  openMemory?(endpoint: Endpoint, wantRoom: () => void): LinkMemory;
+  openMemory?(endpoint: Endpoint, wantRoom: () => void, position?: MemoryPosition): LinkMemory;
+  /** For a device whose peers map regions: the asking side's part, which any thread can play. */
+  readonly expectRegion?: ExpectRegion;
   /** For a device whose peers map regions. Answers a Map request, without a grant if it is denied. Never waits. */
   readonly passRegion?: (name: Uint8Array, key: Uint8Array, grant: RegionGrant | undefined) => void;
 }
@@ -77,7 +79,11 @@ export interface Inlet {
   release(fragment: FragmentId, end: number): void;
 }
 
+/** How far a link's memory has been written and released, for another thread to go on from. */
+export type MemoryPosition = readonly (readonly number[])[];
+
 export interface LinkMemory {
+  readonly position?: () => MemoryPosition;
   readonly outlet: Outlet;
   readonly inlet: Inlet;
   readonly peerMemory?: PeerMemory;
@@ -125,7 +131,7 @@ export interface Transmitter {
 /** What a queue tells its shard. */
 export interface Completions {
   /** Whether `received` may be called once. */
-  canReceive(): boolean;
+  canReceive(link: LinkId): boolean;
   /** The pool is out of fragments to receive into. */
   starve(): void;
   /**

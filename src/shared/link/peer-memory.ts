@@ -1,10 +1,13 @@
-import type { Guard } from '../wire/guard.js';
-
 /** A peer's region in this process's address space. */
 export interface MappedGrant {
   readonly buffer: ArrayBuffer;
   readonly writable: boolean;
-  readonly guard: Guard;
+  /** False if the exposure has been revoked. Otherwise its owner waits until `leave`, or this thread's exit. */
+  enter(): boolean;
+  /** False if the owner has stopped waiting. */
+  isCurrent(): boolean;
+  /** As `isCurrent`. */
+  leave(): boolean;
   unmap(): void;
 }
 
@@ -17,9 +20,11 @@ export interface Rendezvous {
   close(): void;
 }
 
+export type ExpectRegion = (key: Uint8Array) => Rendezvous;
+
 /** What a link offers when its device can reach the peer's memory. */
 export interface PeerMemory {
-  expectRegion(key: Uint8Array): Rendezvous;
+  readonly expectRegion: ExpectRegion;
   /** Where the peer can read these bytes. */
   addressOf(bytes: Uint8Array): number;
   /** False if not all could be read. */

@@ -43,6 +43,11 @@ export class Ring {
     return position === Atomics.load(this.published, 0) ? NO_ENTRY : this.indexOf(position);
   }
 
+  /** As `peek`, for a later entry. `count` is less than `length`. */
+  peekAhead(count: number): number {
+    return this.indexOf(this.consumed[0] + count);
+  }
+
   consume(): void {
     Atomics.store(this.consumed, 0, (this.consumed[0] + 1) | 0);
   }

@@ -2,6 +2,7 @@ import { createRequire } from 'node:module';
 import { constants } from 'node:os';
 import { getSystemErrorMap } from 'node:util';
 import { messageOf, ShardwireError } from '../base/errors.js';
+import type { MailroomConstructor } from './mailroom.js';
 
 /** A descriptor, count or id if it is not negative, else -errno. */
 type Result = number;
@@ -31,6 +32,7 @@ export interface Loop {
 /** Descriptors and mappings serve every thread. Only the thread that made one may free it, and its exit does. */
 interface Addon {
   Loop: new (turn: Turn) => Loop;
+  Mailroom: MailroomConstructor;
   /** The same in every thread. Wraps around as a 32-bit integer. */
   nowUs(): number;
   yieldCore(): void;
@@ -40,6 +42,10 @@ interface Addon {
   canFenceAllThreads(): boolean;
   /** Has every thread of the process pass a memory fence before it returns, if it can. */
   readonly fenceAllThreads: () => void;
+  /** Adds 1 to a word if its `mask` bits are `expected` and its `unless` bits clear. The thread's exit takes it back. */
+  takeShare(words: Int32Array, index: number, mask: number, expected: number, unless: number): boolean;
+  /** False if the masked bits have changed meanwhile, and the word was left alone. */
+  returnShare(words: Int32Array, index: number, mask: number, expected: number): boolean;
 
   close(fd: number): void;
   duplicate(fd: number): Result;

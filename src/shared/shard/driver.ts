@@ -2,18 +2,17 @@ import { Doorbell } from '../memory/doorbell.js';
 import { addon, checked } from '../native/addon.js';
 import { type Duty, DutyCycle } from './duty-cycle.js';
 
-/** An application thread's side of one shard. */
+/** A thread's work for one shard. */
 export interface Driven extends Duty {
   beginTurn(readable: number): void;
   /** Called when this thread has freed fragments, which any shard may have been waiting for. */
-  relieve(): void;
+  relieve?(): void;
 }
 
 let threadDriver: Driver | undefined;
 
-/** An application thread's one duty cycle. Its engines share it, so that none spins while another has work. */
+/** A thread's one duty cycle. Its engines share it, so that none spins while another has work. */
 export class Driver implements Duty {
-  readonly doorbell: Doorbell;
   readonly cycle: DutyCycle;
   /** Replaced, never changed, since user code that runs during a walk may add to it. */
   private ports: readonly Driven[] = [];
@@ -22,14 +21,15 @@ export class Driver implements Duty {
   private users = 0;
   private holds = 0;
 
-  private constructor() {
-    const fd = checked(addon.createDoorbell(), 'create a doorbell');
-    this.doorbell = new Doorbell(fd, new Int32Array(new SharedArrayBuffer(4)));
-    this.cycle = new DutyCycle(this, this.doorbell);
+  /** A shard's worker makes its own. Other threads `acquire` theirs. */
+  constructor(readonly doorbell: Doorbell) {
+    this.cycle = new DutyCycle(this, doorbell);
   }
 
   static acquire(): Driver {
-    threadDriver ??= new Driver();
+    threadDriver ??= new Driver(
+      new Doorbell(checked(addon.createDoorbell(), 'create a doorbell'), new Int32Array(new SharedArrayBuffer(4))),
+    );
     threadDriver.users++;
     return threadDriver;
   }
@@ -79,7 +79,7 @@ export class Driver implements Duty {
   work(now: number): number {
     let work = this.turnEnders.length;
     for (const port of this.ports) work += port.work(now);
-    if (work > 0) for (const port of this.ports) port.relieve();
+    if (work > 0) for (const port of this.ports) port.relieve?.();
     return work;
   }
 

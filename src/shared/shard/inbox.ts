@@ -7,6 +7,17 @@ import { type Kind, readU53, writeU53 } from '../wire/fragment.js';
 const CAPACITY = 8192;
 const ENTRY_WORDS = 8;
 
+/** Which thread uses a link. The first two each have an inbox and an outbox. */
+export const enum Reader {
+  Engine,
+  Worker,
+  /** While it moves from one to the other. Nothing about it is reported. */
+  Nobody,
+}
+
+/** In place of a link: an entry that has been read out of turn. */
+const TAKEN = -1;
+
 /** Things about a link that the shard tells once, however often they have happened. */
 export const enum Notice {
   Room = 1,
@@ -75,25 +86,34 @@ export class Inbox {
 
   /** Hands over the oldest entry, of which there must be one. Returns the bytes of its payload. */
   readOne(reader: InboxReader): number {
+    return this.read(this.ring.peek(), reader, true);
+  }
+
+  /** Hands over one link's entries, ahead of the others. */
+  readAllOf(link: LinkId, reader: InboxReader): void {
+    const { ring } = this;
+    for (let ahead = 0, { length } = ring; ahead < length; ahead++) {
+      const at = ring.peekAhead(ahead);
+      if (ring.entries[at + Word.Link] === link) this.read(at, reader, false);
+    }
+  }
+
+  /** The entry is gone before the reader runs, which may therefore read others. */
+  private read(at: number, reader: InboxReader, isOldest: boolean): number {
     const { entries } = this.ring;
-    const at = this.ring.peek();
     const link = entries[at + Word.Link];
     const notices = entries[at + Word.Notices];
+    const kindOrMark = entries[at + Word.Kind];
+    const fragmentOrLoss = entries[at + Word.Fragment];
+    const offset = entries[at + Word.Offset];
     const length = notices === 0 ? entries[at + Word.Length] : 0;
-    if (notices === 0) {
-      const subject = readU53(entries, at + Word.Subject);
-      reader.fragment(
-        link,
-        entries[at + Word.Kind],
-        subject,
-        entries[at + Word.Fragment],
-        entries[at + Word.Offset],
-        length,
-      );
-    } else {
-      reader.notices(link, notices, entries[at + Word.Mark], entries[at + Word.Loss]);
-    }
-    this.ring.consume();
+    const subject = readU53(entries, at + Word.Subject);
+    if (isOldest) this.ring.consume();
+    else entries[at + Word.Link] = TAKEN;
+
+    if (link === TAKEN) return 0;
+    if (notices === 0) reader.fragment(link, kindOrMark, subject, fragmentOrLoss, offset, length);
+    else reader.notices(link, notices, kindOrMark, fragmentOrLoss);
     return length;
   }
 }

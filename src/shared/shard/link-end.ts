@@ -1,5 +1,5 @@
 import { asShardwireError, protocolError, ShardwireError } from '../base/errors.js';
-import type { Endpoint, Inlet, LinkMemory, RegionGrant } from '../devices/device.js';
+import type { Endpoint, Inlet, LinkMemory, MemoryPosition } from '../devices/device.js';
 import { type LinkId, Loss } from '../link/link.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import { type Claim, Commit, type Outlet, type Transport, type TransportListener } from '../link/transport.js';
@@ -14,17 +14,10 @@ export interface LinkControl {
   readonly peerTimeoutMs: number;
   finish(): void;
   drop(): Promise<void>;
-  expose(grant: RegionGrant): ExposureSlot;
 }
 
-/** An exposure's place in its shard. */
-export interface ExposureSlot {
-  readonly key: Uint8Array;
-  /** No new call gets through. */
-  deny(): void;
-  /** True once the shard has let go of the region. If `patient`, not while a transfer is under way. */
-  tryDrop(patient: boolean): Promise<boolean>;
-}
+/** For the thread that goes on with a link. */
+export type LinkPosition = MemoryPosition | undefined;
 
 const ignore = (): void => undefined;
 const NOBODY: TransportListener = {
@@ -41,6 +34,7 @@ export class LinkEnd implements Transport, InboxReader {
   /** With headers. */
   bytesSent = 0;
   readonly peerMemory: PeerMemory | undefined;
+  private readonly memory: LinkMemory;
   private readonly outlet: Outlet;
   private readonly inlet: Inlet;
   private turnEndRequested = false;
@@ -48,14 +42,16 @@ export class LinkEnd implements Transport, InboxReader {
 
   constructor(
     private readonly port: Port,
-    link: LinkId,
+    private readonly link: LinkId,
     endpoint: Endpoint,
     private readonly control: LinkControl,
+    position?: LinkPosition,
   ) {
     const { parts, outbox } = port.shard;
     const memory: LinkMemory =
-      parts.device.openMemory?.(endpoint, () => outbox.wantRoom(link)) ??
+      parts.device.openMemory?.(endpoint, () => outbox.wantRoom(link), position) ??
       new PoolMemory(port, link, () => this.notices(link, Notice.Room, 0, Loss.None));
+    this.memory = memory;
     this.outlet = memory.outlet;
     this.inlet = memory.inlet;
     this.peerMemory = memory.peerMemory;
@@ -100,8 +96,17 @@ export class LinkEnd implements Transport, InboxReader {
     return (this.dropped ??= this.control.drop());
   }
 
-  expose(grant: RegionGrant): ExposureSlot {
-    return this.control.expose(grant);
+  /** Nothing more is delivered here after this call, which delivers what was under way. False if the shard is stuck. */
+  suspend(): boolean {
+    return this.port.suspend(this.link);
+  }
+
+  resume(): void {
+    if (this.isUp) this.port.reclaim(this.link);
+  }
+
+  get position(): LinkPosition {
+    return this.memory.position?.();
   }
 
   endTurn(): void {
@@ -114,14 +119,16 @@ export class LinkEnd implements Transport, InboxReader {
   }
 
   fragment(_link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void {
+    // Without a payload it goes back first, as the listener may give the link to another thread.
+    const block = this.inlet.blockOf(fragment, offset + length);
+    if (length === 0) this.inlet.release(fragment, offset);
     try {
-      const block = this.inlet.blockOf(fragment, offset + length);
       const messages = this.listener.onFragment(kind, subject, block, offset, length);
       if (isBulk(kind)) this.port.observe(messages > 1 ? length / messages : length, false);
     } catch (error) {
       this.fail(error);
     }
-    this.inlet.release(fragment, offset + length);
+    if (length > 0) this.inlet.release(fragment, offset + length);
   }
 
   notices(_link: LinkId, notices: number, mark: number, loss: Loss): void {

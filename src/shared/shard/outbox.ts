@@ -4,6 +4,7 @@ import type { Layout } from '../memory/layout.js';
 import { FRAGMENT_ID_LIMIT, type FragmentId, SMALL_FRAGMENT_BYTES } from '../memory/pool.js';
 import { Records } from '../memory/records.js';
 import { Ring } from '../memory/ring.js';
+import { Reader } from './inbox.js';
 
 /** What one link may hold of the pool: four of the largest fragments, and some small ones. */
 const LINK_BUDGET_BYTES = 4.25 * 1024 * 1024;
@@ -16,15 +17,16 @@ const enum Field {
   WantsRoom,
 }
 
-/** The ring from an application thread to a shard, and the account of what each link has in flight. */
+/** The rings from the threads that use links to a shard, and the account of what each link has in flight. */
 export class Outbox {
-  private readonly ring: Ring;
+  /** By `Reader`. The engine thread's is drained first, since links move from it to the worker. */
+  private readonly rings: Ring[];
   private readonly links: Records<Field>;
   private readonly charges: Int32Array;
   private readonly unsent: Int32Array;
 
   constructor(layout: Layout) {
-    this.ring = new Ring(layout, CAPACITY, 2);
+    this.rings = [Reader.Engine, Reader.Worker].map(() => new Ring(layout, CAPACITY, 2));
     this.links = new Records(layout, MAX_LINKS);
     this.charges = layout.words(FRAGMENT_ID_LIMIT);
     this.unsent = layout.words(1);
@@ -52,26 +54,30 @@ export class Outbox {
     return takeFlag(this.links.words, this.links.indexOf(link, Field.WantsRoom));
   }
 
-  post(link: LinkId, fragment: FragmentId, payloadBytes: number): void {
+  post(from: Reader, link: LinkId, fragment: FragmentId, payloadBytes: number): void {
     const charge = (this.charges[fragment] = Math.max(payloadBytes, SMALL_FRAGMENT_BYTES));
     Atomics.add(this.links.words, this.links.indexOf(link, Field.HeldBytes), charge);
     Atomics.add(this.unsent, 0, 1);
-    const at = this.ring.claim();
-    this.ring.entries[at] = link;
-    this.ring.entries[at + 1] = fragment;
-    this.ring.publish();
+    const ring = this.rings[from];
+    const at = ring.claim();
+    ring.entries[at] = link;
+    ring.entries[at + 1] = fragment;
+    ring.publish();
   }
 
   /** Hands over what had been posted when it was called. */
   drain(reader: { posted(link: LinkId, fragment: FragmentId): void }): number {
-    const { ring } = this;
-    const count = ring.length;
-    for (let taken = 0; taken < count; taken++) {
-      const at = ring.peek();
-      reader.posted(ring.entries[at], ring.entries[at + 1]);
-      ring.consume();
+    let total = 0;
+    for (const ring of this.rings) {
+      const count = ring.length;
+      for (let taken = 0; taken < count; taken++) {
+        const at = ring.peek();
+        reader.posted(ring.entries[at], ring.entries[at + 1]);
+        ring.consume();
+      }
+      total += count;
     }
-    return count;
+    return total;
   }
 
   /** Call it before the fragment is released. True if the link now has enough room to be worth waking its sender. */

@@ -64,7 +64,12 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
   commit(payloadBytes: number, how: Commit): void {
     // The shard's reference. Ours lasts until after the look, or another thread could free and reuse the fragment.
     this.pool.retain(this.fragment);
-    this.outbox.post(this.link, this.fragment, how === Commit.Open ? this.claimed.payloadCapacity : payloadBytes);
+    this.outbox.post(
+      this.port.reader,
+      this.link,
+      this.fragment,
+      how === Commit.Open ? this.claimed.payloadCapacity : payloadBytes,
+    );
     if (how === Commit.Open) this.port.alertWorker();
     else this.letGo(how === Commit.Urgent ? BATCH_BYTES : payloadBytes);
   }

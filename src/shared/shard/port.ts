@@ -5,7 +5,7 @@ import type { FragmentId } from '../memory/pool.js';
 import { addon } from '../native/addon.js';
 import type { Kind } from '../wire/fragment.js';
 import type { Driven, Driver } from './driver.js';
-import type { InboxReader } from './inbox.js';
+import { type Inbox, type InboxReader, Reader } from './inbox.js';
 import type { Shard } from './shard.js';
 import { Shape, TrafficShape } from './traffic-shape.js';
 
@@ -13,22 +13,30 @@ import { Shape, TrafficShape } from './traffic-shape.js';
 const TURN_ENTRIES = 256;
 const TURN_BYTES = 256 * 1024;
 
+/** A round takes milliseconds at most. */
+const LONGEST_ROUND_MS = 5000;
+
 export interface PortOptions {
+  readonly reader: Reader;
   readonly driver: Driver;
   readonly workerDoorbell: Doorbell;
-  /** Whether this thread may run the shard's rounds. */
-  readonly inline: boolean;
-  /** A round has thrown, and the shard is unusable. */
-  readonly onCrash: (error: ShardwireError) => void;
+  /** Given if this thread may run the shard's rounds: one has thrown, and the shard is unusable. */
+  readonly onCrash?: (error: ShardwireError) => void;
 }
 
-/** The engine thread's side of a shard: it reads the inbox, and drives the shard while that is faster. */
+/** A thread's side of a shard: it reads its inbox. The engine thread also drives the shard while that is faster. */
 export class Port implements Driven, InboxReader {
+  readonly reader: Reader;
   readonly driver: Driver;
   /** By link. */
   readonly readers: (InboxReader | undefined)[] = [];
+  private readonly inbox: Inbox;
   private readonly shape: TrafficShape;
+  /** Links that have moved to the worker, which alone drives while there are any. */
+  private readonly moved = new Set<LinkId>();
+  private isInline: boolean;
   private mayDrive: boolean;
+  private isClosed = false;
   private driving = false;
   private signalled = false;
 
@@ -36,10 +44,12 @@ export class Port implements Driven, InboxReader {
     readonly shard: Shard,
     private readonly options: PortOptions,
   ) {
+    this.reader = options.reader;
     this.driver = options.driver;
-    this.mayDrive = options.inline;
+    this.inbox = shard.inboxes[options.reader];
+    this.mayDrive = this.isInline = options.onCrash !== undefined;
     this.shape = new TrafficShape(shard.parts.device.offloadsBulk);
-    shard.handoff.workerDrives = !options.inline;
+    shard.handoff.workerDrives = !this.isInline;
     this.driver.add(this);
     this.followHandoff();
   }
@@ -69,7 +79,7 @@ export class Port implements Driven, InboxReader {
 
   rest(now: number): boolean {
     try {
-      return (!this.followHandoff() || this.shard.rest(now)) && this.shard.inbox.length === 0;
+      return (!this.followHandoff() || this.shard.rest(now)) && this.inbox.length === 0;
     } catch (error) {
       this.crash(error);
       return false;
@@ -117,12 +127,35 @@ export class Port implements Driven, InboxReader {
 
   /** Runs no more rounds. */
   stopDriving(): void {
+    this.mayDrive = this.isInline = false;
+    this.followHandoff();
+  }
+
+  /** Takes the link from this thread, and delivers what had been reported. False if the shard is stuck. */
+  suspend(link: LinkId): boolean {
+    const { shard } = this;
+    this.moved.add(link);
     this.mayDrive = false;
     this.followHandoff();
+    shard.handoff.workerDrives = true;
+    this.options.workerDoorbell.ring();
+    shard.setReader(link, Reader.Nobody);
+    if (!shard.awaitRound(LONGEST_ROUND_MS)) return false;
+    this.inbox.readAllOf(link, this);
+    return true;
+  }
+
+  /** For a link that has been dropped, or was suspended and stays after all. */
+  reclaim(link: LinkId): void {
+    if (!this.moved.delete(link)) return;
+    this.mayDrive = this.isInline && this.moved.size === 0;
+    this.shard.setReader(link, Reader.Engine);
+    if (!this.isClosed) this.options.workerDoorbell.ring();
   }
 
   close(): void {
     this.stopDriving();
+    this.isClosed = true;
     this.driver.remove(this);
   }
 
@@ -143,7 +176,7 @@ export class Port implements Driven, InboxReader {
   }
 
   private deliver(mostEntries: number, mostBytes: number): number {
-    const { inbox } = this.shard;
+    const { inbox } = this;
     const waiting = Math.min(inbox.length, mostEntries);
     let count = 0;
     for (let bytes = 0; count < waiting && bytes < mostBytes; count++) bytes += inbox.readOne(this);
@@ -163,6 +196,6 @@ export class Port implements Driven, InboxReader {
 
   private crash(error: unknown): void {
     this.stopDriving();
-    this.options.onCrash(asShardwireError(error));
+    this.options.onCrash?.(asShardwireError(error));
   }
 }

@@ -14,7 +14,7 @@ import { Kind } from '../wire/fragment.js';
 import { KEY_BYTES, operandsAt, Operation, readRequest, REQUEST_BYTES } from '../wire/one-sided.js';
 import { Exposures, NO_EXPOSURE } from './exposures.js';
 import { Handoff } from './handoff.js';
-import { Inbox, Notice } from './inbox.js';
+import { Inbox, Notice, Reader } from './inbox.js';
 import { Outbox } from './outbox.js';
 import { RegionServer } from './region-server.js';
 
@@ -28,12 +28,13 @@ export interface ShardParts {
   readonly owner: number;
   readonly poller: number;
   readonly spinUs: number;
-  /** Of the thread that reads the inbox. */
+  /** Of the engine thread. */
   readonly readerDoorbell: Doorbell;
 }
 
 const enum Field {
   Up,
+  Reader,
   MarkSeen,
   MarkAcknowledged,
   Loss,
@@ -46,7 +47,8 @@ const enum Field {
  * they take turns under the lock. A throw leaves the lock held, on purpose: the state behind it is then unknown.
  */
 export class Shard implements Completions, HeartbeatActions {
-  readonly inbox: Inbox;
+  /** By `Reader`. */
+  readonly inboxes: readonly Inbox[];
   readonly outbox: Outbox;
   readonly handoff: Handoff;
   readonly heartbeat: Heartbeat;
@@ -69,7 +71,7 @@ export class Shard implements Completions, HeartbeatActions {
     readonly parts: ShardParts,
   ) {
     const { device, pool, owner, poller, spinUs } = parts;
-    this.inbox = new Inbox(layout);
+    this.inboxes = [Reader.Engine, Reader.Worker].map(() => new Inbox(layout));
     this.outbox = new Outbox(layout);
     this.handoff = new Handoff(layout);
     this.heartbeat = new Heartbeat(layout);
@@ -115,7 +117,7 @@ export class Shard implements Completions, HeartbeatActions {
     return takeFlag(this.starved, 0);
   }
 
-  /** Returns -errno on failure. This and the next three wait for the lock, so only the worker calls them. */
+  /** Returns -errno on failure. This, and all else that uses `control`, waits for the lock: only the worker calls it. */
   addLink(link: LinkId, endpoint: Endpoint, patience: Patience): number {
     return this.control(() => {
       const result = this.queue.attach(link, endpoint);
@@ -142,6 +144,20 @@ export class Shard implements Completions, HeartbeatActions {
     this.forget(link);
   }
 
+  /** A round that is under way may still report to the earlier reader: see `awaitRound`. */
+  setReader(link: LinkId, reader: Reader): void {
+    Atomics.store(this.links.words, this.links.indexOf(link, Field.Reader), reader);
+  }
+
+  /** Waits for a round that is under way. False if that has not ended in time, as when its thread has died. */
+  awaitRound(timeoutMs: number): boolean {
+    for (const end = performance.now() + timeoutMs; !this.lock.tryAcquire(); addon.yieldCore()) {
+      if (performance.now() > end) return false;
+    }
+    this.lock.release();
+    return true;
+  }
+
   tryDropExposure(slot: number, patient: boolean): boolean {
     return this.control(() => this.exposures.tryDrop(slot, patient));
   }
@@ -153,7 +169,7 @@ export class Shard implements Completions, HeartbeatActions {
 
   private round(now: number, signalled: boolean): number {
     const { queue } = this;
-    let work = this.outbox.drain(this);
+    let work = queue.transmitter ? this.outbox.drain(this) : 0;
     work += queue.poll(now, signalled);
     this.heartbeat.sweep(now, this);
     this.sendPulses();
@@ -163,7 +179,7 @@ export class Shard implements Completions, HeartbeatActions {
     // The reader may have freed everything just before it could see the flag, so one more round must follow.
     if (this.starvedAnew) work++;
     this.starvedAnew = false;
-    if (work > 0 && this.inbox.length > 0) this.parts.readerDoorbell.ring();
+    if (work > 0 && this.inboxes[Reader.Engine].length > 0) this.parts.readerDoorbell.ring();
     return work;
   }
 
@@ -186,10 +202,17 @@ export class Shard implements Completions, HeartbeatActions {
   private sendNotices(): number {
     const { links, owingNotices } = this;
     let count = 0;
-    for (; owingNotices.size > 0 && this.canReceive(); count++) {
-      const link = owingNotices.at(0);
+    for (let position = owingNotices.size - 1; position >= 0; position--) {
+      const link = owingNotices.at(position);
+      if (!this.canReceive(link)) continue;
       const notices = links.get(link, Field.Notices);
-      this.inbox.pushNotices(link, notices, links.get(link, Field.MarkAcknowledged), links.get(link, Field.Loss));
+      this.inboxOf(link).pushNotices(
+        link,
+        notices,
+        links.get(link, Field.MarkAcknowledged),
+        links.get(link, Field.Loss),
+      );
+      count++;
       links.set(link, Field.Notices, 0);
       owingNotices.delete(link);
     }
@@ -204,6 +227,11 @@ export class Shard implements Completions, HeartbeatActions {
     const grant = slot === NO_EXPOSURE ? undefined : this.exposures.grantOf(slot);
     this.parts.device.passRegion?.(name, block.bytes.slice(at, at + KEY_BYTES), grant);
     return true;
+  }
+
+  /** The engine thread may have just let go of the link, and then still takes what this round reports. */
+  private inboxOf(link: LinkId): Inbox {
+    return this.inboxes[this.links.get(link, Field.Reader) === Reader.Worker ? Reader.Worker : Reader.Engine];
   }
 
   private notify(link: LinkId, notice: Notice): void {
@@ -234,8 +262,9 @@ export class Shard implements Completions, HeartbeatActions {
     this.lost(link, Loss.Silent);
   }
 
-  canReceive(): boolean {
-    if (this.inbox.hasRoom) return true;
+  canReceive(link: LinkId): boolean {
+    if (this.links.get(link, Field.Reader) === Reader.Nobody) return false;
+    if (this.inboxOf(link).hasRoom) return true;
     this.starve();
     return false;
   }
@@ -257,7 +286,7 @@ export class Shard implements Completions, HeartbeatActions {
       this.links.set(link, Field.MarkSeen, subject);
       this.pulseDue(link);
     }
-    this.inbox.pushFragment(link, kind, subject, fragment, offset, length);
+    this.inboxOf(link).pushFragment(link, kind, subject, fragment, offset, length);
     return true;
   }
 

@@ -10,7 +10,7 @@ export const GUARDS_BYTES = 64 * 1024;
 export const GUARD_COUNT = GUARDS_BYTES / 4;
 
 const GENERATION_SHIFT = 16;
-const REVOKED = 1 << 15;
+export const REVOKED = 1 << 15;
 const OPERATIONS = REVOKED - 1;
 
 export function guardsOffset(regionBytes: number): number {
@@ -45,26 +45,12 @@ export class Guard {
     return (Atomics.load(this.guards, this.index) & OPERATIONS) !== 0;
   }
 
-  /** For the peer. False if the exposure has been revoked. */
-  enter(): boolean {
-    return this.change(1, REVOKED);
-  }
-
-  /** False if the owner did not wait for it. */
-  leave(): boolean {
-    return this.change(-1, 0);
-  }
-
   get isCurrent(): boolean {
     return Atomics.load(this.guards, this.index) >>> GENERATION_SHIFT === this.generation;
   }
 
-  private change(by: number, unless: number): boolean {
-    for (let word = this.guards[this.index]; ;) {
-      if (word >>> GENERATION_SHIFT !== this.generation || (word & unless) !== 0) return false;
-      const seen = Atomics.compareExchange(this.guards, this.index, word, word + by);
-      if (seen === word) return true;
-      word = seen;
-    }
+  /** For the peer: the bits that tell this exposure from others, and their value. */
+  get identity(): [mask: number, value: number] {
+    return [(-1 << GENERATION_SHIFT) >>> 0, (this.generation << GENERATION_SHIFT) >>> 0];
   }
 }

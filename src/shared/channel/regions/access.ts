@@ -23,10 +23,3 @@ export function accessDenied(
 ): ShardwireError {
   return new ShardwireError('ERR_ACCESS', `Cannot access the region: ${why}.`);
 }
-
-export function bufferChanged(): ShardwireError {
-  return new ShardwireError(
-    'ERR_INVALID_ARGUMENT',
-    'The buffer was transferred or resized before its call had settled.',
-  );
-}

@@ -17,9 +17,11 @@ import {
   writeRequest,
 } from '../../wire/one-sided.js';
 import { clearPadding } from '../../wire/record.js';
+import type { CallHandover } from '../handover.js';
+import type { Marks } from '../marks.js';
 import { Lane, type Outbound, Step } from '../outbound.js';
-import type { Payload } from '../payload.js';
-import { accessDenied, bufferChanged } from './access.js';
+import { bufferChanged, type Payload } from '../payload.js';
+import { accessDenied } from './access.js';
 
 export interface CallSpec extends Request {
   readonly key: Uint8Array;
@@ -29,7 +31,21 @@ export interface CallSpec extends Request {
   readonly bytes?: Uint8Array;
 }
 
-export class RequestPayload implements Payload {
+/** Where one-sided calls are made. */
+export interface RegionPort {
+  /** Rejects with ERR_ACCESS if the peer denies it. */
+  call(spec: CallSpec, deadline: Deadline | undefined): Promise<Reply>;
+  /** Resolves when the peer's shard has dealt with a Map request. */
+  requestMap(spec: CallSpec, deadline: Deadline | undefined): Promise<void>;
+}
+
+/** A port that can also take up calls that have been sent already. */
+export interface SuccessorPort extends RegionPort {
+  newTicket(): number;
+  replyTo(ticket: number, spec: CallSpec, deadline: Deadline | undefined): Promise<Reply>;
+}
+
+class RequestPayload implements Payload {
   remainingBytes = REQUEST_BYTES;
 
   constructor(private readonly spec: CallSpec) {}
@@ -48,6 +64,9 @@ const UNSENT = -1;
 class Call extends ListItem implements Payload {
   id = UNSENT;
   movedBytes = 0;
+  isSettled = false;
+  /** Stops the call that has taken this one's place. */
+  successor: AbortController | undefined = undefined;
   /** The caller's, until the call is settled. */
   bytes: Uint8Array | undefined;
 
@@ -76,35 +95,55 @@ class Call extends ListItem implements Payload {
 }
 
 /** One-sided calls that the peer's shard carries out. They need no credit: it takes their bytes as they come. */
-export class RegionCalls extends Lane {
+export class RegionCalls extends Lane implements RegionPort {
   private readonly queue = new List<Call>();
   /** By number. A call that was given up keeps its number until the reply. */
   private readonly sent = new Array<Call | undefined>(MOST_CALLS).fill(undefined);
 
-  constructor(private readonly outbound: Outbound) {
+  constructor(
+    private readonly outbound: Outbound,
+    private readonly marks: Marks,
+  ) {
     super();
   }
 
-  /** Rejects with ERR_ACCESS if the peer denies it. */
   call(spec: CallSpec, deadline: Deadline | undefined): Promise<Reply> {
-    return new Promise((resolve, reject) => {
-      const call: Call = new Call(spec, (outcome) => {
-        stopWatching();
-        call.bytes = undefined;
-        if (outcome instanceof Error) reject(outcome);
-        else if (outcome.status === Status.Done) resolve(outcome);
-        else reject(accessDenied());
-      });
-      const stopWatching = watchDeadline(
-        deadline,
-        () => "the peer's answer to a one-sided operation",
-        (error) => {
-          this.giveUp(call, error);
-          this.resume();
-        },
-      );
+    return this.start(spec, deadline, (call) => {
       this.queue.push(call);
       this.resume();
+    });
+  }
+
+  /** The peer's shard passes the region before it acknowledges the mark that follows the request. */
+  requestMap(spec: CallSpec, deadline: Deadline | undefined): Promise<void> {
+    this.outbound.sendControl(Kind.Request, 0, new RequestPayload(spec));
+    return this.marks.held(deadline);
+  }
+
+  /** Transfers start again at `port`, which does no harm. An atomic that has been sent must not, so its reply is awaited. */
+  handOver(port: SuccessorPort): CallHandover[] {
+    const handovers: CallHandover[] = [];
+    const calls = new Set(this.sent.filter((call) => call !== undefined));
+    for (let call = this.queue.shift(); call; call = this.queue.shift()) calls.add(call);
+    this.outbound.unpark(this);
+    this.sent.fill(undefined);
+    for (const call of calls) {
+      const { id, spec, missingBytes, isSettled } = call;
+      const ticket = id !== UNSENT && !spec.bytes && !isSettled ? port.newTicket() : undefined;
+      if (id !== UNSENT) handovers.push({ id, operation: spec.operation, missingBytes, ticket });
+      if (isSettled) continue;
+      this.abort(call);
+      const deadline = { signal: (call.successor = new AbortController()).signal };
+      const reply = ticket === undefined ? port.call(spec, deadline) : port.replyTo(ticket, spec, deadline);
+      reply.then(call.settle, call.settle);
+    }
+    return handovers;
+  }
+
+  takeOver({ id, operation, missingBytes }: CallHandover): Promise<Reply> {
+    return this.start({ key: new Uint8Array(0), operation, offset: 0, length: missingBytes }, undefined, (call) => {
+      call.id = id;
+      this.sent[id] = call;
     });
   }
 
@@ -157,6 +196,29 @@ export class RegionCalls extends Lane {
     for (const call of this.sent) call?.settle(cause);
   }
 
+  private start(spec: CallSpec, deadline: Deadline | undefined, place: (call: Call) => void): Promise<Reply> {
+    return new Promise((resolve, reject) => {
+      const call: Call = new Call(spec, (outcome) => {
+        stopWatching();
+        call.isSettled = true;
+        call.bytes = undefined;
+        call.successor?.abort();
+        if (outcome instanceof Error) reject(outcome);
+        else if (outcome.status === Status.Done) resolve(outcome);
+        else reject(accessDenied());
+      });
+      const stopWatching = watchDeadline(
+        deadline,
+        () => "the peer's answer to a one-sided operation",
+        (error) => {
+          this.giveUp(call, error);
+          this.resume();
+        },
+      );
+      place(call);
+    });
+  }
+
   private resume(): void {
     if (this.queue.first) this.outbound.resume(this);
   }
@@ -164,6 +226,10 @@ export class RegionCalls extends Lane {
   private giveUp(call: Call, cause: Error): void {
     call.settle(cause);
     if (this.queue.has(call)) this.queue.remove(call);
+    this.abort(call);
+  }
+
+  private abort(call: Call): void {
     if (call.id === UNSENT || !call.spec.bytes || call.missingBytes === 0) return;
     const { key } = call.spec;
     const abort = new RequestPayload({ key, operation: Operation.Abort, offset: 0, length: 0 });

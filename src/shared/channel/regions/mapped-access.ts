@@ -4,7 +4,8 @@ import { ShardwireError } from '../../base/errors.js';
 import type { MappedGrant } from '../../link/peer-memory.js';
 import { copyBytes } from '../../memory/block.js';
 import { applyToWord, Operation, WORD_BYTES } from '../../wire/one-sided.js';
-import { accessDenied, bufferChanged, type RegionAccess } from './access.js';
+import { bufferChanged } from '../payload.js';
+import { accessDenied, type RegionAccess } from './access.js';
 
 /** What is copied before the event loop gets a turn. */
 const SLICE_BYTES = 4 * 1024 * 1024;
@@ -55,11 +56,11 @@ export class MappedAccess implements RegionAccess {
 
   private enter(): void {
     if (this.isClosed) throw this.failure ?? new ShardwireError('ERR_CLOSED', 'The remote region has been disposed.');
-    if (!this.grant.guard.enter()) throw accessDenied('it has been revoked');
+    if (!this.grant.enter()) throw accessDenied('it has been revoked');
   }
 
   private leave(): void {
-    if (!this.grant.guard.leave()) throw cutOff();
+    if (!this.grant.leave()) throw cutOff();
   }
 
   private async transferInSlices(
@@ -82,13 +83,13 @@ export class MappedAccess implements RegionAccess {
         const failure = this.failure ?? expiries.at(0);
         if (failure) throw failure;
         if (bytes.length !== length) throw bufferChanged();
-        if (!this.grant.guard.isCurrent) throw cutOff();
+        if (!this.grant.isCurrent()) throw cutOff();
         this.copy(operation, offset, bytes, done, Math.min(SLICE_BYTES, length - done));
-        if (!this.grant.guard.isCurrent) throw cutOff();
+        if (!this.grant.isCurrent()) throw cutOff();
       }
     } finally {
       stopWatching();
-      this.grant.guard.leave();
+      this.grant.leave();
       this.release();
     }
   }

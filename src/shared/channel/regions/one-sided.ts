@@ -1,28 +1,24 @@
-import { checkDeadline, type Deadline, Waiters } from '../../base/deadline.js';
+import { checkDeadline, type Deadline } from '../../base/deadline.js';
 import { invalidArgument, protocolError, type ShardwireError } from '../../base/errors.js';
-import type { PeerMemory } from '../../link/peer-memory.js';
-import { Kind } from '../../wire/fragment.js';
-import { KEY_BYTES, LARGEST_REGION_BYTES, Operation, WORD_BYTES } from '../../wire/one-sided.js';
+import type { ExpectRegion } from '../../link/peer-memory.js';
+import { KEY_BYTES, LARGEST_REGION_BYTES, Operation, type Reply, WORD_BYTES } from '../../wire/one-sided.js';
 import type { RemoteRegion } from '../api.js';
-import type { ChannelContext } from '../context.js';
 import { accessDenied, type RegionAccess } from './access.js';
-import { RegionCalls, RequestPayload } from './calls.js';
+import type { CallSpec, RegionPort } from './calls.js';
 import { MappedAccess } from './mapped-access.js';
 import { CheckedRegion, type OperationGate } from './remote-region.js';
 
 /** A connection's use of its peer's regions. */
 export class OneSided implements OperationGate {
-  readonly calls: RegionCalls;
   private readonly mapped = new Set<MappedAccess>();
   private pendingCount = 0;
   private refusal: ShardwireError | undefined = undefined;
 
   constructor(
-    private readonly context: ChannelContext,
-    private readonly onIdle: () => void,
-  ) {
-    this.calls = new RegionCalls(context.outbound);
-  }
+    public port: RegionPort,
+    private readonly expectRegion: ExpectRegion | undefined,
+    private readonly onIdle?: () => void,
+  ) {}
 
   get isIdle(): boolean {
     return this.pendingCount === 0;
@@ -33,9 +29,9 @@ export class OneSided implements OperationGate {
     checkDeadline(deadline);
     this.check();
     if (key.length !== KEY_BYTES) throw accessDenied(`a key has ${KEY_BYTES} bytes, and this one has ${key.length}`);
-    const { peerMemory } = this.context;
+    const { expectRegion } = this;
     const ownKey = Uint8Array.from(key);
-    const opening = peerMemory ? this.map(peerMemory, ownKey, deadline) : this.ask(ownKey, deadline);
+    const opening = expectRegion ? this.map(expectRegion, ownKey, deadline) : this.ask(ownKey, deadline);
     return new CheckedRegion(await this.track(opening), this);
   }
 
@@ -46,7 +42,7 @@ export class OneSided implements OperationGate {
   track<T>(operation: Promise<T>): Promise<T> {
     this.pendingCount++;
     const done = (): void => {
-      if (--this.pendingCount === 0) this.onIdle();
+      if (--this.pendingCount === 0) this.onIdle?.();
     };
     operation.then(done, done);
     return operation;
@@ -59,22 +55,18 @@ export class OneSided implements OperationGate {
 
   fail(cause: ShardwireError): void {
     this.refuse(cause);
-    this.calls.fail(cause);
     for (const access of this.mapped) access.close(cause);
   }
 
-  /** The peer's shard passes the region before it acknowledges the mark that follows the request. */
-  private async map(peerMemory: PeerMemory, key: Uint8Array, deadline: Deadline | undefined): Promise<RegionAccess> {
-    const { outbound, marks } = this.context;
-    const rendezvous = peerMemory.expectRegion(key);
+  private async map(
+    expectRegion: ExpectRegion,
+    key: Uint8Array,
+    deadline: Deadline | undefined,
+  ): Promise<RegionAccess> {
+    const rendezvous = expectRegion(key);
     try {
       const operands = new BigUint64Array(Uint8Array.from(rendezvous.name).buffer);
-      const request = new RequestPayload({ key, operation: Operation.Map, offset: 0, length: 0, operands });
-      outbound.sendControl(Kind.Request, 0, request);
-      const waiters = new Waiters();
-      const seen = waiters.wait(deadline, () => 'the peer to open its region');
-      marks.whenHeld((failure) => waiters.settle(failure));
-      await seen;
+      await this.port.requestMap({ key, operation: Operation.Map, offset: 0, length: 0, operands }, deadline);
       const grant = rendezvous.take();
       if (!grant) throw accessDenied();
       const access = new MappedAccess(grant, (unmapped) => this.mapped.delete(unmapped));
@@ -88,18 +80,18 @@ export class OneSided implements OperationGate {
   }
 
   private async ask(key: Uint8Array, deadline: Deadline | undefined): Promise<RegionAccess> {
-    const { calls } = this;
-    const { writable, value } = await calls.call({ key, operation: Operation.Open, offset: 0, length: 0 }, deadline);
+    const call = (spec: CallSpec, options: Deadline | undefined): Promise<Reply> => this.port.call(spec, options);
+    const { writable, value } = await call({ key, operation: Operation.Open, offset: 0, length: 0 }, deadline);
     if (value > LARGEST_REGION_BYTES) throw protocolError('it described its region wrongly');
     return {
       byteLength: Number(value),
       writable,
       async transfer(operation, offset, bytes, options) {
-        await calls.call({ key, operation, offset, length: bytes.length, bytes }, options);
+        await call({ key, operation, offset, length: bytes.length, bytes }, options);
       },
       async onWord(operation, offset, operand, expected, options) {
         const spec = { key, operation, offset, length: WORD_BYTES, operands: [operand, expected] };
-        return (await calls.call(spec, options)).value;
+        return (await call(spec, options)).value;
       },
       close: () => undefined,
     };

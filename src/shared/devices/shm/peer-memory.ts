@@ -9,7 +9,7 @@ import { messageOf, protocolError, ShardwireError } from '../../base/errors.js';
 import type { MappedGrant, PeerMemory, Rendezvous } from '../../link/peer-memory.js';
 import { createSharedFile, mapParts, unmapAll } from '../../memory/shared-file.js';
 import { addon } from '../../native/addon.js';
-import { Guard, GUARD_COUNT, GUARDS_BYTES, guardsOffset } from '../../wire/guard.js';
+import { Guard, GUARD_COUNT, GUARDS_BYTES, guardsOffset, REVOKED } from '../../wire/guard.js';
 import { KEY_BYTES, LARGEST_REGION_BYTES } from '../../wire/one-sided.js';
 import type { RegionGrant } from '../device.js';
 import { listenLocally, receiveFile, sendFile } from './local-socket.js';
@@ -32,14 +32,16 @@ export function passRegion(name: Uint8Array, key: Uint8Array, grant: RegionGrant
   }
 }
 
+export function expectRegion(key: Uint8Array): Rendezvous {
+  const { name, listening } = listenLocally();
+  return { name, take: () => takeRegion(listening, key), close: () => addon.close(listening) };
+}
+
 export class ShmPeerMemory implements PeerMemory {
+  readonly expectRegion = expectRegion;
+
   /** `socket` is the link's. */
   constructor(private readonly socket: number) {}
-
-  expectRegion(key: Uint8Array): Rendezvous {
-    const { name, listening } = listenLocally();
-    return { name, take: () => takeRegion(listening, key), close: () => addon.close(listening) };
-  }
 
   addressOf(bytes: Uint8Array): number {
     return addon.addressOf(bytes);
@@ -71,10 +73,15 @@ function takeRegion(listening: number, key: Uint8Array): MappedGrant | undefined
       [0, byteLength],
       [guardsOffset(byteLength), GUARDS_BYTES],
     ]);
+    const guards = new Int32Array(addon.view(mappings[1], GUARDS_BYTES));
+    const guard = new Guard(guards, index, generation);
+    const [mask, value] = guard.identity;
     return {
       buffer: addon.view(mappings[0], byteLength),
       writable: writable === 1,
-      guard: new Guard(new Int32Array(addon.view(mappings[1], GUARDS_BYTES)), index, generation),
+      enter: () => addon.takeShare(guards, index, mask, value, REVOKED),
+      isCurrent: () => guard.isCurrent,
+      leave: () => addon.returnShare(guards, index, mask, value),
       unmap: () => unmapAll(mappings),
     };
   } finally {

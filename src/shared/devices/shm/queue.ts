@@ -98,7 +98,10 @@ export class ShmQueue implements Queue {
 
   rest(): boolean {
     for (let position = this.hot.size - 1; position >= 0; position--) this.tryCool(this.hot.at(position));
-    return this.hot.size === 0 || !this.context.completions.canReceive();
+    for (let position = 0; position < this.hot.size; position++) {
+      if (this.context.completions.canReceive(this.hot.at(position))) return false;
+    }
+    return true;
   }
 
   /** A bell does not say what it is for, so each one has every cause looked at. */
@@ -132,7 +135,7 @@ export class ShmQueue implements Queue {
     if (unread < 0) return this.lose(link, Loss.Malformed);
 
     let work = 0;
-    for (; unread > 0 && work < BATCH_FRAGMENTS && completions.canReceive(); unread -= 2, work++) {
+    for (; unread > 0 && work < BATCH_FRAGMENTS && completions.canReceive(link); unread -= 2, work++) {
       if (unread === OPEN_FRAGMENT && !linger.isOver(link, now)) break;
       if (!this.take(link, ring, unread === OPEN_FRAGMENT)) return this.lose(link, Loss.Malformed);
       linger.reset(link);

@@ -9,11 +9,20 @@ const WORTH_WAKING_BYTES = 1024 * 1024;
 
 /** Reads fragments where the peer wrote them, and gives their room back. */
 export class RingInlet implements Inlet {
-  private count = 0;
-  private lastEnd = 0;
+  private count: number;
+  private lastEnd: number;
   private freedBytes = 0;
 
-  constructor(private readonly ring: MappedRing) {}
+  constructor(
+    private readonly ring: MappedRing,
+    saved: readonly number[] = [0, 0],
+  ) {
+    [this.count, this.lastEnd] = saved;
+  }
+
+  get saved(): number[] {
+    return [this.count, this.lastEnd];
+  }
 
   blockOf(_fragment: FragmentId, end: number): Block {
     return this.ring.cover(end);

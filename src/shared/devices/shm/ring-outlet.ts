@@ -16,19 +16,26 @@ const OVERHEAD_BYTES = 2 * HEADER_BYTES;
 /** Writes fragments straight into the ring that the peer reads. */
 export class RingOutlet implements Outlet {
   private readonly claimed: Claim;
-  private area = 0;
-  private start = AREA_BOUNDS[0];
-  private end = AREA_BOUNDS[1];
-  private position = FIRST_FRAGMENT_OFFSET;
+  private area: number;
+  private start: number;
+  private end: number;
+  private position: number;
   /** The reader's progress when it was last looked at, clamped to the area. */
-  private released = FIRST_FRAGMENT_OFFSET;
-  private count = 0;
+  private released: number;
+  private count: number;
 
   constructor(
     private readonly ring: MappedRing,
     private readonly wantRoom: () => void,
+    saved: readonly number[] = [0, FIRST_FRAGMENT_OFFSET, FIRST_FRAGMENT_OFFSET, 0],
   ) {
-    this.claimed = new Claim(ring.block, true);
+    [this.area, this.position, this.released, this.count] = saved;
+    [this.start, this.end] = AREA_BOUNDS.slice(this.area);
+    this.claimed = new Claim(ring.cover(this.position + HEADER_BYTES), true);
+  }
+
+  get saved(): number[] {
+    return [this.area, this.position, this.released, this.count];
   }
 
   claim(payloadBytes: number, wishBytes: number): Claim | undefined {

@@ -4,7 +4,7 @@ import { RING_BYTES } from '../../wire/shm-ring.js';
 import type { Device, Endpoint } from '../device.js';
 import { listenLocally, NAME_BYTES, receiveFile, sendFile } from './local-socket.js';
 import { MappedRing } from './mapped-ring.js';
-import { passRegion, ShmPeerMemory } from './peer-memory.js';
+import { expectRegion, passRegion, ShmPeerMemory } from './peer-memory.js';
 import { ShmQueue } from './queue.js';
 import { RingInlet } from './ring-inlet.js';
 import { RingOutlet } from './ring-outlet.js';
@@ -45,14 +45,13 @@ export const shm: Device = {
 
   createQueue: (layout, context) => new ShmQueue(layout, context),
 
-  openMemory({ socket, mappings: [outbound, inbound] }, wantRoom) {
-    return {
-      outlet: new RingOutlet(new MappedRing(outbound, socket), wantRoom),
-      inlet: new RingInlet(new MappedRing(inbound, socket)),
-      peerMemory: new ShmPeerMemory(socket),
-    };
+  openMemory({ socket, mappings: [outbound, inbound] }, wantRoom, position) {
+    const outlet = new RingOutlet(new MappedRing(outbound, socket), wantRoom, position?.[0]);
+    const inlet = new RingInlet(new MappedRing(inbound, socket), position?.[1]);
+    return { outlet, inlet, peerMemory: new ShmPeerMemory(socket), position: () => [outlet.saved, inlet.saved] };
   },
 
+  expectRegion,
   passRegion,
 };
 

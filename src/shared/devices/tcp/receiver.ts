@@ -61,7 +61,7 @@ export class TcpReceiver {
     const { completions } = this.context;
     // Also when its bytes cannot be taken: the peer is not to blame for that.
     completions.heard(link);
-    if (!completions.canReceive()) return 0;
+    if (!completions.canReceive(link)) return 0;
     if (!this.reportWhole(link)) return 1;
     if (records.get(link, Field.Flags) & PollFlag.Readable) {
       if (!this.prepareLanding(link)) return 0;
@@ -114,7 +114,7 @@ export class TcpReceiver {
       const length = lengthOf(pool.words, pool.offsetOf(landing) + reported);
       if (!isValidLength(length)) return this.reject(link);
       if (reported + HEADER_BYTES + length > filled) break;
-      if (!completions.canReceive()) return false;
+      if (!completions.canReceive(link)) return false;
       if (!this.report(link, landing, reported, length)) return this.reject(link);
       reported += HEADER_BYTES + length;
       records.set(link, Field.Reported, reported);
@@ -166,7 +166,7 @@ export class TcpReceiver {
     const reported = records.get(link, Field.Reported);
     const wanted = this.wantedBytes(link);
     if (old !== NO_FRAGMENT && reported + wanted <= pool.capacityOf(old)) return true;
-    if (!completions.canReceive()) return false;
+    if (!completions.canReceive(link)) return false;
 
     const expected = records.get(link, Field.ExpectedBytes);
     const landing = pool.allocate(Reserve.Receive, Math.max(wanted, expected), owner);

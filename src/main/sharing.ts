@@ -1,0 +1,104 @@
+import { threadId } from 'node:worker_threads';
+import { ShardwireError } from '../shared/base/errors.js';
+import type { StreamChannel } from '../shared/channel/channel.js';
+import { isInsideHandler } from '../shared/channel/receiver-role.js';
+import { CloseMode } from '../shared/native/mailroom.js';
+import { describeRoom, Ending, KeyClass } from '../shared/sharing/mail.js';
+import { moveIn } from '../shared/sharing/move-in.js';
+import { closeOutbound, closeRoom, SharedChannel } from '../shared/sharing/shared-channel.js';
+import { Count, type Invitation, SharedState, Witness } from '../shared/sharing/shared-state.js';
+import type { ChannelHandle, ConnectionStats } from './api.js';
+import type { EngineLink } from './engine-link.js';
+
+/** What a ChannelHandle really is. */
+export interface ChannelHandleFields extends Invitation {
+  readonly kind: 'channel';
+  readonly processId: number;
+  readonly threadId: number;
+}
+
+/** The engine thread's side of a connection that has been shared. */
+export class Sharing {
+  readonly channel: SharedChannel;
+  /** Until then the direct channel still has the streams. */
+  hasMoved = false;
+  /** The hub has the link. Otherwise the connection was ending already, and the direct channel sees to that. */
+  hasHub = false;
+  private readonly invitation: Invitation;
+
+  constructor(
+    private readonly direct: StreamChannel,
+    private readonly link: EngineLink,
+    facts: Pick<Invitation, 'isConnectingSide' | 'deviceKind'>,
+  ) {
+    const founding = { ...facts, room: 0, stateBuffer: SharedState.createBuffer(), limits: direct.limits };
+    this.channel = new SharedChannel(founding, direct.oneSided);
+    this.invitation = { ...founding, room: describeRoom(this.channel.room).id };
+    // A handler's message, and those behind it, lie in memory that the move would give away.
+    if (isInsideHandler()) queueMicrotask(() => this.move());
+    else this.move();
+  }
+
+  get handle(): ChannelHandle {
+    const fields: ChannelHandleFields = { ...this.invitation, kind: 'channel', processId: process.pid, threadId };
+    return fields as unknown as ChannelHandle;
+  }
+
+  beginClose(): void {
+    this.channel.beginClose();
+    if (!this.hasHub) this.direct.beginClose();
+  }
+
+  fail(cause: ShardwireError): void {
+    if (this.hasHub) this.refuseSends(cause);
+    this.direct.fail(cause);
+  }
+
+  /** Call it when the direct channel has closed. Returns the cause that every thread is given. */
+  finish(cause: ShardwireError | undefined): ShardwireError | undefined {
+    const { room, state } = this.channel;
+    state.recordOutcome(Witness.Engine, cause);
+    closeRoom(room, state);
+    this.channel.readNews();
+    return state.outcome;
+  }
+
+  describeUndelivered(): string {
+    if (!this.hasHub) return this.direct.describeUndelivered();
+    const { room, state } = this.channel;
+    return `${describeRoom(room).unsentBytes + state.counts[Count.QueuedBytes]} bytes were still queued`;
+  }
+
+  /** Adds what has happened since the move. */
+  addTo(stats: ConnectionStats): void {
+    const { counts } = this.channel.state;
+    const { messagesSent, bytesSent } = describeRoom(this.channel.room);
+    stats.messagesSent += messagesSent;
+    stats.bytesSent += bytesSent;
+    stats.messagesReceived += counts[Count.MessagesReceived];
+    stats.bytesReceived += counts[Count.BytesReceived];
+    stats.bytesPulled += counts[Count.BytesPulled];
+    stats.links[0].bytesSent += counts[Count.LinkBytesSent];
+  }
+
+  private refuseSends(cause: ShardwireError): void {
+    const { room, state } = this.channel;
+    state.recordOutcome(Witness.Engine, cause);
+    if (!state.outcome) return;
+    room.closeClass(KeyClass.Outbound, Ending.ConnectionFailed, CloseMode.Drop);
+    closeOutbound(room, Ending.ConnectionFailed);
+  }
+
+  private move(): void {
+    const { direct, link, channel, invitation } = this;
+    const handover = moveIn(direct, channel, () => {
+      if (direct.isEnding) return;
+      if (!link.suspend()) direct.fail(new ShardwireError('ERR_INTERNAL', "The shard's worker does not answer."));
+    });
+    this.hasMoved = true;
+    if (!handover) return link.resume();
+    this.hasHub = true;
+    link.host.startHub(link.position, { invitation, handover, engineMember: describeRoom(channel.room).member });
+    void channel.closed.then((cause) => direct.finishWith(cause));
+  }
+}

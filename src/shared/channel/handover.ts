@@ -1,0 +1,51 @@
+// The state with which a channel in another thread goes on where this one stops. All of it can be cloned.
+import type { Kind } from '../wire/fragment.js';
+import type { Operation } from '../wire/one-sided.js';
+
+export interface SenderHandover {
+  readonly outstandingBytes: number;
+  readonly staleOffers: number;
+}
+
+/** A message of which only the start has arrived. */
+export interface PartialMessage {
+  readonly messageBytes: number;
+  readonly arrivedBytes: number;
+  /** Absent if the stream's messages are being discarded. */
+  readonly start: Uint8Array | undefined;
+}
+
+export interface StreamHandover {
+  readonly id: number;
+  readonly lastSent: boolean;
+  readonly lastReceived: boolean;
+  readonly resetSent: boolean;
+  readonly wasReset: boolean;
+  readonly announced: boolean;
+  readonly isDiscarding: boolean;
+  readonly sender: SenderHandover;
+  readonly partial: PartialMessage | undefined;
+}
+
+export interface OutboundHandover {
+  readonly outstandingBytes: number;
+  readonly controls: readonly { kind: Kind; subject: number; payload: ArrayBuffer | undefined }[];
+}
+
+/** A one-sided call whose reply has yet to come. */
+export interface CallHandover {
+  readonly id: number;
+  readonly operation: Operation;
+  readonly missingBytes: number;
+  /** Under which the caller awaits it. Without one, nobody does. */
+  readonly ticket: number | undefined;
+}
+
+export interface ChannelHandover {
+  readonly nextOwnId: number;
+  readonly nextPeerId: number;
+  readonly latestMark: number;
+  readonly streams: readonly StreamHandover[];
+  readonly calls: readonly CallHandover[];
+  readonly outbound: OutboundHandover;
+}

@@ -1,0 +1,149 @@
+import type { Duplex } from 'node:stream';
+import { isAsyncFunction } from 'node:util/types';
+import { checkFunction } from '../base/checks.js';
+import { checkDeadline, type Deadline } from '../base/deadline.js';
+import { invalidArgument, ShardwireError } from '../base/errors.js';
+import type { Data, Stream } from './api.js';
+import { StreamDuplex } from './duplex.js';
+import type { FragmentWriter } from './fragment-writer.js';
+import { MessageIterator } from './message-iterator.js';
+import { byteLengthOf, type Message, toMessage } from './payload.js';
+import type { ReceiverRole } from './receiver-role.js';
+
+/** A stream's sending half. Its arguments have been checked. */
+export interface Sending {
+  readonly queuedBytes: number;
+  send(message: Message, messageBytes: number): boolean;
+  /** Undefined if the message has left already. */
+  write(message: Message, messageBytes: number, deadline: Deadline | undefined): Promise<void> | undefined;
+  drain(deadline: Deadline | undefined): Promise<void>;
+  flush(deadline: Deadline | undefined): Promise<void>;
+  /** For a half that other threads can end: while this is set, their End would cut this thread's bytes short. */
+  setUnfinished?(unfinished: boolean): void;
+}
+
+/** What carries a stream: the link itself, or the connection's hub once it has been shared. */
+export interface StreamBack {
+  readonly sender: Sending;
+  end(): void;
+  abandon(cause: ShardwireError): void;
+}
+
+/** A stream as the application sees it. It checks arguments, and outlives a change of its back. */
+export class StreamFront implements Stream {
+  duplex: StreamDuplex | undefined = undefined;
+  private back: StreamBack;
+  private sender: Sending;
+  /** The application has called `end` or `close`, so sending is its mistake. */
+  private endedHere = false;
+
+  constructor(
+    readonly id: number,
+    back: StreamBack,
+    readonly role: ReceiverRole,
+    private readonly maxMessageBytes: number,
+    private readonly writer?: FragmentWriter,
+  ) {
+    this.back = back;
+    this.sender = back.sender;
+  }
+
+  get queuedBytes(): number {
+    return this.sender.queuedBytes;
+  }
+
+  get ended(): Promise<ShardwireError | undefined> {
+    return this.role.ended;
+  }
+
+  send(data: Data): boolean {
+    const { writer } = this;
+    if (writer !== undefined && (writer.packing as unknown) === this.sender && data instanceof Uint8Array) {
+      const { length } = data;
+      if (length > 0 && length <= this.maxMessageBytes && writer.pack(data)) return true;
+    }
+    const message = toMessage(data);
+    return this.sender.send(message, this.admit(message));
+  }
+
+  async write(data: Data, options?: Deadline): Promise<void> {
+    checkDeadline(options);
+    const message = toMessage(data);
+    const waiting = this.sender.write(message, this.admit(message), options);
+    if (waiting) await waiting;
+  }
+
+  async drain(options?: Deadline): Promise<void> {
+    checkDeadline(options);
+    await this.sender.drain(options);
+  }
+
+  async flush(options?: Deadline): Promise<void> {
+    checkDeadline(options);
+    await this.sender.flush(options);
+  }
+
+  onMessage(handler: (message: Buffer) => void): void {
+    checkFunction('handler', handler);
+    this.role.claim({ keepsMessages: true, take: handler as (message: Uint8Array) => void }, true);
+  }
+
+  onView(handler: (view: Uint8Array) => void): void {
+    checkFunction('handler', handler);
+    if (isAsyncFunction(handler)) {
+      const expected = 'synchronous, as a view does not outlive it (onMessage has no such limit)';
+      throw invalidArgument('handler', expected, handler);
+    }
+    this.role.claim({ keepsMessages: false, take: handler }, true);
+  }
+
+  [Symbol.asyncIterator](): AsyncIterableIterator<Buffer, undefined> {
+    return new MessageIterator(this.role);
+  }
+
+  toDuplex(): Duplex {
+    const onBuffering = (buffers: boolean): void => this.sender.setUnfinished?.(buffers);
+    return (this.duplex = new StreamDuplex(this, this.role, this.maxMessageBytes, onBuffering));
+  }
+
+  pause(): void {
+    this.role.setPaused(true);
+  }
+
+  resume(): void {
+    this.role.setPaused(false);
+  }
+
+  end(): void {
+    this.endedHere = true;
+    this.back.end();
+  }
+
+  destroy(): void {
+    this.back.abandon(new ShardwireError('ERR_RESET', `Stream ${this.id} was destroyed by this side.`));
+  }
+
+  // The rest is for the channels.
+
+  moveTo(back: StreamBack): void {
+    this.back = back;
+    this.sender = back.sender;
+  }
+
+  /** For a close, which must not end the stream ahead of what its Duplex has buffered. */
+  afterBuffered(action: () => void): void {
+    if (this.duplex) this.duplex.afterBuffered(action);
+    else action();
+  }
+
+  /** Returns the message's length. */
+  private admit(message: Message): number {
+    if (this.endedHere) {
+      throw new ShardwireError('ERR_CLOSED', `Cannot send on stream ${this.id} after end() or close().`);
+    }
+    const messageBytes = byteLengthOf(message);
+    if (messageBytes <= this.maxMessageBytes) return messageBytes;
+    const limit = `this connection's maxMessageBytes is ${this.maxMessageBytes}`;
+    throw new ShardwireError('ERR_TOO_LARGE', `Cannot send a message of ${messageBytes} bytes: ${limit}.`);
+  }
+}

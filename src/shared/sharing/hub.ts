@@ -1,0 +1,226 @@
+import { asShardwireError, ShardwireError } from '../base/errors.js';
+import { type ChannelObserver, StreamChannel } from '../channel/channel.js';
+import type { ChannelHandover } from '../channel/handover.js';
+import type { ChannelStream } from '../channel/stream.js';
+import { LAST_NUMBERED_STREAM } from '../channel/stream-table.js';
+import type { Transport } from '../link/transport.js';
+import { Layout } from '../memory/layout.js';
+import { addon } from '../native/addon.js';
+import { Change, KEY_CLASSES, type Mailroom } from '../native/mailroom.js';
+import { Operation, type Reply, Status } from '../wire/one-sided.js';
+import { COMMANDS_KEY, Ending, KeyClass, keyOf, look, ownerOf, takeEntries } from './mail.js';
+import { decodeCall, decodeNote, encodeError, encodeNote, encodeReply, type Note, Say } from './notes.js';
+import { Relay } from './relay.js';
+import { closeOutbound, closeRoom } from './shared-channel.js';
+import { Count, type Invitation, SharedState, Witness } from './shared-state.js';
+
+export interface HubOrder {
+  readonly invitation: Invitation;
+  readonly handover: ChannelHandover;
+  /** The engine thread's number in the mailroom. */
+  readonly engineMember: number;
+}
+
+const NO_VALUE: Reply = { status: Status.Done, writable: false, value: 0n };
+
+/**
+ * A shared connection's channel, in its shard's worker. It alone speaks to the peer, on behalf of every thread, so the
+ * peer sees nothing of threads, and one that blocks or dies leaves the protocol whole.
+ */
+export class Hub implements ChannelObserver {
+  /** Resolves when the link has been dropped and every thread told. */
+  readonly finished: Promise<void>;
+  private readonly room: Mailroom;
+  private readonly state: SharedState;
+  private readonly channel: StreamChannel;
+  private readonly engineMember: number;
+  private readonly relays = new Map<number, Relay>();
+  /** The members that are known and have not left, each with the opened streams that it has not forgotten. */
+  private readonly members = new Map<number, Set<number>>();
+  /** Opened streams whose thread is done with them, and that are not yet retired. */
+  private readonly forgotten = new Set<number>();
+  private isClosing = false;
+  private isOver = false;
+
+  constructor(
+    private readonly transport: Transport & { readonly bytesSent: number },
+    { invitation, handover, engineMember }: HubOrder,
+  ) {
+    this.engineMember = engineMember;
+    this.members.set(engineMember, new Set());
+    this.state = new SharedState(new Layout(invitation.stateBuffer));
+    this.room = new addon.Mailroom(invitation.room, true, () => this.guarded(() => this.readNews()));
+    this.channel = new StreamChannel(transport, invitation.limits, invitation.isConnectingSide, this);
+    this.channel.takeOver(handover, (ticket, reply) => this.answer(engineMember, ticket, reply));
+    this.finished = this.channel.closed.then((cause) => this.finish(cause));
+  }
+
+  /** The engine thread has given up the connection, and recorded why. */
+  abort(): void {
+    this.channel.fail(this.state.outcome ?? new ShardwireError('ERR_CLOSED', 'The connection has closed.'));
+  }
+
+  onCreated(stream: ChannelStream): void {
+    const relay = new Relay(this.room, stream);
+    this.relays.set(stream.id, relay);
+    // After the channel has finished making it.
+    queueMicrotask(() => this.guarded(() => this.relays.get(stream.id)?.refresh()));
+  }
+
+  onPeerReset({ id }: ChannelStream): void {
+    this.relays.get(id)?.onPeerReset();
+  }
+
+  onRetired({ id }: ChannelStream, isOwn: boolean): void {
+    if (isOwn) this.state.countOpenStream(-1);
+    // Not from within the stream's own code, which has yet to finish it.
+    queueMicrotask(() =>
+      this.guarded(() => {
+        this.relays.get(id)?.complete();
+        if (this.forgotten.has(id)) this.forget(id);
+      }),
+    );
+  }
+
+  beforePeerClose(): void {
+    this.passOnAll(Ending.ClosedByPeer);
+  }
+
+  onTraffic(): void {
+    const { counts } = this.state;
+    const { traffic, pulls } = this.channel;
+    counts[Count.MessagesReceived] = traffic.messagesReceived;
+    counts[Count.BytesReceived] = traffic.bytesReceived;
+    counts[Count.BytesPulled] = pulls.bytesPulled;
+    counts[Count.LinkBytesSent] = this.transport.bytesSent;
+    if (this.isClosing) counts[Count.QueuedBytes] = this.channel.queuedBytes;
+  }
+
+  /** A fault here fails this connection, and not the worker's others. */
+  private guarded(action: () => void): void {
+    if (this.isOver) return;
+    try {
+      action();
+    } catch (error) {
+      this.channel.fail(asShardwireError(error));
+    }
+  }
+
+  private readNews(): void {
+    this.follow(this.room.takeNews());
+    const { ending } = look(this.room, COMMANDS_KEY, Change.None);
+    if (ending === Ending.ConnectionFailed) return this.abort();
+    if (this.isClosing || !ending) return;
+    this.passOnAll(Ending.ClosedHere);
+    this.channel.beginClose();
+    this.onTraffic();
+  }
+
+  /** Commands come first, since a thread gave them before the news that this has of it. */
+  private follow(news: Float64Array): void {
+    for (const entry of takeEntries(this.room, COMMANDS_KEY)) this.obey(decodeNote(entry));
+    for (const key of news) {
+      if (key < 0) this.onLeft(-key);
+      else if (key % KEY_CLASSES <= KeyClass.Inbound) this.relayOf(ownerOf(key))?.refresh();
+    }
+  }
+
+  /** The channel is about to end every stream, so it must first have all that threads have sent. */
+  private passOnAll(ending: Ending): void {
+    if (this.isClosing) return;
+    this.isClosing = true;
+    closeOutbound(this.room, ending);
+    this.follow(this.room.takeNews());
+    for (const relay of this.relays.values()) relay.passOn(true);
+  }
+
+  private relayOf(id: number): Relay | undefined {
+    if (id <= LAST_NUMBERED_STREAM) this.channel.stream(id);
+    else this.channel.streams.openUpTo(id);
+    return this.relays.get(id);
+  }
+
+  private obey({ say, member, ticket, number, body }: Note): void {
+    const streams = this.members.get(member) ?? new Set();
+    this.members.set(member, streams);
+    if (say === Say.Open) {
+      streams.add(number);
+      this.relayOf(number);
+    } else if (say === Say.Forget) {
+      streams.delete(number);
+      this.forget(number);
+    } else if (say === Say.Flush) {
+      const relay = number < 0 ? undefined : this.relayOf(number);
+      this.answer(
+        member,
+        ticket,
+        (relay?.flush() ?? this.channel.marks.held()).then(() => NO_VALUE),
+      );
+    } else if (say === Say.Accept) {
+      this.acceptStreams();
+    } else {
+      this.call(member, ticket, body);
+    }
+  }
+
+  private call(member: number, ticket: number, body: Uint8Array): void {
+    const { calls, oneSided } = this.channel;
+    const spec = decodeCall(body);
+    const into = spec.operation === Operation.Get ? Buffer.allocUnsafe(spec.length) : undefined;
+    const bytes = spec.operation === Operation.Put ? spec.bytes : into;
+    const reply =
+      spec.operation === Operation.Map
+        ? calls.requestMap(spec, undefined).then(() => NO_VALUE)
+        : calls.call({ ...spec, bytes }, undefined);
+    this.answer(member, ticket, oneSided.track(reply), into);
+  }
+
+  private answer(member: number, ticket: number, outcome: Promise<Reply>, bytes?: Uint8Array): void {
+    outcome.then(
+      (reply) => this.tell(member, Say.Done, ticket, Number(reply.writable), encodeReply(reply, bytes)),
+      (error: unknown) => this.tell(member, Say.Failed, ticket, 0, [encodeError(asShardwireError(error))]),
+    );
+  }
+
+  private tell(member: number, say: Say, ticket: number, number: number, body?: Uint8Array[]): void {
+    if (!this.members.has(member)) return;
+    this.guarded(() =>
+      this.room.append(keyOf(member, KeyClass.Answers), encodeNote(say, 0, ticket, number, body), true),
+    );
+  }
+
+  private acceptStreams(): void {
+    this.channel.onStream(({ id }) => this.tell(this.engineMember, Say.Announce, 0, id));
+    this.channel.streams.announcer.announce();
+  }
+
+  private onLeft(member: number): void {
+    for (const id of this.members.get(member) ?? []) {
+      this.relays.get(id)?.desert();
+      this.forget(id);
+    }
+    this.members.delete(member);
+    this.room.erase(keyOf(member, KeyClass.Answers), true);
+  }
+
+  private forget(id: number): void {
+    const relay = this.relays.get(id);
+    this.forgotten.add(id);
+    if (relay && !relay.stream.isRetired) return;
+    relay?.erase();
+    this.relays.delete(id);
+    this.forgotten.delete(id);
+  }
+
+  private finish(cause: ShardwireError | undefined): void {
+    this.state.recordOutcome(Witness.Hub, cause);
+    this.guarded(() => {
+      this.acceptStreams();
+      for (const relay of this.relays.values()) relay.complete();
+    });
+    this.onTraffic();
+    this.isOver = true;
+    closeRoom(this.room, this.state);
+    this.room.leave();
+  }
+}

@@ -1,0 +1,97 @@
+/*
+ * What a thread and the hub tell each other, apart from messages. A note is four doubles and then a body:
+ * what it is, the member that sends a command, the ticket by which an answer is matched, and a number.
+ */
+import { ShardwireError } from '../base/errors.js';
+import { Block } from '../memory/block.js';
+import type { CallSpec } from '../channel/regions/calls.js';
+import {
+  KEY_BYTES,
+  operandsAt,
+  readRequest,
+  type Reply,
+  REQUEST_BYTES,
+  Status,
+  writeRequest,
+} from '../wire/one-sided.js';
+
+export const enum Say {
+  /** Commands. The number is a stream's id. */
+  Open,
+  Forget,
+  Flush,
+  /** The peer's streams are wanted from now on. */
+  Accept,
+  /** The body is a Request, and a Put's bytes. */
+  Call,
+  /** The hub's. The number is a stream's id. */
+  Announce,
+  /** For a call, the number is 1 if the region is writable, and the body is the value and a Get's bytes. */
+  Done,
+  /** The body is an error's code and message. */
+  Failed,
+}
+
+export interface Note {
+  readonly say: Say;
+  readonly member: number;
+  readonly ticket: number;
+  readonly number: number;
+  readonly body: Uint8Array;
+}
+
+const HEAD_BYTES = 32;
+const VALUE_BYTES = 8;
+const head = new Float64Array(HEAD_BYTES / 8);
+const headBytes = new Uint8Array(head.buffer);
+const scratch = new Block(new ArrayBuffer(REQUEST_BYTES));
+
+/** This and the encoders of bodies reuse their memory: append the parts at once. */
+export function encodeNote(
+  say: Say,
+  member: number,
+  ticket: number,
+  number: number,
+  body: Uint8Array[] = [],
+): Uint8Array[] {
+  head.set([say, member, ticket, number]);
+  return [headBytes, ...body];
+}
+
+export function decodeNote(entry: Uint8Array): Note {
+  const [say, member, ticket, number] = new Float64Array(entry.buffer, entry.byteOffset, HEAD_BYTES / 8);
+  return { say, member, ticket, number, body: entry.subarray(HEAD_BYTES) };
+}
+
+export function encodeCall(spec: CallSpec, bytes: Uint8Array | undefined): Uint8Array[] {
+  writeRequest(scratch, 0, spec.key, spec);
+  if (spec.operands) operandsAt(scratch, 0).set(spec.operands);
+  return bytes ? [scratch.bytes, bytes] : [scratch.bytes];
+}
+
+export function decodeCall(body: Uint8Array): CallSpec & { readonly bytes: Uint8Array } {
+  const views = { bytes: body, words: new Int32Array(body.buffer, body.byteOffset, REQUEST_BYTES / 4) };
+  const key = body.subarray(0, KEY_BYTES);
+  return { ...readRequest(views, 0), key, operands: operandsAt(views, 0), bytes: body.subarray(REQUEST_BYTES) };
+}
+
+export function encodeReply({ value }: Reply, bytes: Uint8Array | undefined): Uint8Array[] {
+  new BigUint64Array(scratch.buffer)[0] = value;
+  const valueBytes = scratch.bytes.subarray(0, VALUE_BYTES);
+  return bytes ? [valueBytes, bytes] : [valueBytes];
+}
+
+export function decodeReply({ number, body }: Note): Reply & { readonly bytes: Uint8Array } {
+  const [value] = new BigUint64Array(body.buffer, body.byteOffset, 1);
+  return { status: Status.Done, writable: number === 1, value, bytes: body.subarray(VALUE_BYTES) };
+}
+
+export function encodeError({ code, message }: ShardwireError): Buffer {
+  return Buffer.from(`${code} ${message}`);
+}
+
+export function decodeError(bytes: Uint8Array): ShardwireError {
+  const text = Buffer.from(bytes).toString();
+  const gap = text.indexOf(' ');
+  return new ShardwireError(text.slice(0, gap), text.slice(gap + 1));
+}

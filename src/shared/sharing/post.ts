@@ -1,0 +1,115 @@
+import { type Deadline, watchDeadline } from '../base/deadline.js';
+import type { ShardwireError } from '../base/errors.js';
+import type { Limits } from '../channel/context.js';
+import { bufferChanged } from '../channel/payload.js';
+import type { CallSpec, RegionPort } from '../channel/regions/calls.js';
+import { Change, type Mailroom } from '../native/mailroom.js';
+import { Operation, type Reply } from '../wire/one-sided.js';
+import { COMMANDS_KEY, describeRoom, Ending, errorOf, KeyClass, keyOf, look, takeEntries } from './mail.js';
+import { decodeError, decodeNote, decodeReply, encodeCall, encodeNote, type Note, Say } from './notes.js';
+import type { SharedState } from './shared-state.js';
+
+/** For a flush that is about no stream in particular. */
+export const NO_STREAM = -1;
+
+/** What the hub said, or that it never will: with a cause if the connection failed. */
+type Answer = Note | { readonly say: undefined; readonly cause: ShardwireError | undefined };
+
+/** One thread's commands to the hub, and its answers. */
+export class Post implements RegionPort {
+  readonly answersKey: number;
+  private readonly member: number;
+  private readonly waiting = new Map<number, (answer: Answer) => void>();
+  private lastTicket = 0;
+  private silence: Answer | undefined = undefined;
+
+  constructor(
+    readonly room: Mailroom,
+    readonly state: SharedState,
+    readonly limits: Limits,
+    private readonly onAnnounce: (id: number) => void,
+  ) {
+    this.member = describeRoom(room).member;
+    this.answersKey = keyOf(this.member, KeyClass.Answers);
+  }
+
+  errorOf(ending: Ending, id: number): ShardwireError {
+    const cause = ending === Ending.ConnectionFailed ? this.state.outcome : undefined;
+    return cause ?? errorOf(ending, id);
+  }
+
+  /** Returns why the hub takes no more commands, if it does not. */
+  tell(say: Say, number: number, ticket = 0, body?: Uint8Array[]): Ending {
+    const result = this.room.append(COMMANDS_KEY, encodeNote(say, this.member, ticket, number, body), true);
+    return result < 0 ? -result : Ending.None;
+  }
+
+  /** A closing hub takes no command, but the close itself then tells whether the peer has everything. */
+  async flush(id: number, deadline: Deadline | undefined): Promise<void> {
+    const ticket = this.newTicket();
+    if (!this.silence) this.tell(Say.Flush, id, ticket);
+    const answer = await this.expect(ticket, deadline, () => `the peer to take all of stream ${id}`);
+    if (answer.say === undefined && answer.cause) throw answer.cause;
+  }
+
+  call(spec: CallSpec, deadline: Deadline | undefined): Promise<Reply> {
+    const ticket = this.newTicket();
+    const bytes = spec.operation === Operation.Put ? spec.bytes : undefined;
+    const ending = this.tell(Say.Call, 0, ticket, encodeCall(spec, bytes));
+    return ending ? Promise.reject(this.errorOf(ending, NO_STREAM)) : this.replyTo(ticket, spec, deadline);
+  }
+
+  async requestMap(spec: CallSpec, deadline: Deadline | undefined): Promise<void> {
+    await this.call(spec, deadline);
+  }
+
+  newTicket(): number {
+    return ++this.lastTicket;
+  }
+
+  /** For a call that the hub has under this ticket. */
+  async replyTo(
+    ticket: number,
+    { operation, bytes, length }: CallSpec,
+    deadline: Deadline | undefined,
+  ): Promise<Reply> {
+    const answer = await this.expect(ticket, deadline, () => "the peer's answer to a one-sided operation");
+    if (answer.say === undefined) throw answer.cause ?? errorOf(Ending.ClosedHere, NO_STREAM);
+    const reply = decodeReply(answer);
+    if (operation !== Operation.Get) return reply;
+    if (bytes?.length !== length) throw bufferChanged();
+    bytes.set(reply.bytes);
+    return reply;
+  }
+
+  readAnswers(): void {
+    look(this.room, this.answersKey, Change.Filled);
+    for (const entry of takeEntries(this.room, this.answersKey)) {
+      const note = decodeNote(entry);
+      if (note.say === Say.Announce) this.onAnnounce(note.number);
+      else this.waiting.get(note.ticket)?.(note);
+    }
+  }
+
+  /** No more answers will be read. */
+  finish(cause: ShardwireError | undefined): void {
+    this.silence ??= { say: undefined, cause };
+    for (const settle of this.waiting.values()) settle(this.silence);
+  }
+
+  private expect(ticket: number, deadline: Deadline | undefined, waitingFor: () => string): Promise<Answer> {
+    if (this.silence) return Promise.resolve(this.silence);
+    return new Promise((resolve, reject) => {
+      const stopWatching = watchDeadline(deadline, waitingFor, (error) => {
+        this.waiting.delete(ticket);
+        reject(error);
+      });
+      this.waiting.set(ticket, (answer) => {
+        this.waiting.delete(ticket);
+        stopWatching();
+        if (answer.say === Say.Failed) reject(decodeError(answer.body));
+        else resolve(answer);
+      });
+    });
+  }
+}

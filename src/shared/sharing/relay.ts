@@ -1,0 +1,151 @@
+import { asShardwireError, ShardwireError } from '../base/errors.js';
+import { Chunk } from '../channel/payload.js';
+import type { ChannelStream } from '../channel/stream.js';
+import { Change, CloseMode, CURSOR_BYTES, type Mailroom } from '../native/mailroom.js';
+import { Ending, endingOf, errorOf, isFailure, KeyClass, keyOf, look, QUEUE_BYTES, takeBatch } from './mail.js';
+
+/** Joins one stream of the hub's channel to its two queues in the mailroom. */
+export class Relay {
+  private readonly outKey: number;
+  private readonly inKey: number;
+  private passedBytes = 0;
+  /** Each waits until `passedBytes` has reached its count. */
+  private flushes: { readonly atBytes: number; readonly settle: (flushed: Promise<void>) => void }[] = [];
+  private draining = false;
+  /** No thread will read what still arrives. */
+  private isDeserted = false;
+  /** No more will arrive, so holding it back would only keep it from the readers. */
+  private isComplete = false;
+
+  constructor(
+    private readonly room: Mailroom,
+    readonly stream: ChannelStream,
+  ) {
+    this.outKey = keyOf(stream.id, KeyClass.Outbound);
+    this.inKey = keyOf(stream.id, KeyClass.Inbound);
+    stream.front.role.claim(
+      { keepsMessages: false, take: (message) => this.post(message), finish: (cause) => this.finish(cause) },
+      false,
+    );
+  }
+
+  refresh(): void {
+    this.passOn(false);
+    this.takeIn();
+  }
+
+  /** Gives the stream's sender what threads have sent: unless `regardless`, only as fast as that leaves. */
+  passOn(regardless: boolean): void {
+    const { room, outKey, stream } = this;
+    // Looked at first, so that all that came before a close is taken below.
+    const { ending, isHeld } = look(room, outKey, Change.None);
+    if (isFailure(ending)) return this.abandon(ending);
+    while (regardless || stream.sender.queuedBytes === 0) {
+      const batch = takeBatch(room, outKey);
+      if (!batch) {
+        // A thread's Duplex holds more, and an End would pass the rest off as all there was.
+        if (ending && isHeld) this.abandon(Ending.Destroyed);
+        else if (ending) this.end();
+        return;
+      }
+      this.passedBytes += batch.bytes.length - CURSOR_BYTES;
+      stream.sender.sendRecords(Chunk.over(batch, CURSOR_BYTES));
+      this.startFlushes(this.passedBytes);
+    }
+    this.passOnAfterDrain();
+  }
+
+  /** Resolves when the peer holds all that is in the queue now. */
+  flush(): Promise<void> {
+    const atBytes = this.passedBytes + look(this.room, this.outKey, Change.None).bytes;
+    return new Promise((settle) => {
+      this.flushes.push({ atBytes, settle });
+      this.startFlushes(this.passedBytes);
+    });
+  }
+
+  onPeerReset(): void {
+    this.room.close(this.outKey, Ending.ResetByPeer, CloseMode.Drop);
+    this.startFlushes(Infinity);
+  }
+
+  /** Moves all that has arrived into the mailroom. */
+  complete(): void {
+    this.isComplete = true;
+    this.takeIn();
+  }
+
+  /** The one thread that had the stream has gone. */
+  desert(): void {
+    this.isDeserted = true;
+    this.room.close(this.outKey, Ending.Ended, CloseMode.Keep);
+    this.refresh();
+  }
+
+  erase(): void {
+    this.room.erase(this.outKey, true);
+    this.room.erase(this.inKey, true);
+  }
+
+  private takeIn(): void {
+    const { role } = this.stream.front;
+    const { bytes, ending, isHeld } = look(this.room, this.inKey, Change.None);
+    if (ending >= Ending.Destroyed) this.stream.receiver.discard(errorOf(ending, this.stream.id));
+    // Without a receiver, messages wait within the stream's credit.
+    const isWanted = isHeld && (bytes < QUEUE_BYTES || look(this.room, this.inKey, Change.Popped).bytes < QUEUE_BYTES);
+    role.setHungry(isWanted || this.isComplete || this.isDeserted);
+    role.catchUp();
+  }
+
+  private post(message: Uint8Array): void {
+    if (this.isDeserted) return;
+    try {
+      if (this.room.append(this.inKey, message, true) >= QUEUE_BYTES) this.takeIn();
+    } catch (cause) {
+      this.stream.abandon(new ShardwireError('ERR_NO_RESOURCES', asShardwireError(cause).message));
+    }
+  }
+
+  private finish(cause: ShardwireError | undefined): void {
+    const { room, inKey, stream } = this;
+    if (!cause) return room.close(inKey, Ending.Ended, CloseMode.Keep);
+    // A failed connection is for the hub to announce.
+    if (!stream.receiver.isDiscarding) return;
+    const ending = stream.wasReset ? Ending.ResetByPeer : endingOf(cause);
+    room.close(inKey, ending, CloseMode.DropIfFirst);
+    room.close(this.outKey, ending, CloseMode.DropIfFirst);
+  }
+
+  /** A stream that was destroyed after its end is reset behind that end. */
+  private end(): void {
+    const { stream } = this;
+    stream.end();
+    if (stream.sender.queuedBytes > 0) return this.passOnAfterDrain();
+    const { ending } = look(this.room, this.inKey, Change.None);
+    if (ending >= Ending.Destroyed) this.abandon(ending);
+  }
+
+  private abandon(ending: Ending): void {
+    if (ending >= Ending.Destroyed) this.stream.abandon(errorOf(ending, this.stream.id));
+    this.startFlushes(Infinity);
+  }
+
+  private passOnAfterDrain(): void {
+    if (this.draining) return;
+    this.draining = true;
+    this.stream.sender.drain(undefined).then(
+      () => {
+        this.draining = false;
+        if (!this.stream.isRetired) this.passOn(false);
+      },
+      () => undefined,
+    );
+  }
+
+  private startFlushes(passedBytes: number): void {
+    if (this.flushes.length === 0) return;
+    for (const { atBytes, settle } of this.flushes)
+      if (atBytes <= passedBytes) settle(this.stream.sender.flush(undefined));
+    this.flushes = this.flushes.filter(({ atBytes }) => atBytes > passedBytes);
+  }
+}

@@ -1,0 +1,47 @@
+import type { LinkId } from '../shared/link/link.js';
+import type { Driver } from '../shared/shard/driver.js';
+import { Reader } from '../shared/shard/inbox.js';
+import { LinkEnd } from '../shared/shard/link-end.js';
+import { Port } from '../shared/shard/port.js';
+import type { Shard } from '../shared/shard/shard.js';
+import { Hub, type HubOrder } from '../shared/sharing/hub.js';
+import type { MovedLink } from './control.js';
+
+/** The shard's shared connections. For their links this worker is the application thread too. */
+export class Hubs {
+  private readonly hubs = new Map<LinkId, Hub>();
+  private port: Port | undefined = undefined;
+
+  constructor(
+    private readonly shard: Shard,
+    private readonly driver: Driver,
+  ) {}
+
+  start({ link, endpoint, peerTimeoutMs, position }: MovedLink, order: HubOrder): void {
+    const { shard, driver } = this;
+    const port = (this.port ??= new Port(shard, { reader: Reader.Worker, driver, workerDoorbell: driver.doorbell }));
+    const finish = (): void => {
+      shard.finishLink(link);
+      driver.cycle.kick();
+    };
+    const drop = async (): Promise<void> => {
+      // Not from within a delivery.
+      await Promise.resolve();
+      shard.dropLink(link);
+      port.deliverAll();
+      port.readers[link] = undefined;
+    };
+    const end = new LinkEnd(port, link, endpoint, { peerTimeoutMs, finish, drop }, position);
+    port.readers[link] = end;
+    this.hubs.set(link, new Hub(end, order));
+    shard.setReader(link, Reader.Worker);
+  }
+
+  /** Resolves when the link has no hub any more. */
+  async stop(link: LinkId): Promise<void> {
+    const hub = this.hubs.get(link);
+    this.hubs.delete(link);
+    hub?.abort();
+    await hub?.finished;
+  }
+}
