@@ -66,6 +66,8 @@ struct Queue {
   std::deque<std::shared_ptr<Batch>> batches;
   size_t bytes = 0;
   int32_t closed_with = 0;
+  // A close that waits for the holder.
+  int32_t closing_with = 0;
   Member holder = 0;
   std::unordered_map<Member, int32_t> watchers;
 };
@@ -103,12 +105,22 @@ struct Room {
 
   void Close(Key key, Queue& queue, int32_t code, int32_t mode) {
     if (queue.closed_with && mode != kDrop) return;
+    if (queue.holder && key % 2 == 0 && mode == kKeep && code != kAbandoned) {
+      if (!queue.closing_with) queue.closing_with = code;
+      return;
+    }
     queue.closed_with = code;
     if (mode != kKeep) {
       queue.batches.clear();
       queue.bytes = 0;
     }
     Changed(key, queue, kClosed);
+  }
+
+  void LetGo(Key key, Queue& queue, Member member) {
+    if (queue.holder != member) return;
+    queue.holder = 0;
+    if (queue.closing_with) Close(key, queue, queue.closing_with, kKeep);
   }
 
   void CloseClass(Key key_class, int32_t code, int32_t mode) {
@@ -211,7 +223,7 @@ class Mailroom : public Napi::ObjectWrap<Mailroom> {
         const auto found = room_->queues.find(key);
         if (found == room_->queues.end()) continue;
         found->second.watchers.erase(member_);
-        if (found->second.holder == member_) found->second.holder = 0;
+        room_->LetGo(key, found->second, member_);
       }
       room_->Tell(kKeeper, -member_);
     }
@@ -335,8 +347,9 @@ class Mailroom : public Napi::ObjectWrap<Mailroom> {
     const auto lock = Enter(args);
     Queue& queue = room_->At(key);
     const bool may = queue.holder == 0 || queue.holder == member_;
-    if (may) queue.holder = holds ? member_ : 0;
+    if (!holds) room_->LetGo(key, queue, member_);
     if (may && holds) {
+      queue.holder = member_;
       touched_.insert(key);
       room_->Tell(kKeeper, key);
     }

@@ -8,7 +8,7 @@ import { closeRoom, SharedChannel } from '../shared/sharing/shared-channel.js';
 import { SharedState } from '../shared/sharing/shared-state.js';
 import type { ChannelHandle, Region, RegionHandle } from './api.js';
 import { attachRegion, type RegionHandleFields } from './region.js';
-import type { ChannelHandleFields } from './sharing.js';
+import { type ChannelHandleFields, finishSharing } from './sharing.js';
 
 /** For the message handler in which `share` was called to return. */
 const MOVE_TIMEOUT_MS = 10_000;
@@ -31,6 +31,7 @@ export function attach(handle: unknown): (Channel & AsyncDisposable) | Region {
 
 function attachChannel(handle: ChannelHandleFields): Channel & AsyncDisposable {
   const state = new SharedState(new Layout(handle.stateBuffer));
+  finishSharing();
   if (!state.awaitReady(handle.threadId === threadId ? 0 : MOVE_TIMEOUT_MS)) {
     throw new ShardwireError('ERR_BUSY', 'Cannot attach until the message handler that called share() has returned.');
   }

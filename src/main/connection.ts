@@ -9,7 +9,7 @@ import type { Agreement } from './cm/agreement.js';
 import type { EngineLink } from './engine-link.js';
 import { RegionExposure } from './exposure.js';
 import { OwnedRegion } from './region.js';
-import { Sharing } from './sharing.js';
+import { finishSharing, Sharing } from './sharing.js';
 
 export const CLOSE_TIMEOUT_MS = 30_000;
 
@@ -25,6 +25,7 @@ export class EngineConnection implements Connection {
   readonly #isConnectingSide: boolean;
   #sharing: Sharing | undefined;
   #closedHere = false;
+  #isNew = true;
 
   /** `onClosed` is called before `closed` resolves. */
   constructor(agreement: Agreement, maxQueuedBytes: number, onClosed: (traffic: Traffic) => void) {
@@ -36,6 +37,7 @@ export class EngineConnection implements Connection {
     this.#link = link;
     this.#isConnectingSide = isConnectingSide;
     this.#channel = new StreamChannel(link, { maxMessageBytes, maxQueuedBytes }, isConnectingSide);
+    queueMicrotask(() => (this.#isNew = false));
     this.closed = this.#channel.closed.then(async (ownCause) => {
       const cause = this.#sharing ? this.#sharing.finish(ownCause) : ownCause;
       await Promise.all([...this.#exposures].map((exposure) => exposure.cutOff()));
@@ -80,7 +82,7 @@ export class EngineConnection implements Connection {
     if (this.#closedHere && !this.#sharing) throw new ShardwireError('ERR_CLOSED', 'Cannot share after close().');
     const facts = { isConnectingSide: this.#isConnectingSide, deviceKind: this.device };
     if (!this.#sharing) {
-      const sharing = (this.#sharing = new Sharing(this.#channel, this.#link, facts));
+      const sharing = (this.#sharing = new Sharing(this.#channel, this.#link, facts, this.#isNew));
       // In case it has closed already.
       void this.closed.then((cause) => sharing.finish(cause));
     }
@@ -100,7 +102,8 @@ export class EngineConnection implements Connection {
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
     this.#closedHere = true;
-    // The move is a microtask that has been queued already.
+    finishSharing();
+    // Inside a message handler, the move is a microtask that has been queued already.
     if (this.#sharing?.hasMoved === false) await Promise.resolve();
     const closer = this.#sharing ?? this.#channel;
     let expiry: Error | undefined;

@@ -17,6 +17,17 @@ export interface ChannelHandleFields extends Invitation {
   readonly threadId: number;
 }
 
+const pendingMoves = new Set<Sharing>();
+
+/** Does now what `share` has put off, unless that is still too early. */
+export function finishSharing(): void {
+  if (isInsideHandler()) return;
+  for (const sharing of pendingMoves) {
+    pendingMoves.delete(sharing);
+    sharing.move();
+  }
+}
+
 /** The engine thread's side of a connection that has been shared. */
 export class Sharing {
   readonly channel: SharedChannel;
@@ -30,13 +41,19 @@ export class Sharing {
     private readonly direct: StreamChannel,
     private readonly link: EngineLink,
     facts: Pick<Invitation, 'isConnectingSide' | 'deviceKind'>,
+    /** `onConnection` is running. A move could deliver the peer's close ahead of what that still sends. */
+    isNew: boolean,
   ) {
     const founding = { ...facts, room: 0, stateBuffer: SharedState.createBuffer(), limits: direct.limits };
     this.channel = new SharedChannel(founding, direct.oneSided);
     this.invitation = { ...founding, room: describeRoom(this.channel.room).id };
     // A handler's message, and those behind it, lie in memory that the move would give away.
-    if (isInsideHandler()) queueMicrotask(() => this.move());
-    else this.move();
+    if (isNew || isInsideHandler()) {
+      pendingMoves.add(this);
+      queueMicrotask(finishSharing);
+    } else {
+      this.move();
+    }
   }
 
   get handle(): ChannelHandle {
@@ -65,8 +82,7 @@ export class Sharing {
 
   describeUndelivered(): string {
     if (!this.hasHub) return this.direct.describeUndelivered();
-    const { room, state } = this.channel;
-    return `${describeRoom(room).unsentBytes + state.counts[Count.QueuedBytes]} bytes were still queued`;
+    return `up to ${describeRoom(this.channel.room).unsentBytes} bytes were still queued`;
   }
 
   /** Adds what has happened since the move. */
@@ -81,15 +97,7 @@ export class Sharing {
     stats.links[0].bytesSent += counts[Count.LinkBytesSent];
   }
 
-  private refuseSends(cause: ShardwireError): void {
-    const { room, state } = this.channel;
-    state.recordOutcome(Witness.Engine, cause);
-    if (!state.outcome) return;
-    room.closeClass(KeyClass.Outbound, Ending.ConnectionFailed, CloseMode.Drop);
-    closeOutbound(room, Ending.ConnectionFailed);
-  }
-
-  private move(): void {
+  move(): void {
     const { direct, link, channel, invitation } = this;
     const handover = moveIn(direct, channel, () => {
       if (direct.isEnding) return;
@@ -100,5 +108,13 @@ export class Sharing {
     this.hasHub = true;
     link.host.startHub(link.position, { invitation, handover, engineMember: describeRoom(channel.room).member });
     void channel.closed.then((cause) => direct.finishWith(cause));
+  }
+
+  private refuseSends(cause: ShardwireError): void {
+    const { room, state } = this.channel;
+    state.recordOutcome(Witness.Engine, cause);
+    if (!state.outcome) return;
+    room.closeClass(KeyClass.Outbound, Ending.ConnectionFailed, CloseMode.Drop);
+    closeOutbound(room, Ending.ConnectionFailed);
   }
 }

@@ -2,7 +2,7 @@ import { describe, expect, test } from 'vitest';
 import { runProgram, SETUPS, sharePair, startPair, startPeer, withCode } from '../support/peer.js';
 import { collect, countPatterns, MiB, pattern, sendUntilStalled } from '../support/tools.js';
 
-describe.each(SETUPS)('closing over $device, progress $progress', (setup) => {
+describe.each(SETUPS)('closing over $device, $way', (setup) => {
   const connect = sharePair(setup);
 
   test.each(['this side', 'the peer', 'both'])('a close by %s delivers what both had queued', async (closer) => {
@@ -84,7 +84,10 @@ describe.each(SETUPS)('closing over $device, progress $progress', (setup) => {
     await sendUntilStalled(stream, 5000);
     const { queuedBytes } = stream;
     expect(queuedBytes).toBeGreaterThan(0);
-    const expected = withCode('ERR_TIMEOUT', new RegExp(`${queuedBytes} bytes were still queued`));
+    const expected = withCode(
+      'ERR_TIMEOUT',
+      new RegExp(`${setup.options.shared ? 'up to 2\\d{6}' : queuedBytes} bytes were still queued`),
+    );
     await expect(connection.close({ timeoutMs: 100 })).rejects.toEqual(expected);
     expect(await connection.closed).toEqual(expected);
     expect(await peer.run(async ({ connection }) => (await connection.closed).code)).toBe('ERR_PEER_LOST');

@@ -7,7 +7,7 @@ import { describe, expect, test } from 'vitest';
 import { SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { isPattern, KiB, MiB, pattern, sendUntilStalled } from '../support/tools.js';
 
-describe.each(SETUPS)('toDuplex over $device, progress $progress', (setup) => {
+describe.each(SETUPS)('toDuplex over $device, $way', (setup) => {
   const connect = sharePair(setup);
 
   test('node:http2 runs over it', async () => {

@@ -2,7 +2,7 @@ import { describe, expect, test } from 'vitest';
 import { SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { first, isPattern, KiB, MiB, pattern, sendUntilStalled, until } from '../support/tools.js';
 
-describe.each(SETUPS)('flow control over $device, progress $progress', (setup) => {
+describe.each(SETUPS)('flow control over $device, $way', (setup) => {
   const connect = sharePair(setup);
 
   test('a paused stream holds 1 to 32 MiB, while one beside it flows', async () => {
@@ -30,12 +30,12 @@ describe.each(SETUPS)('flow control over $device, progress $progress', (setup) =
     const message = pattern(MiB);
     const unread = Array.from({ length: 45 }, (_, index) => connection.stream(index + 1));
     const writes = unread.flatMap((stream) => Array.from({ length: 7 }, () => stream.write(message)));
-    const queuedBytes = () => unread.reduce((sum, stream) => sum + stream.queuedBytes, 0);
-    await until(() => queuedBytes() < (45 * 7 - 255.9) * MiB);
+    const sentBytes = () => connection.stats().links[0].bytesSent;
+    await until(() => sentBytes() > 255.9 * MiB);
 
     connection.stream(0).send(pattern(300 * KiB));
     expect(isPattern(await first(connection.stream(0)), 300 * KiB)).toBe(true);
-    expect(queuedBytes()).toBeGreaterThan((45 * 7 - 257) * MiB);
+    expect(sentBytes()).toBeLessThan(257 * MiB);
     await peer.run(({ connection }) => {
       for (let id = 1; id <= 45; id++) connection.stream(id).onView(() => {});
     });
@@ -83,7 +83,8 @@ describe.each(SETUPS)('flow control over $device, progress $progress', (setup) =
     expect(received).toBe(43 * MiB);
   });
 
-  test.each(['has no receiver yet', 'is paused in mid-message'])(
+  // A hub goes on with a message that it has begun.
+  test.each(['has no receiver yet', ...(setup.options.shared ? [] : ['is paused in mid-message'])])(
     'a write that runs out of time leaves no trace when the stream %s',
     async (situation) => {
       const { peer, connection } = await connect();
@@ -99,6 +100,8 @@ describe.each(SETUPS)('flow control over $device, progress $progress', (setup) =
         state.receive = () => connection.stream().resume();
         connection.stream(1).onView(() => connection.stream().pause());
       }, situation);
+      // On a shared connection a write waits only behind others.
+      if (setup.options.shared) stream.send(Buffer.alloc(20 * MiB, 'a blockade'));
       const begun = stream.write(pattern(100 * MiB), { signal: controller.signal });
       connection.stream(1).send('pause');
       const waiting = stream.write('never', { timeoutMs: 50 });
@@ -110,7 +113,11 @@ describe.each(SETUPS)('flow control over $device, progress $progress', (setup) =
       await peer.run(({ state }) => state.receive());
       await after;
       await connection.close();
-      expect(await peer.run(({ state }) => state.seen)).toEqual(['before', 'after']);
+      expect(await peer.run(({ state }) => state.seen)).toEqual([
+        'before',
+        ...(setup.options.shared ? ['a blockade'] : []),
+        'after',
+      ]);
     },
   );
 
@@ -118,11 +125,17 @@ describe.each(SETUPS)('flow control over $device, progress $progress', (setup) =
     const { peer, connection } = await connect();
     const stream = connection.stream();
     const message = pattern(20 * MiB);
+    // On a shared connection a write waits only behind others.
+    if (setup.options.shared) stream.send(message);
     const write = stream.write(message).catch((error) => error);
     structuredClone(message.buffer, { transfer: [message.buffer] });
     expect(() => stream.send(message)).toThrow(withCode('ERR_INVALID_ARGUMENT', /transferred/));
     stream.send('next');
-    expect(await peer.run(async ({ connection, first }) => String(await first(connection.stream())))).toBe('next');
+    stream.end();
+    const lengths = await peer.run(async ({ connection, collect }) =>
+      (await collect(connection.stream())).map(({ length }) => length),
+    );
+    expect(lengths).toEqual(setup.options.shared ? [20 * MiB, 4] : [4]);
     expect(await write).toEqual(withCode('ERR_INVALID_ARGUMENT', /transferred/));
   });
 

@@ -9,19 +9,17 @@ async function expectEcho(peer, connection) {
   expect(String(await first(connection.stream(77)))).toBe('alive');
 }
 
-describe.each(SETUPS)('lost and busy peers over $device, progress $progress', ({ options }) => {
+describe.each(SETUPS)('lost and busy peers over $device, $way', ({ options }) => {
   test('a killed peer is noticed without any timeout, and only its connection fails', async () => {
     const { peer, engine, connection } = await startPair({ ...options, peerTimeoutMs: 3_600_000 });
     const survivor = await startPeer().listen(options);
     const other = await survivor.connectFrom(engine);
     const stream = connection.stream();
-    const pending = [
-      stream.write(pattern(30 * MiB)),
-      stream.drain(),
-      stream.flush(),
-      collect(stream),
-      connection.close(),
-    ];
+    const large = pattern(30 * MiB);
+    // A shared connection copies a write, which then no longer waits.
+    if (options.shared) stream.send(large);
+    const write = options.shared ? [] : [stream.write(large)];
+    const pending = [...write, stream.drain(), stream.flush(), collect(stream), connection.close()];
     const results = Promise.allSettled(pending);
     await peer.kill();
     expect((await results).map(({ reason }) => reason)).toEqual(pending.map(() => withCode('ERR_PEER_LOST')));

@@ -23,7 +23,7 @@ const SIZES = [
   ],
 ];
 
-describe.each(SETUPS)('messages over $device, progress $progress', (setup) => {
+describe.each(SETUPS)('messages over $device, $way', (setup) => {
   const connect = sharePair(setup);
 
   test.each([
@@ -98,6 +98,8 @@ describe.each(SETUPS)('messages over $device, progress $progress', (setup) => {
     const kept = [];
     stream.onMessage((message) => kept.push(message));
     sizes.forEach((size, index) => stream.send(pattern(size, index)));
+    stream.end();
+    await stream.ended;
     await connection.close();
 
     kept[100] = structuredClone(kept[100], { transfer: [kept[100].buffer] });

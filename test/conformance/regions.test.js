@@ -22,7 +22,7 @@ const isUntouched = (peer) =>
   peer.run(({ state, isPattern }) => isPattern(state.region.bytes, state.region.bytes.length));
 const DENIED = withCode('ERR_ACCESS');
 
-describe.each(SETUPS)('regions over $device, progress $progress', (setup) => {
+describe.each(SETUPS)('regions over $device, $way', (setup) => {
   const connect = sharePair(setup);
 
   test('puts and gets of any size and place move exactly their bytes', async () => {

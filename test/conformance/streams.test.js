@@ -4,7 +4,7 @@ import { collect, first, isPattern, MiB, pattern, sleep, until } from '../suppor
 
 const texts = async (stream) => (await collect(stream)).map(String);
 
-describe.each(SETUPS)('streams over $device, progress $progress', (setup) => {
+describe.each(SETUPS)('streams over $device, $way', (setup) => {
   const connect = sharePair(setup);
 
   test('a thousand interleaved streams each keep their order', async () => {
@@ -92,6 +92,7 @@ describe.each(SETUPS)('streams over $device, progress $progress', (setup) => {
       if (seen.push(view[0]) === 3) stream.pause();
     });
     for (let index = 0; index < 10; index++) stream.send(Uint8Array.of(index));
+    await until(() => connection.stats().messagesReceived === 10);
     await connection.close();
     expect(await Promise.race([stream.ended, sleep(20, 'waiting')])).toBe('waiting');
     expect(seen).toEqual([0, 1, 2]);
@@ -120,6 +121,7 @@ describe.each(SETUPS)('streams over $device, progress $progress', (setup) => {
     const { peer, connection } = await connect(({ echo }, connection) => echo(connection.stream(2)));
     const theirs = peer.run(async ({ connection, pattern, collect }) => {
       const stream = connection.stream(1);
+      stream.send(pattern(50e6));
       const results = await Promise.allSettled([
         stream.write(pattern(50e6)),
         collect(stream),
@@ -134,9 +136,10 @@ describe.each(SETUPS)('streams over $device, progress $progress', (setup) => {
     });
     const stream = connection.stream(1);
     await until(() => peer.run(({ connection }) => connection.stream(1).queuedBytes > 0));
-    const write = stream.write(pattern(50e6));
+    const write = stream.write(pattern(50e6)).catch((error) => error);
     stream.destroy();
-    await expect(write).rejects.toEqual(withCode('ERR_RESET'));
+    // A shared connection has copied it already.
+    expect(await write).toEqual(setup.options.shared ? undefined : withCode('ERR_RESET'));
     expect(await stream.ended).toEqual(withCode('ERR_RESET'));
     expect(stream.send('x')).toBe(false);
     expect(await theirs).toEqual({ codes: Array(4).fill('ERR_RESET'), ended: 'ERR_RESET', sent: false });

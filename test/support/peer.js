@@ -7,23 +7,17 @@ import { fileURLToPath } from 'node:url';
 import { createEngine } from 'shardwire';
 import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
 
-/** With `shared`, both sides call `share` on each connection at once, so that all of it goes through their hubs. */
-export const SETUPS = [
-  { device: 'shm', progress: 'auto' },
-  { device: 'shm', progress: 'worker' },
-  { device: 'tcp', progress: 'auto' },
-  { device: 'tcp', progress: 'worker' },
-  ...(process.env.SHARED
-    ? [
-        { device: 'shm', progress: 'shared' },
-        { device: 'tcp', progress: 'shared' },
-      ]
-    : []),
-].map(({ device, progress }) => ({
-  device,
-  progress,
-  options: { devices: [device], progress: progress === 'shared' ? 'auto' : progress, shared: progress === 'shared' },
-}));
+const WAYS = { auto: { progress: 'auto' }, worker: { progress: 'worker' }, shared: { shared: true } };
+const QUICK = ['shm auto', 'shm worker', 'tcp auto', 'tcp worker'];
+
+/**
+ * The setups that the conformance suite runs on: a few, or those that SETUPS lists ("tcp worker,shm shared"). In the
+ * way `shared`, both sides call `share` on each connection at once, so that all of it goes through their hubs.
+ */
+export const SETUPS = (process.env.SETUPS?.split(',') ?? QUICK).map((name) => {
+  const [device, way] = name.split(' ');
+  return { device, way, options: { devices: [device], ...WAYS[way] } };
+});
 
 /** Another process. A function given to `run` is sent as text, so it may use only its two arguments. */
 export class Peer {

@@ -68,8 +68,8 @@ export class ChannelStream implements StreamBack, StreamEvents {
 
   onPeerEnd(): void {
     if (this.lastReceived) return;
-    this.receiver.onEnd();
     this.noteLastReceived();
+    this.receiver.onEnd();
   }
 
   /** If the peer had ended its side, what it sent is complete, and stays readable. */

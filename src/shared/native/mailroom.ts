@@ -38,7 +38,10 @@ export interface Mailroom {
   close(key: number, code: number, mode: CloseMode): void;
   /** Queues of the class that are made later are closed too. */
   closeClass(keyClass: number, code: number, mode: CloseMode): void;
-  /** False if another member holds the queue. A member that leaves lets go. */
+  /**
+   * False if another member holds the queue. A member that leaves lets go. While a queue with an even key is held, a
+   * Keep close of it waits, unless its code is 1.
+   */
   hold(key: number, holds: boolean): boolean;
   /** This member is done with the key, or, `forAll`, every member is. */
   erase(key: number, forAll: boolean): void;

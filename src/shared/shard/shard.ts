@@ -151,8 +151,10 @@ export class Shard implements Completions, HeartbeatActions {
 
   /** Waits for a round that is under way. False if that has not ended in time, as when its thread has died. */
   awaitRound(timeoutMs: number): boolean {
-    for (const end = performance.now() + timeoutMs; !this.lock.tryAcquire(); addon.yieldCore()) {
+    const end = performance.now() + timeoutMs;
+    while (!this.lock.tryAcquire()) {
       if (performance.now() > end) return false;
+      addon.yieldCore();
     }
     this.lock.release();
     return true;

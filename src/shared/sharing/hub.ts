@@ -83,7 +83,7 @@ export class Hub implements ChannelObserver {
   }
 
   beforePeerClose(): void {
-    this.passOnAll(Ending.ClosedByPeer);
+    this.stopTaking(Ending.ClosedByPeer);
   }
 
   onTraffic(): void {
@@ -93,7 +93,6 @@ export class Hub implements ChannelObserver {
     counts[Count.BytesReceived] = traffic.bytesReceived;
     counts[Count.BytesPulled] = pulls.bytesPulled;
     counts[Count.LinkBytesSent] = this.transport.bytesSent;
-    if (this.isClosing) counts[Count.QueuedBytes] = this.channel.queuedBytes;
   }
 
   /** A fault here fails this connection, and not the worker's others. */
@@ -111,9 +110,8 @@ export class Hub implements ChannelObserver {
     const { ending } = look(this.room, COMMANDS_KEY, Change.None);
     if (ending === Ending.ConnectionFailed) return this.abort();
     if (this.isClosing || !ending) return;
-    this.passOnAll(Ending.ClosedHere);
+    this.stopTaking(Ending.ClosedHere);
     this.channel.beginClose();
-    this.onTraffic();
   }
 
   /** Commands come first, since a thread gave them before the news that this has of it. */
@@ -125,13 +123,13 @@ export class Hub implements ChannelObserver {
     }
   }
 
-  /** The channel is about to end every stream, so it must first have all that threads have sent. */
-  private passOnAll(ending: Ending): void {
+  /** The channel waits for its streams to end, so it must know of every one that threads have sent on. */
+  private stopTaking(ending: Ending): void {
     if (this.isClosing) return;
     this.isClosing = true;
     closeOutbound(this.room, ending);
     this.follow(this.room.takeNews());
-    for (const relay of this.relays.values()) relay.passOn(true);
+    this.acceptStreams();
   }
 
   private relayOf(id: number): Relay | undefined {

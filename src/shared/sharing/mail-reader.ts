@@ -56,6 +56,12 @@ export class MailReader implements MessageSource {
     else if (!this.batch) this.refresh();
   }
 
+  /** For a connection that is over, whose queues no longer fill. */
+  catchUpFully(): void {
+    this.turnBytes = -Infinity;
+    this.catchUp();
+  }
+
   refresh(): void {
     const { role, kept } = this;
     let isEmpty = !this.batch && kept?.length === 0;

@@ -48,13 +48,14 @@ export class MailSender implements Sending {
   send(message: Message, messageBytes: number): boolean {
     this.passOnWrites(true);
     if (this.isFull) this.refresh();
-    const overflow = this.isFull
-      ? this.limit.check(this.excessBytes, recordBytes(messageBytes), messageBytes)
-      : undefined;
+    const size = recordBytes(messageBytes);
+    const overflow = this.limit.check(this.excessBytes, size, messageBytes);
     if (overflow) this.abandon(overflow);
-    const wasFull = this.isFull;
-    if (!this.append(message)) return !(this.hasRefused = true);
-    if (wasFull) this.excessBytes += recordBytes(messageBytes);
+    if (!this.append(message)) {
+      this.hasRefused = true;
+      return false;
+    }
+    if (this.isFull) this.excessBytes += size;
     return !this.isFull;
   }
 

@@ -1,13 +1,16 @@
 import { asShardwireError, ShardwireError } from '../base/errors.js';
 import { Chunk } from '../channel/payload.js';
 import type { ChannelStream } from '../channel/stream.js';
+import { Block } from '../memory/block.js';
 import { Change, CloseMode, CURSOR_BYTES, type Mailroom } from '../native/mailroom.js';
-import { Ending, endingOf, errorOf, isFailure, KeyClass, keyOf, look, QUEUE_BYTES, takeBatch } from './mail.js';
+import { Ending, endingOf, errorOf, isFailure, KeyClass, keyOf, look, QUEUE_BYTES } from './mail.js';
 
 /** Joins one stream of the hub's channel to its two queues in the mailroom. */
 export class Relay {
   private readonly outKey: number;
   private readonly inKey: number;
+  /** The batch that the sender is at. It stays in the queue until it has left, so that it holds threads back. */
+  private passingBytes = 0;
   private passedBytes = 0;
   /** Each waits until `passedBytes` has reached its count. */
   private flushes: { readonly atBytes: number; readonly settle: (flushed: Promise<void>) => void }[] = [];
@@ -27,32 +30,13 @@ export class Relay {
       { keepsMessages: false, take: (message) => this.post(message), finish: (cause) => this.finish(cause) },
       false,
     );
+    // A close reaches the stream through its queue, behind what threads have sent.
+    stream.front.afterBuffered = () => undefined;
   }
 
   refresh(): void {
-    this.passOn(false);
+    this.passOn();
     this.takeIn();
-  }
-
-  /** Gives the stream's sender what threads have sent: unless `regardless`, only as fast as that leaves. */
-  passOn(regardless: boolean): void {
-    const { room, outKey, stream } = this;
-    // Looked at first, so that all that came before a close is taken below.
-    const { ending, isHeld } = look(room, outKey, Change.None);
-    if (isFailure(ending)) return this.abandon(ending);
-    while (regardless || stream.sender.queuedBytes === 0) {
-      const batch = takeBatch(room, outKey);
-      if (!batch) {
-        // A thread's Duplex holds more, and an End would pass the rest off as all there was.
-        if (ending && isHeld) this.abandon(Ending.Destroyed);
-        else if (ending) this.end();
-        return;
-      }
-      this.passedBytes += batch.bytes.length - CURSOR_BYTES;
-      stream.sender.sendRecords(Chunk.over(batch, CURSOR_BYTES));
-      this.startFlushes(this.passedBytes);
-    }
-    this.passOnAfterDrain();
   }
 
   /** Resolves when the peer holds all that is in the queue now. */
@@ -60,7 +44,7 @@ export class Relay {
     const atBytes = this.passedBytes + look(this.room, this.outKey, Change.None).bytes;
     return new Promise((settle) => {
       this.flushes.push({ atBytes, settle });
-      this.startFlushes(this.passedBytes);
+      this.startFlushes(this.stream.sender.failure ? Infinity : this.passedBytes);
     });
   }
 
@@ -85,6 +69,23 @@ export class Relay {
   erase(): void {
     this.room.erase(this.outKey, true);
     this.room.erase(this.inKey, true);
+  }
+
+  /** Gives the stream's sender what threads have sent, as fast as that leaves. */
+  private passOn(): void {
+    const { room, outKey, stream } = this;
+    // Looked at first, so that all that came before a close is taken below.
+    const { ending } = look(room, outKey, Change.None);
+    if (isFailure(ending)) return this.abandon(ending);
+    while (stream.sender.queuedBytes === 0 && !stream.sender.failure) {
+      if (this.passingBytes > 0) room.pop(outKey);
+      this.startFlushes((this.passedBytes += this.passingBytes));
+      const batch = room.front(outKey);
+      this.passingBytes = batch ? batch.byteLength - CURSOR_BYTES : 0;
+      if (!batch) return ending ? this.end() : undefined;
+      stream.sender.sendRecords(Chunk.over(new Block(batch), CURSOR_BYTES));
+    }
+    this.passOnAfterDrain();
   }
 
   private takeIn(): void {
@@ -118,9 +119,7 @@ export class Relay {
 
   /** A stream that was destroyed after its end is reset behind that end. */
   private end(): void {
-    const { stream } = this;
-    stream.end();
-    if (stream.sender.queuedBytes > 0) return this.passOnAfterDrain();
+    this.stream.end();
     const { ending } = look(this.room, this.inKey, Change.None);
     if (ending >= Ending.Destroyed) this.abandon(ending);
   }
@@ -136,9 +135,9 @@ export class Relay {
     this.stream.sender.drain(undefined).then(
       () => {
         this.draining = false;
-        if (!this.stream.isRetired) this.passOn(false);
+        if (!this.stream.isRetired) this.passOn();
       },
-      () => undefined,
+      () => this.startFlushes(Infinity),
     );
   }
 

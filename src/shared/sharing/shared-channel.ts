@@ -80,9 +80,7 @@ export class SharedChannel implements Channel {
 
   /** Frees this thread's roles, and ends the streams that it opened. What it has sent is still delivered. */
   async leave(): Promise<void> {
-    await Promise.all(
-      [...this.streams.values()].map(({ front }) => new Promise<void>((done) => front.afterBuffered(done))),
-    );
+    await this.afterBuffered(() => undefined);
     if (this.departure) return;
     for (const stream of this.streams.values()) stream.refresh();
     const cause = (this.departure = new ShardwireError('ERR_CLOSED', 'This thread has disposed of the channel.'));
@@ -114,11 +112,9 @@ export class SharedChannel implements Channel {
   beginClose(): void {
     if (this.closedHere) return;
     this.closedHere = true;
-    const ended = [...this.streams.values()].map(
-      ({ front }) => new Promise<void>((done) => front.afterBuffered(() => done(front.end()))),
-    );
+    const ended = this.afterBuffered((front) => front.end());
     this.oneSided.refuse(new ShardwireError('ERR_CLOSED', 'Cannot use a region after close().'));
-    void Promise.all(ended).then(() => closeOutbound(this.room, Ending.ClosedHere));
+    void Promise.all([ended, this.oneSided.idle()]).then(() => closeOutbound(this.room, Ending.ClosedHere));
   }
 
   readNews(): void {
@@ -138,6 +134,17 @@ export class SharedChannel implements Channel {
     else if (this.closedHere) stream.front.end();
     this.refresh(id);
     return stream;
+  }
+
+  private afterBuffered(action: (front: StreamFront) => void): Promise<unknown> {
+    const each = ({ front }: SharedStream): Promise<void> =>
+      new Promise((resolve) => {
+        front.afterBuffered(() => {
+          action(front);
+          resolve();
+        });
+      });
+    return Promise.all([...this.streams.values()].map(each));
   }
 
   private part({ sender, reader }: SharedStream, cause: ShardwireError): void {
@@ -162,15 +169,21 @@ export class SharedChannel implements Channel {
 
   private followConnection(): void {
     const { ending } = look(this.room, COMMANDS_KEY, Change.Closed);
-    if (ending) this.oneSided.refuse(this.post.errorOf(ending, NO_STREAM));
+    if (ending) {
+      this.oneSided.refuse(this.post.errorOf(ending, NO_STREAM));
+      // A Duplex lets the close through once it has passed on what it holds now.
+      void this.afterBuffered(() => undefined);
+    }
     if (this.isOver || !look(this.room, OUTCOME_KEY, Change.Closed).ending) return;
     this.post.readAnswers();
     this.finish(this.state.outcome);
     this.room.keepAlive(false);
-    const keepMs = describeRoom(this.room).unreadBytes > 0 ? KEEP_UNREAD_MS : 0;
     // News that came with the end may still be on its way.
-    for (const id of [...this.streams.keys()]) this.refresh(id);
-    if (keepMs > 0) setTimeout(() => inUse.delete(this), keepMs).unref();
+    for (const [id, { reader }] of [...this.streams]) {
+      reader.catchUpFully();
+      this.refresh(id);
+    }
+    if (describeRoom(this.room).unreadBytes > 0) setTimeout(() => inUse.delete(this), KEEP_UNREAD_MS).unref();
     else inUse.delete(this);
   }
 

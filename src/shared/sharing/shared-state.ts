@@ -33,8 +33,6 @@ export const enum Count {
   BytesReceived,
   BytesPulled,
   LinkBytesSent,
-  /** Kept up only while the connection closes. */
-  QueuedBytes,
 }
 
 /** What the threads of a shared connection have in common, besides its mailroom. */
@@ -50,7 +48,7 @@ export class SharedState {
   }
 
   constructor(layout: Layout) {
-    const [counts, nextId] = [layout.words(10), layout.words(2)];
+    const [counts, nextId] = [layout.words(8), layout.words(2)];
     this.counts = new Float64Array(counts.buffer, counts.byteOffset, counts.length / 2);
     this.nextId = new BigInt64Array(nextId.buffer, nextId.byteOffset, nextId.length / 2);
     this.words = layout.words(3);

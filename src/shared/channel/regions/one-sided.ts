@@ -1,4 +1,4 @@
-import { checkDeadline, type Deadline } from '../../base/deadline.js';
+import { checkDeadline, type Deadline, Waiters } from '../../base/deadline.js';
 import { invalidArgument, protocolError, type ShardwireError } from '../../base/errors.js';
 import type { ExpectRegion } from '../../link/peer-memory.js';
 import { KEY_BYTES, LARGEST_REGION_BYTES, Operation, type Reply, WORD_BYTES } from '../../wire/one-sided.js';
@@ -11,6 +11,7 @@ import { CheckedRegion, type OperationGate } from './remote-region.js';
 /** A connection's use of its peer's regions. */
 export class OneSided implements OperationGate {
   private readonly mapped = new Set<MappedAccess>();
+  private readonly idlers = new Waiters();
   private pendingCount = 0;
   private refusal: ShardwireError | undefined = undefined;
 
@@ -22,6 +23,10 @@ export class OneSided implements OperationGate {
 
   get isIdle(): boolean {
     return this.pendingCount === 0;
+  }
+
+  async idle(): Promise<void> {
+    if (!this.isIdle) await this.idlers.wait(undefined, () => 'one-sided operations to end');
   }
 
   async open(key: unknown, deadline: Deadline | undefined): Promise<RemoteRegion> {
@@ -42,7 +47,9 @@ export class OneSided implements OperationGate {
   track<T>(operation: Promise<T>): Promise<T> {
     this.pendingCount++;
     const done = (): void => {
-      if (--this.pendingCount === 0) this.onIdle?.();
+      if (--this.pendingCount > 0) return;
+      this.idlers.settle();
+      this.onIdle?.();
     };
     operation.then(done, done);
     return operation;
