@@ -2,11 +2,13 @@
 import { availableParallelism, cpus, release } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { parseArgs } from 'node:util';
+import { compareOneSided } from './one-sided/compare.js';
 import { Pair } from './pair.js';
-import { BANDWIDTH, CPU, digits, median, printTable, RATE, Results, ROUND_TRIP } from './report.js';
+import { BANDWIDTH, CPU, digits, median, printTable, RATE, Results, ROUND_TRIP, withSpread } from './report.js';
 
-const USAGE = 'Usage: npm run bench -- [--device shm|tcp] [--rounds 9] [--ms 400]';
+const USAGE = 'Usage: npm run bench -- [--device shm|tcp] [--suite messages|one-sided] [--rounds 9] [--ms 400]';
 const BASELINE_SOCKETS: Record<string, 'unix' | 'tcp' | undefined> = { shm: 'unix', tcp: 'tcp' };
+const SUITES: Record<string, typeof compare | undefined> = { messages: compare, 'one-sided': compareOneSided };
 const METRICS = [RATE, BANDWIDTH, ROUND_TRIP, CPU];
 const IDLE_MS = 5000;
 
@@ -15,24 +17,26 @@ function usage(): never {
   process.exit(2);
 }
 
-function readOptions(): { devices: string[]; rounds: number; durationMs: number } {
+function readOptions(): { devices: string[]; suites: string[]; rounds: number; durationMs: number } {
   try {
     const { values } = parseArgs({
       options: {
         device: { type: 'string', multiple: true, default: Object.keys(BASELINE_SOCKETS) },
+        suite: { type: 'string', multiple: true, default: Object.keys(SUITES) },
         rounds: { type: 'string', default: '9' },
         ms: { type: 'string', default: '400' },
       },
     });
-    const options = { devices: values.device, rounds: Number(values.rounds), durationMs: Number(values.ms) };
+    const options = {
+      devices: values.device,
+      suites: values.suite,
+      rounds: Number(values.rounds),
+      durationMs: Number(values.ms),
+    };
     return options.rounds >= 1 && options.durationMs > 0 ? options : usage();
   } catch {
     return usage();
   }
-}
-
-function withSpread(values: readonly number[], unit: string): string {
-  return `${digits(median(values))}${unit} (${digits(Math.min(...values))}-${digits(Math.max(...values))})`;
 }
 
 async function compare(device: string, rounds: number, durationMs: number): Promise<void> {
@@ -62,7 +66,9 @@ async function compare(device: string, rounds: number, durationMs: number): Prom
   for (const pair of pairs) pair.stop();
 }
 
-const { devices, rounds, durationMs } = readOptions();
+const { devices, suites, rounds, durationMs } = readOptions();
 console.log(`${availableParallelism()} cores of ${cpus()[0].model}, Linux ${release()}, Node ${process.version}`);
 console.log(`Medians of ${rounds} interleaved rounds of ${durationMs} ms, with their range.`);
-for (const device of devices) await compare(device, rounds, durationMs);
+for (const suite of suites) {
+  for (const device of devices) await (SUITES[suite] ?? usage())(device, rounds, durationMs);
+}

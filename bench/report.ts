@@ -93,6 +93,10 @@ export function digits(value: number): string {
   return value >= 100 ? value.toFixed(0) : value.toPrecision(value < 1 ? 2 : 3);
 }
 
+export function withSpread(values: readonly number[], unit: string): string {
+  return `${digits(median(values))}${unit} (${digits(Math.min(...values))}-${digits(Math.max(...values))})`;
+}
+
 export function printTable(rows: readonly (readonly string[])[]): void {
   const widths = rows[0].map((_, column) => Math.max(...rows.map((row) => (row.at(column) ?? '').length)));
   console.log();

@@ -122,12 +122,8 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
     const theirs = peer.run(async ({ connection, pattern, collect }) => {
       const stream = connection.stream(1);
       stream.send(pattern(50e6));
-      const results = await Promise.allSettled([
-        stream.write(pattern(50e6)),
-        collect(stream),
-        stream.flush(),
-        stream.drain(),
-      ]);
+      const flushed = stream.flush();
+      const results = await Promise.allSettled([flushed, stream.write(pattern(50e6)), collect(stream), stream.drain()]);
       return {
         codes: results.map(({ reason }) => reason?.code),
         ended: (await stream.ended).code,

@@ -1,8 +1,9 @@
 // The other process of a test. It runs the functions that it is sent.
 import { createEngine } from 'shardwire';
+import { startThread } from './thread.js';
 import * as tools from './tools.js';
 
-const context = { ...tools, createEngine, state: {}, workers: [], load: (name) => import(name) };
+const context = { ...tools, createEngine, startThread, state: {}, workers: [], load: (name) => import(name) };
 process.on('worker', (worker) => context.workers.push(worker));
 process.on('disconnect', () => process.exit());
 process.on('message', async ({ id, source, argument }) => {

@@ -4,9 +4,11 @@ import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
+import { promisify } from 'node:util';
 import { createEngine } from 'shardwire';
 import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
 
+export const DEVICES = ['shm', 'tcp'];
 const WAYS = { auto: { progress: 'auto' }, worker: { progress: 'worker' }, shared: { shared: true } };
 const QUICK = ['shm auto', 'shm worker', 'tcp auto', 'tcp worker'];
 
@@ -138,7 +140,8 @@ export function runProgram(program, argument, { prefix = [], env, timeoutMs = 50
   const source = `
     import { createEngine } from 'shardwire';
     import * as tools from '${new URL('tools.js', import.meta.url)}';
-    const context = { ...tools, createEngine, load: (name) => import(name) };
+    import { startThread } from '${new URL('thread.js', import.meta.url)}';
+    const context = { ...tools, createEngine, startThread, load: (name) => import(name) };
     await (${program})(context, ${JSON.stringify(argument)});`;
   const [command, ...args] = [...prefix, process.execPath, '--expose-gc', '--input-type=module', '-e', source];
   return new Promise((resolve) => {
@@ -146,6 +149,12 @@ export function runProgram(program, argument, { prefix = [], env, timeoutMs = 50
       resolve({ status: error ? (error.signal ?? error.code) : 0, stdout: stdout.trim(), stderr }),
     );
   });
+}
+
+/** Resolves with what it printed, if it passed. */
+export async function runStress(...args) {
+  const script = fileURLToPath(new URL('../stress/main.js', import.meta.url));
+  return (await promisify(execFile)(process.execPath, [script, ...args])).stdout;
 }
 
 /** A file that one side makes to let the other out of a blocked event loop. */

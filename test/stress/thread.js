@@ -1,0 +1,12 @@
+// A thread that runs the jobs that it is sent.
+import { parentPort } from 'node:worker_threads';
+import { attach } from 'shardwire';
+import { runJob } from './job.js';
+
+parentPort.on('message', async (job) => {
+  if (job === 'exit') process.exit();
+  const channel = attach(job.handle);
+  const interruption = await runJob(channel, job);
+  await channel[Symbol.asyncDispose]();
+  parentPort.postMessage(interruption);
+});
