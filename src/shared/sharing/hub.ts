@@ -164,18 +164,18 @@ export class Hub implements ChannelObserver {
   private call(member: number, ticket: number, body: Uint8Array): void {
     const { calls, oneSided } = this.channel;
     const spec = decodeCall(body);
-    const into = spec.operation === Operation.Get ? Buffer.allocUnsafe(spec.length) : undefined;
-    const bytes = spec.operation === Operation.Put ? spec.bytes : into;
+    const bytes = spec.operation === Operation.Put ? spec.bytes : undefined;
+    const onPiece = (offset: number, piece: Uint8Array): void => this.tell(member, Say.Piece, ticket, offset, [piece]);
     const reply =
       spec.operation === Operation.Map
         ? calls.requestMap(spec, undefined).then(() => NO_VALUE)
-        : calls.call({ ...spec, bytes }, undefined);
-    this.answer(member, ticket, oneSided.track(reply), into);
+        : calls.call({ ...spec, bytes, onPiece }, undefined);
+    this.answer(member, ticket, oneSided.track(reply));
   }
 
-  private answer(member: number, ticket: number, outcome: Promise<Reply>, bytes?: Uint8Array): void {
+  private answer(member: number, ticket: number, outcome: Promise<Reply>): void {
     outcome.then(
-      (reply) => this.tell(member, Say.Done, ticket, Number(reply.writable), encodeReply(reply, bytes)),
+      (reply) => this.tell(member, Say.Done, ticket, Number(reply.writable), encodeReply(reply)),
       (error: unknown) => this.tell(member, Say.Failed, ticket, 0, [encodeError(asShardwireError(error))]),
     );
   }

@@ -26,7 +26,9 @@ export const enum Say {
   Call,
   /** The hub's. The number is a stream's id. */
   Announce,
-  /** For a call, the number is 1 if the region is writable, and the body is the value and a Get's bytes. */
+  /** The body is some of a Get's bytes, and the number is their offset. */
+  Piece,
+  /** For a call, the number is 1 if the region is writable, and the body is the value. */
   Done,
   /** The body is an error's code and message. */
   Failed,
@@ -41,7 +43,6 @@ export interface Note {
 }
 
 const HEAD_BYTES = 32;
-const VALUE_BYTES = 8;
 const head = new Float64Array(HEAD_BYTES / 8);
 const headBytes = new Uint8Array(head.buffer);
 const scratch = new Block(new ArrayBuffer(REQUEST_BYTES));
@@ -75,15 +76,13 @@ export function decodeCall(body: Uint8Array): CallSpec & { readonly bytes: Uint8
   return { ...readRequest(views, 0), key, operands: operandsAt(views, 0), bytes: body.subarray(REQUEST_BYTES) };
 }
 
-export function encodeReply({ value }: Reply, bytes: Uint8Array | undefined): Uint8Array[] {
-  new BigUint64Array(scratch.buffer)[0] = value;
-  const valueBytes = scratch.bytes.subarray(0, VALUE_BYTES);
-  return bytes ? [valueBytes, bytes] : [valueBytes];
+export function encodeReply({ value }: Reply): Uint8Array[] {
+  return [new Uint8Array(BigUint64Array.of(value).buffer)];
 }
 
-export function decodeReply({ number, body }: Note): Reply & { readonly bytes: Uint8Array } {
+export function decodeReply({ number, body }: Note): Reply {
   const [value] = new BigUint64Array(body.buffer, body.byteOffset, 1);
-  return { status: Status.Done, writable: number === 1, value, bytes: body.subarray(VALUE_BYTES) };
+  return { status: Status.Done, writable: number === 1, value };
 }
 
 export function encodeError({ code, message }: ShardwireError): Buffer {

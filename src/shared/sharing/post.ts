@@ -3,6 +3,7 @@ import type { ShardwireError } from '../base/errors.js';
 import type { Limits } from '../channel/context.js';
 import { bufferChanged } from '../channel/payload.js';
 import type { CallSpec, RegionPort } from '../channel/regions/calls.js';
+import { copyBytes } from '../memory/block.js';
 import { Change, type Mailroom } from '../native/mailroom.js';
 import { Operation, type Reply } from '../wire/one-sided.js';
 import { COMMANDS_KEY, describeRoom, Ending, errorOf, KeyClass, keyOf, look, takeEntries } from './mail.js';
@@ -68,18 +69,14 @@ export class Post implements RegionPort {
   }
 
   /** For a call that the hub has under this ticket. */
-  async replyTo(
-    ticket: number,
-    { operation, bytes, length }: CallSpec,
-    deadline: Deadline | undefined,
-  ): Promise<Reply> {
-    const answer = await this.expect(ticket, deadline, () => "the peer's answer to a one-sided operation");
+  async replyTo(ticket: number, { bytes, length }: CallSpec, deadline: Deadline | undefined): Promise<Reply> {
+    const onPiece = ({ number, body }: Note): void => {
+      if (bytes?.length === length) copyBytes(bytes, number, body, 0, body.length);
+    };
+    const answer = await this.expect(ticket, deadline, () => "the peer's answer to a one-sided operation", onPiece);
     if (answer.say === undefined) throw answer.cause ?? errorOf(Ending.ClosedHere, NO_STREAM);
-    const reply = decodeReply(answer);
-    if (operation !== Operation.Get) return reply;
-    if (bytes?.length !== length) throw bufferChanged();
-    bytes.set(reply.bytes);
-    return reply;
+    if (bytes && bytes.length !== length) throw bufferChanged();
+    return decodeReply(answer);
   }
 
   readAnswers(): void {
@@ -97,7 +94,12 @@ export class Post implements RegionPort {
     for (const settle of this.waiting.values()) settle(this.silence);
   }
 
-  private expect(ticket: number, deadline: Deadline | undefined, waitingFor: () => string): Promise<Answer> {
+  private expect(
+    ticket: number,
+    deadline: Deadline | undefined,
+    waitingFor: () => string,
+    onPiece?: (note: Note) => void,
+  ): Promise<Answer> {
     if (this.silence) return Promise.resolve(this.silence);
     return new Promise((resolve, reject) => {
       const stopWatching = watchDeadline(deadline, waitingFor, (error) => {
@@ -105,6 +107,7 @@ export class Post implements RegionPort {
         reject(error);
       });
       this.waiting.set(ticket, (answer) => {
+        if (answer.say === Say.Piece) return onPiece?.(answer);
         this.waiting.delete(ticket);
         stopWatching();
         if (answer.say === Say.Failed) reject(decodeError(answer.body));

@@ -29,6 +29,8 @@ export interface CallSpec extends Request {
   readonly operands?: ArrayLike<bigint>;
   /** What a Put sends, or a Get fills. */
   readonly bytes?: Uint8Array;
+  /** In place of `bytes`, for a Get on behalf of another thread. */
+  readonly onPiece?: (offset: number, piece: Uint8Array) => void;
 }
 
 /** Where one-sided calls are made. */
@@ -175,6 +177,7 @@ export class RegionCalls extends Lane implements RegionPort {
     const count = Math.min(length, call.missingBytes);
     if (call.bytes?.length === call.spec.length) copyBytes(call.bytes, call.movedBytes, bytes, at, count);
     else if (call.bytes) call.settle(bufferChanged());
+    call.spec.onPiece?.(call.movedBytes, bytes.subarray(at, at + count));
     call.movedBytes += count;
   }
 
