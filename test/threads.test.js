@@ -264,6 +264,22 @@ describe.each(DEVICES)('threads over %s', (device) => {
   });
 });
 
+test('a backlog that stays below maxQueuedBytes does not fail the stream, however long it lasts', async () => {
+  const { peer, connection } = await startPair({ maxQueuedBytes: 48 * MiB });
+  connection.share();
+  const stream = connection.stream();
+  const message = pattern(MiB / 2);
+  // More than the stream's credit can take off the queue.
+  for (let count = 0; count < 80; count++) stream.send(message);
+  for (let round = 0; round < 40; round++) {
+    await peer.run(async ({ connection, first }) => {
+      for (let count = 0; count < 4; count++) await first(connection.stream());
+    });
+    for (let count = 0; count < 4; count++) stream.send(message);
+  }
+  expect(stream.queuedBytes).toBeLessThan(48 * MiB);
+});
+
 test('a thread that is terminated in the middle of a put over shm does not hold up the region', async () => {
   const { peer, connection } = await startPair({ devices: ['shm'] });
   const key = await peer.run(

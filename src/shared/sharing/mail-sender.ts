@@ -23,7 +23,7 @@ export class MailSender implements Sending {
   private readonly drainers = new Waiters();
   private readonly limit: QueueLimit;
   private pendingBytes = 0;
-  /** What this thread has added since it last saw the queue below its limit. */
+  /** What this thread has added since it last saw the queue below its limit, and at most what the queue still holds. */
   private excessBytes = 0;
   private isFull = false;
   private hasRefused = false;
@@ -130,7 +130,7 @@ export class MailSender implements Sending {
       );
       this.ending = ending;
       this.isFull &&= bytes >= QUEUE_BYTES && !isFailure(ending);
-      if (!this.isFull) this.excessBytes = 0;
+      this.excessBytes = this.isFull ? Math.min(this.excessBytes, bytes) : 0;
     } while (this.passOnWrites(this.ending !== Ending.None) && this.isFull);
     if (!this.isFull) this.drainers.settle(isFailure(this.ending) ? this.refusal : undefined);
   }
