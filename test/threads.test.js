@@ -4,7 +4,7 @@ import { attach } from 'shardwire';
 import { describe, expect, onTestFinished, test } from 'vitest';
 import { DEVICES, runProgram, sharePair, startEngine, startPair, startPeer, withCode } from './support/peer.js';
 import { startThread } from './support/thread.js';
-import { block, collect, countPatterns, first, isPattern, MiB, pattern, until } from './support/tools.js';
+import { block, collect, countPatterns, first, isPattern, MiB, pattern, sleep, until } from './support/tools.js';
 
 const inThread = (action, argument) => startThread(action, argument).result;
 
@@ -278,6 +278,33 @@ test('a backlog that stays below maxQueuedBytes does not fail the stream, howeve
     for (let count = 0; count < 4; count++) stream.send(message);
   }
   expect(stream.queuedBytes).toBeLessThan(48 * MiB);
+});
+
+test('one-sided calls that time out while they wait their turn are never made', async () => {
+  const { peer, connection } = await startPair({ devices: ['tcp'] });
+  const key = await peer.run(({ engine, connection }) => connection.expose(engine.allocate(8), 'readwrite').key);
+  connection.share();
+  const remote = await connection.openRegion(key);
+  peer.child.kill('SIGSTOP');
+  await sleep(100);
+  const inFlight = Array.from({ length: 32 }, () => remote.fetchAdd(0, 1n));
+  await Promise.allSettled(Array.from({ length: 50 }, () => remote.fetchAdd(0, 100n, { timeoutMs: 10 })));
+  await sleep(200);
+  peer.child.kill('SIGCONT');
+  await Promise.all(inFlight);
+  expect(await remote.fetchAdd(0, 0n)).toBe(32n);
+});
+
+test('a get that times out is stopped at the owner', async () => {
+  const { peer, connection } = await startPair({ devices: ['tcp'] });
+  const key = await peer.run(
+    ({ engine, connection, state }) => connection.expose((state.region = engine.allocate(2 ** 30)), 'read').key,
+  );
+  connection.share();
+  const remote = await connection.openRegion(key);
+  await expect(remote.get(0, Buffer.alloc(2 ** 30), { timeoutMs: 5 })).rejects.toEqual(withCode('ERR_TIMEOUT'));
+  await connection.stream().flush();
+  await expect(peer.run(({ state }) => state.region.free({ timeoutMs: 0 }))).resolves.toBeUndefined();
 });
 
 test('a thread that is terminated in the middle of a put over shm does not hold up the region', async () => {

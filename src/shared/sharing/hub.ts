@@ -1,3 +1,4 @@
+import type { Deadline } from '../base/deadline.js';
 import { asShardwireError, ShardwireError } from '../base/errors.js';
 import { type ChannelObserver, StreamChannel } from '../channel/channel.js';
 import type { ChannelHandover } from '../channel/handover.js';
@@ -39,6 +40,8 @@ export class Hub implements ChannelObserver {
   private readonly members = new Map<number, Set<number>>();
   /** Opened streams whose thread is done with them, and that are not yet retired. */
   private readonly forgotten = new Set<number>();
+  /** The calls that have a deadline, by member and ticket. */
+  private readonly cancellable = new Map<string, AbortController>();
   private isClosing = false;
   private isOver = false;
 
@@ -156,21 +159,33 @@ export class Hub implements ChannelObserver {
       );
     } else if (say === Say.Accept) {
       this.acceptStreams();
+    } else if (say === Say.Cancel) {
+      this.cancellable.get(`${member} ${ticket}`)?.abort();
     } else {
-      this.call(member, ticket, body);
+      this.call(member, ticket, body, number === 1);
     }
   }
 
-  private call(member: number, ticket: number, body: Uint8Array): void {
+  private call(member: number, ticket: number, body: Uint8Array, hasDeadline: boolean): void {
     const { calls, oneSided } = this.channel;
     const spec = decodeCall(body);
     const bytes = spec.operation === Operation.Put ? spec.bytes : undefined;
     const onPiece = (offset: number, piece: Uint8Array): void => this.tell(member, Say.Piece, ticket, offset, [piece]);
-    const reply =
+    const start = (deadline?: Deadline): Promise<Reply> =>
       spec.operation === Operation.Map
-        ? calls.requestMap(spec, undefined).then(() => NO_VALUE)
-        : calls.call({ ...spec, bytes, onPiece }, undefined);
-    this.answer(member, ticket, oneSided.track(reply));
+        ? calls.requestMap(spec, deadline).then(() => NO_VALUE)
+        : calls.call({ ...spec, bytes, onPiece }, deadline);
+    this.answer(
+      member,
+      ticket,
+      oneSided.track(hasDeadline ? this.untilCancelled(`${member} ${ticket}`, start) : start()),
+    );
+  }
+
+  private untilCancelled(name: string, start: (deadline: Deadline) => Promise<Reply>): Promise<Reply> {
+    const controller = new AbortController();
+    this.cancellable.set(name, controller);
+    return start({ signal: controller.signal }).finally(() => this.cancellable.delete(name));
   }
 
   private answer(member: number, ticket: number, outcome: Promise<Reply>): void {

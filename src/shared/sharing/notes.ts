@@ -22,8 +22,10 @@ export const enum Say {
   Flush,
   /** The peer's streams are wanted from now on. */
   Accept,
-  /** The body is a Request, and a Put's bytes. */
+  /** The body is a Request, and a Put's bytes. The number is 1 if a Cancel may follow. */
   Call,
+  /** Gives up the call with the same ticket. */
+  Cancel,
   /** The hub's. The number is a stream's id. */
   Announce,
   /** The body is some of a Get's bytes, and the number is their offset. */

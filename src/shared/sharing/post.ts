@@ -56,7 +56,7 @@ export class Post implements RegionPort {
   call(spec: CallSpec, deadline: Deadline | undefined): Promise<Reply> {
     const ticket = this.newTicket();
     const bytes = spec.operation === Operation.Put ? spec.bytes : undefined;
-    const ending = this.tell(Say.Call, 0, ticket, encodeCall(spec, bytes));
+    const ending = this.tell(Say.Call, Number(deadline !== undefined), ticket, encodeCall(spec, bytes));
     return ending ? Promise.reject(this.errorOf(ending, NO_STREAM)) : this.replyTo(ticket, spec, deadline);
   }
 
@@ -104,6 +104,7 @@ export class Post implements RegionPort {
     return new Promise((resolve, reject) => {
       const stopWatching = watchDeadline(deadline, waitingFor, (error) => {
         this.waiting.delete(ticket);
+        this.tell(Say.Cancel, 0, ticket);
         reject(error);
       });
       this.waiting.set(ticket, (answer) => {

@@ -233,8 +233,9 @@ export class RegionCalls extends Lane implements RegionPort {
   }
 
   private abort(call: Call): void {
-    if (call.id === UNSENT || !call.spec.bytes || call.missingBytes === 0) return;
-    const { key } = call.spec;
+    const { key, operation } = call.spec;
+    const isTransfer = operation === Operation.Put || operation === Operation.Get;
+    if (call.id === UNSENT || !isTransfer || call.missingBytes === 0) return;
     const abort = new RequestPayload({ key, operation: Operation.Abort, offset: 0, length: 0 });
     this.outbound.sendControl(Kind.Request, call.id, abort);
   }
