@@ -307,6 +307,19 @@ test('a get that times out is stopped at the owner', async () => {
   await expect(peer.run(({ state }) => state.region.free({ timeoutMs: 0 }))).resolves.toBeUndefined();
 });
 
+test('flush rejects if the peer, having ended an opened stream, resets it under what is still queued', async () => {
+  const { peer, connection } = await startPair({});
+  await peer.run(({ connection, state }) => connection.onStream((stream) => (state.stream = stream).end()));
+  connection.share();
+  const stream = connection.openStream();
+  for (let count = 0; count < 80; count++) stream.send(pattern(MiB / 2));
+  stream.end();
+  await stream.ended;
+  await peer.run(({ state }) => state.stream.destroy());
+  await sleep(200);
+  await expect(stream.flush()).rejects.toEqual(withCode('ERR_RESET'));
+});
+
 test('a thread that is terminated in the middle of a put over shm does not hold up the region', async () => {
   const { peer, connection } = await startPair({ devices: ['shm'] });
   const key = await peer.run(

@@ -18,6 +18,8 @@ interface PendingWrite {
 export class MailSender implements Sending {
   /** Known to be so; the queue may have been closed since it was last looked at. */
   ending = Ending.None;
+  /** The queue is closed and empty. Until then, a reset may still drop what was sent. */
+  isOver = false;
   private readonly key: number;
   private readonly writes = new Set<PendingWrite>();
   private readonly drainers = new Waiters();
@@ -129,6 +131,7 @@ export class MailSender implements Sending {
         this.isFull ? Change.Popped | Change.Closed : Change.Closed,
       );
       this.ending = ending;
+      this.isOver = ending !== Ending.None && bytes === 0;
       this.isFull &&= bytes >= QUEUE_BYTES && !isFailure(ending);
       this.excessBytes = this.isFull ? Math.min(this.excessBytes, bytes) : 0;
     } while (this.passOnWrites(this.ending !== Ending.None) && this.isFull);

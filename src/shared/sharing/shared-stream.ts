@@ -19,9 +19,9 @@ export class SharedStream implements StreamBack {
     this.front.moveTo(this);
   }
 
-  /** Both of its queues have been closed. */
+  /** Both of its queues have been closed, and all that was sent has left. */
   get isOver(): boolean {
-    return this.sender.ending !== Ending.None && this.reader.ending !== Ending.None;
+    return this.sender.isOver && this.reader.ending !== Ending.None;
   }
 
   end(): void {
