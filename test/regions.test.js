@@ -24,6 +24,7 @@ describe('a region', () => {
     expect(region.bytes).toEqual(new Uint8Array(10_000).fill(3));
     expect(() => engine.allocate(1)).toThrow(withCode('ERR_CLOSED'));
     await region.free();
+    expect(region.bytes).toEqual(new Uint8Array(10_000));
   });
 
   test('that has been freed cannot be attached, and a view that was is harmless', async () => {

@@ -320,6 +320,46 @@ test('flush rejects if the peer, having ended an opened stream, resets it under 
   await expect(stream.flush()).rejects.toEqual(withCode('ERR_RESET'));
 });
 
+test('a thread that is terminated while it opens streams leaves none of them open', async () => {
+  const { peer, connection } = await startPair();
+  await peer.run(({ connection, state }) => {
+    state.open = 0;
+    connection.onStream(async (stream) => {
+      state.open++;
+      stream.onView(() => (state.hasLast = true));
+      await stream.ended;
+      stream.end();
+      state.open--;
+    });
+  });
+  for (let round = 0; round < 12; round++) {
+    const { worker } = startThread(({ attach, parentPort, block }, handle) => {
+      const channel = attach(handle);
+      for (let count = 0; count < 2000; count++) if (channel.openStream() && count === 50) parentPort.postMessage(1);
+      block(60_000);
+    }, connection.share());
+    await once(worker, 'message');
+    await worker.terminate();
+  }
+  const last = connection.openStream();
+  last.send('last');
+  last.end();
+  await peer.run(({ state, until }) => until(() => state.hasLast && state.open === 0));
+  await connection.close();
+  expect(await peer.run(({ state }) => state.open)).toBe(0);
+});
+
+test('streams that the peer opens while the engine thread is blocked are all announced afterwards', async () => {
+  const { peer, connection } = await startPair();
+  connection.share();
+  const ids = [];
+  connection.onStream(({ id }) => ids.push(id));
+  const opened = peer.run(({ connection }) => Array.from({ length: 10_000 }, () => connection.openStream().id));
+  block(500);
+  await until(() => ids.length === 10_000);
+  expect(ids).toEqual(await opened);
+});
+
 test('a thread that is terminated in the middle of a put over shm does not hold up the region', async () => {
   const { peer, connection } = await startPair({ devices: ['shm'] });
   const key = await peer.run(

@@ -10,6 +10,7 @@ import type { Exposure, Region, RegionHandle } from './api.js';
 
 /** Guards that follow each other are this far apart, so that peers do not share cache lines. It is odd, to reach all. */
 const GUARD_STRIDE = 17;
+const LARGEST_PAGE_BYTES = 64 * 1024;
 
 /** What a RegionHandle really is. */
 export interface RegionHandleFields {
@@ -65,7 +66,8 @@ export class OwnedRegion implements Region {
     checkDeadline(options);
     this.#freeing = true;
     const results = await Promise.allSettled([...this.#exposures.values()].map((exposure) => exposure.revoke(options)));
-    // For every process that still has it mapped.
+    // For every process that still has it mapped. Only whole pages can be discarded.
+    this.bytes.fill(0, -LARGEST_PAGE_BYTES);
     addon.discard(this.bytes, true);
     this.#release(unmapAll);
     for (const result of results) if (result.status === 'rejected') throw result.reason;

@@ -25,12 +25,17 @@ function readOptions() {
       operations: text('0'),
       threads: text('4'),
       device: { type: 'string', multiple: true, default: ['shm', 'tcp'] },
+      help: { type: 'boolean', default: false },
       calm: { type: 'boolean', default: false },
       'job-size': text('32'),
       host: text('127.0.0.1'),
       'server-prefix': text(''),
     },
   });
+  if (values.help) {
+    console.log(USAGE);
+    process.exit();
+  }
   const integer = (name, least, most = 2 ** 53) => {
     const value = Number(values[name]);
     if (Number.isInteger(value) && value >= least && value <= most) return value;

@@ -36,6 +36,8 @@ export class StreamFront implements Stream {
   private sender: Sending;
   /** The application has called `end` or `close`, so sending is its mistake. */
   private endedHere = false;
+  /** The Duplex holds written bytes. */
+  private isBuffering = false;
 
   constructor(
     readonly id: number,
@@ -102,7 +104,10 @@ export class StreamFront implements Stream {
   }
 
   toDuplex(): Duplex {
-    const onBuffering = (buffers: boolean): void => this.sender.setUnfinished?.(buffers);
+    const onBuffering = (buffers: boolean): void => {
+      this.isBuffering = buffers;
+      this.sender.setUnfinished?.(buffers);
+    };
     return (this.duplex = new StreamDuplex(this, this.role, this.maxMessageBytes, onBuffering));
   }
 
@@ -128,6 +133,7 @@ export class StreamFront implements Stream {
   moveTo(back: StreamBack): void {
     this.back = back;
     this.sender = back.sender;
+    if (this.isBuffering) this.sender.setUnfinished?.(true);
   }
 
   /** For a close, which must not end the stream ahead of what its Duplex has buffered. */

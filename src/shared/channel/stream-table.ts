@@ -92,9 +92,11 @@ export class StreamTable implements StreamOwner {
     this.announcer.add(this.createNext(this.peers, false));
   }
 
-  /** For an id of this side's that was handed out elsewhere. The peer expects them in order. */
-  openUpTo(id: number): void {
-    while (this.seriesOf(id) === this.own && this.own.nextId <= id) this.open();
+  /** For an id of this side's that was handed out elsewhere. The peer expects them in order. Returns the new ids. */
+  openUpTo(id: number): number[] {
+    const opened = [];
+    while (this.seriesOf(id) === this.own && this.own.nextId <= id) opened.push(this.open().id);
+    return opened;
   }
 
   /** Lets go of every stream, which another thread's table has from now on. */

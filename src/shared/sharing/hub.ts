@@ -22,6 +22,9 @@ export interface HubOrder {
   readonly engineMember: number;
 }
 
+/** While this much waits for the engine thread, the peer's new streams count against its limit instead. */
+const MOST_UNREAD_ANSWER_BYTES = 64 * 1024;
+
 const NO_VALUE: Reply = { status: Status.Done, writable: false, value: 0n };
 
 /**
@@ -40,7 +43,10 @@ export class Hub implements ChannelObserver {
   private readonly members = new Map<number, Set<number>>();
   /** Opened streams whose thread is done with them, and that are not yet retired. */
   private readonly forgotten = new Set<number>();
-  /** The calls that have a deadline, by member and ticket. */
+  /** The members between an Opening and its Open, and the streams that a later id has opened meanwhile. */
+  private readonly opening = new Set<number>();
+  private readonly unclaimed = new Set<number>();
+  /** The flushes, and the calls that have a deadline, by member and ticket. */
   private readonly cancellable = new Map<string, AbortController>();
   private isClosing = false;
   private isOver = false;
@@ -64,7 +70,7 @@ export class Hub implements ChannelObserver {
   }
 
   onCreated(stream: ChannelStream): void {
-    const relay = new Relay(this.room, stream);
+    const relay = new Relay(this.room, stream, (action) => this.guarded(action));
     this.relays.set(stream.id, relay);
     // After the channel has finished making it.
     queueMicrotask(() => this.guarded(() => this.relays.get(stream.id)?.refresh()));
@@ -124,6 +130,9 @@ export class Hub implements ChannelObserver {
       if (key < 0) this.onLeft(-key);
       else if (key % KEY_CLASSES <= KeyClass.Inbound) this.relayOf(ownerOf(key))?.refresh();
     }
+    if (this.opening.size > 0 || this.isClosing) return;
+    for (const id of this.unclaimed) this.desert(id);
+    this.unclaimed.clear();
   }
 
   /** The channel waits for its streams to end, so it must know of every one that threads have sent on. */
@@ -137,26 +146,28 @@ export class Hub implements ChannelObserver {
 
   private relayOf(id: number): Relay | undefined {
     if (id <= LAST_NUMBERED_STREAM) this.channel.stream(id);
-    else this.channel.streams.openUpTo(id);
+    else for (const opened of this.channel.streams.openUpTo(id)) this.unclaimed.add(opened);
     return this.relays.get(id);
   }
 
   private obey({ say, member, ticket, number, body }: Note): void {
     const streams = this.members.get(member) ?? new Set();
     this.members.set(member, streams);
-    if (say === Say.Open) {
+    if (say === Say.Opening) {
+      this.opening.add(member);
+    } else if (say === Say.Open) {
       streams.add(number);
       this.relayOf(number);
+      this.opening.delete(member);
+      this.unclaimed.delete(number);
     } else if (say === Say.Forget) {
       streams.delete(number);
       this.forget(number);
     } else if (say === Say.Flush) {
       const relay = number < 0 ? undefined : this.relayOf(number);
-      this.answer(
-        member,
-        ticket,
-        (relay?.flush() ?? this.channel.marks.held()).then(() => NO_VALUE),
-      );
+      const flush = (deadline: Deadline): Promise<Reply> =>
+        (relay?.flush(deadline) ?? this.channel.marks.held(deadline)).then(() => NO_VALUE);
+      this.answer(member, ticket, this.untilCancelled(`${member} ${ticket}`, flush));
     } else if (say === Say.Accept) {
       this.acceptStreams();
     } else if (say === Say.Cancel) {
@@ -203,17 +214,26 @@ export class Hub implements ChannelObserver {
   }
 
   private acceptStreams(): void {
-    this.channel.onStream(({ id }) => this.tell(this.engineMember, Say.Announce, 0, id));
-    this.channel.streams.announcer.announce();
+    const { announcer } = this.channel.streams;
+    this.channel.onStream(({ id }) => {
+      const unreadBytes = look(this.room, keyOf(this.engineMember, KeyClass.Answers), Change.None).bytes;
+      const pauses = unreadBytes > MOST_UNREAD_ANSWER_BYTES && !this.isClosing;
+      if (pauses) announcer.handler = undefined;
+      this.tell(this.engineMember, Say.Announce, Number(pauses), id);
+    });
+    announcer.announce();
   }
 
   private onLeft(member: number): void {
-    for (const id of this.members.get(member) ?? []) {
-      this.relays.get(id)?.desert();
-      this.forget(id);
-    }
+    for (const id of this.members.get(member) ?? []) this.desert(id);
     this.members.delete(member);
+    this.opening.delete(member);
     this.room.erase(keyOf(member, KeyClass.Answers), true);
+  }
+
+  private desert(id: number): void {
+    this.relays.get(id)?.desert();
+    this.forget(id);
   }
 
   private forget(id: number): void {
@@ -227,6 +247,7 @@ export class Hub implements ChannelObserver {
 
   private finish(cause: ShardwireError | undefined): void {
     this.state.recordOutcome(Witness.Hub, cause);
+    this.isClosing = true;
     this.guarded(() => {
       this.acceptStreams();
       for (const relay of this.relays.values()) relay.complete();

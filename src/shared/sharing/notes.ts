@@ -16,7 +16,9 @@ import {
 } from '../wire/one-sided.js';
 
 export const enum Say {
-  /** Commands. The number is a stream's id. */
+  /** Commands. A thread is about to take a stream's id, and may die before it says which. */
+  Opening,
+  /** The number is a stream's id. */
   Open,
   Forget,
   Flush,
@@ -24,9 +26,9 @@ export const enum Say {
   Accept,
   /** The body is a Request, and a Put's bytes. The number is 1 if a Cancel may follow. */
   Call,
-  /** Gives up the call with the same ticket. */
+  /** Gives up the call or flush with the same ticket. */
   Cancel,
-  /** The hub's. The number is a stream's id. */
+  /** The hub's. The number is a stream's id. With a ticket of 1, no more follow until the next Accept. */
   Announce,
   /** The body is some of a Get's bytes, and the number is their offset. */
   Piece,

@@ -83,6 +83,7 @@ export class Post implements RegionPort {
     look(this.room, this.answersKey, Change.Filled);
     for (const entry of takeEntries(this.room, this.answersKey)) {
       const note = decodeNote(entry);
+      if (note.say === Say.Announce && note.ticket === 1) this.tell(Say.Accept, 0);
       if (note.say === Say.Announce) this.onAnnounce(note.number);
       else this.waiting.get(note.ticket)?.(note);
     }

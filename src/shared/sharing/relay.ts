@@ -1,3 +1,4 @@
+import { type Deadline, watchDeadline } from '../base/deadline.js';
 import { asShardwireError, ShardwireError } from '../base/errors.js';
 import { Chunk } from '../channel/payload.js';
 import type { ChannelStream } from '../channel/stream.js';
@@ -13,7 +14,7 @@ export class Relay {
   private passingBytes = 0;
   private passedBytes = 0;
   /** Each waits until `passedBytes` has reached its count. */
-  private flushes: { readonly atBytes: number; readonly settle: (flushed: Promise<void>) => void }[] = [];
+  private readonly flushes = new Set<{ readonly atBytes: number; readonly start: () => void }>();
   private draining = false;
   /** No thread will read what still arrives. */
   private isDeserted = false;
@@ -23,6 +24,8 @@ export class Relay {
   constructor(
     private readonly room: Mailroom,
     readonly stream: ChannelStream,
+    /** Runs an action whose fault is to fail this connection alone. */
+    private readonly guarded: (action: () => void) => void,
   ) {
     this.outKey = keyOf(stream.id, KeyClass.Outbound);
     this.inKey = keyOf(stream.id, KeyClass.Inbound);
@@ -40,10 +43,23 @@ export class Relay {
   }
 
   /** Resolves when the peer holds all that is in the queue now. */
-  flush(): Promise<void> {
+  flush(deadline: Deadline): Promise<void> {
     const atBytes = this.passedBytes + look(this.room, this.outKey, Change.None).bytes;
-    return new Promise((settle) => {
-      this.flushes.push({ atBytes, settle });
+    return new Promise((resolve, reject) => {
+      const start = (): void => {
+        stopWatching();
+        resolve(this.stream.sender.flush(deadline));
+      };
+      const flush = { atBytes, start };
+      const stopWatching = watchDeadline(
+        deadline,
+        () => `stream ${this.stream.id} to be passed on`,
+        (error) => {
+          this.flushes.delete(flush);
+          reject(error);
+        },
+      );
+      this.flushes.add(flush);
       this.startFlushes(this.stream.sender.failure ? Infinity : this.passedBytes);
     });
   }
@@ -135,16 +151,17 @@ export class Relay {
     this.stream.sender.drain(undefined).then(
       () => {
         this.draining = false;
-        if (!this.stream.isRetired) this.passOn();
+        if (!this.stream.isRetired) this.guarded(() => this.passOn());
       },
       () => this.startFlushes(Infinity),
     );
   }
 
   private startFlushes(passedBytes: number): void {
-    if (this.flushes.length === 0) return;
-    for (const { atBytes, settle } of this.flushes)
-      if (atBytes <= passedBytes) settle(this.stream.sender.flush(undefined));
-    this.flushes = this.flushes.filter(({ atBytes }) => atBytes > passedBytes);
+    for (const flush of this.flushes) {
+      if (flush.atBytes > passedBytes) return;
+      this.flushes.delete(flush);
+      flush.start();
+    }
   }
 }

@@ -69,6 +69,7 @@ export class SharedChannel implements Channel {
       this.state.countOpenStream(-1);
       throw tooManyStreams();
     }
+    this.post.tell(Say.Opening, 0);
     const id = this.state.takeStreamId();
     this.post.tell(Say.Open, id);
     return this.streamOf(id).front;
