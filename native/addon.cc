@@ -14,6 +14,7 @@ Owned::~Owned() {
 
 static Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
   env.SetInstanceData(new shardwire::Owned);
+  shardwire::ExportDatagrams(exports);
   shardwire::ExportDescriptors(exports);
   shardwire::ExportLoop(exports);
   shardwire::ExportMailroom(exports);

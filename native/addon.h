@@ -133,6 +133,7 @@ void Export(Napi::Object exports, const char* name) {
   exports.Set(name, Napi::Function::New<Function>(exports.Env(), name));
 }
 
+void ExportDatagrams(Napi::Object exports);
 void ExportDescriptors(Napi::Object exports);
 void ExportLoop(Napi::Object exports);
 void ExportMailroom(Napi::Object exports);

@@ -1,8 +1,10 @@
-// Descriptors, and the two ways to wait on them: doorbells (eventfd) and pollers (epoll).
+// Descriptors, and the ways to wait on them: doorbells (eventfd), alarms (timerfd), pollers
+// (epoll).
 #include <fcntl.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -42,6 +44,17 @@ void RingDoorbell(const Napi::CallbackInfo& info) { eventfd_write(Arguments(info
 void ClearDoorbell(const Napi::CallbackInfo& info) {
   eventfd_t rings;
   eventfd_read(Arguments(info).Index(0), &rings);
+}
+
+Napi::Value CreateAlarm(const Napi::CallbackInfo& info) {
+  return Arguments(info).NewDescriptor(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
+}
+
+void SetAlarm(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int32_t us = args.Index(1);
+  const itimerspec once{{0, 0}, {us / 1'000'000, us % 1'000'000 * 1000}};
+  timerfd_settime(args.Index(0), 0, &once, nullptr);
 }
 
 Napi::Value CreatePoller(const Napi::CallbackInfo& info) {
@@ -90,6 +103,8 @@ void ExportDescriptors(Napi::Object exports) {
   Export<CreateDoorbell>(exports, "createDoorbell");
   Export<RingDoorbell>(exports, "ringDoorbell");
   Export<ClearDoorbell>(exports, "clearDoorbell");
+  Export<CreateAlarm>(exports, "createAlarm");
+  Export<SetAlarm>(exports, "setAlarm");
   Export<CreatePoller>(exports, "createPoller");
   Export<AddToPoller>(exports, "addToPoller");
   Export<RemoveFromPoller>(exports, "removeFromPoller");

@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -145,11 +146,7 @@ Napi::Value ReadPeer(const Napi::CallbackInfo& info) {
   return args.Result(process_vm_readv(peer.pid, &local, 1, &remote, 1, 0));
 }
 
-void Copy(const Napi::CallbackInfo& info) {
-  Arguments args(info);
-  size_t length = args.Size(4);
-  uint8_t* to = args.Within(args.Bytes(0), args.Size(1), length);
-  const uint8_t* from = args.Within(args.Bytes(2), args.Size(3), length);
+void Move(uint8_t* to, const uint8_t* from, size_t length) {
   // On AMD processors `rep movsb` is 10-25 times slower when the target is just ahead of the
   // source within a page. glibc does not use it for pieces this short.
   constexpr size_t kPiece = 1024;
@@ -160,6 +157,27 @@ void Copy(const Napi::CallbackInfo& info) {
     }
   }
   if (length > 0) std::memmove(to, from, length);
+}
+
+void Copy(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const size_t length = args.Size(4);
+  uint8_t* to = args.Within(args.Bytes(0), args.Size(1), length);
+  Move(to, args.Within(args.Bytes(2), args.Size(3), length), length);
+}
+
+void CopyPieces(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const Span<uint8_t> target = args.Bytes(0), source = args.Bytes(3);
+  size_t at = args.Size(1), from = args.Size(4), left = args.Size(7);
+  const size_t target_stride = args.Index(2), source_stride = args.Index(5);
+  const size_t piece = args.Index(6);
+  args.Require(piece > 0, "empty pieces");
+  for (; left > 0; at += target_stride, from += source_stride) {
+    const size_t length = std::min(left, piece);
+    Move(args.Within(target, at, length), args.Within(source, from, length), length);
+    left -= length;
+  }
 }
 
 }  // namespace
@@ -183,6 +201,7 @@ void ExportMemory(Napi::Object exports) {
   Export<Alias>(exports, "alias");
   Export<Discard>(exports, "discard");
   Export<Copy>(exports, "copy");
+  Export<CopyPieces>(exports, "copyPieces");
 }
 
 }  // namespace shardwire

@@ -1,5 +1,6 @@
 import type { Deadline } from '../shared/base/deadline.js';
 import type { Channel, Stream, Traffic } from '../shared/channel/api.js';
+import type { DropCounts } from '../shared/link/drops.js';
 
 export interface EngineOptions {
   /**
@@ -133,5 +134,6 @@ export interface EngineStats extends Traffic {
   connections: number;
   /** Fragments that hold someone's data: 0 once every connection has closed. */
   fragmentsInUse: number;
+  drops: DropCounts;
   shards: { device: string }[];
 }

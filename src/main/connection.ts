@@ -91,9 +91,8 @@ export class EngineConnection implements Connection {
 
   stats(): ConnectionStats {
     const traffic = this.#channel.stats();
-    const { isUp, bytesSent } = this.#link;
-    // shm and tcp lose nothing on the way, so nothing is ever sent twice.
-    const links = [{ device: this.device, up: isUp, bytesSent, retransmits: 0 }];
+    const { isUp, bytesSent, retransmits } = this.#link;
+    const links = [{ device: this.device, up: isUp, bytesSent, retransmits }];
     const stats = { ...traffic, bytesPulled: this.#channel.pulls.bytesPulled, links };
     this.#sharing?.addTo(stats);
     return stats;

@@ -78,6 +78,7 @@ class ShardedEngine implements Engine {
       ...traffic,
       connections: this.#connections.size,
       fragmentsInUse: shards.fragmentsInUse,
+      drops: shards.drops.read(),
       shards: shards.deviceKinds.map((device) => ({ device })),
     };
   }

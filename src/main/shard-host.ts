@@ -1,6 +1,8 @@
 import { randomFillSync } from 'node:crypto';
 import { ShardwireError } from '../shared/base/errors.js';
 import { closeEndpoint, type Device, type Endpoint, type RegionGrant } from '../shared/devices/device.js';
+import { ALARM_TOKEN } from '../shared/devices/poller.js';
+import type { Drops } from '../shared/link/drops.js';
 import type { Patience } from '../shared/link/heartbeat.js';
 import { type LinkId, MAX_LINKS } from '../shared/link/link.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
@@ -23,6 +25,7 @@ export interface HostParts {
   readonly driver: Driver;
   readonly pool: FragmentPool;
   readonly poolBuffer: SharedArrayBuffer;
+  readonly drops: Drops;
   readonly owner: number;
 }
 
@@ -47,14 +50,16 @@ export class ShardHost {
   private crash: ShardwireError | undefined = undefined;
 
   constructor(readonly parts: HostParts) {
-    const { device, settings, driver, pool, poolBuffer, owner } = parts;
+    const { device, settings, driver, pool, poolBuffer, drops, owner } = parts;
     const { spinUs } = settings;
     const descriptors: number[] = [];
     const own = (result: number, what: string): number => descriptors[descriptors.push(checked(result, what)) - 1];
     try {
       const poller = own(addon.createPoller(), 'create a poller');
+      const alarm = own(addon.createAlarm(), 'create a timer');
+      checked(addon.addToPoller(poller, alarm, ALARM_TOKEN, false), 'poll a timer');
       const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
-      const shardParts = { device, pool, owner, poller, spinUs, readerDoorbell: driver.doorbell };
+      const shardParts = { device, pool, owner, poller, alarm, drops, spinUs, readerDoorbell: driver.doorbell };
       const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));
       const shard = new Shard(new Layout(shardBuffer), shardParts);
       const readerDoorbell = { fd: driver.doorbell.fd, armed: driver.doorbell.armed };
@@ -62,8 +67,10 @@ export class ShardHost {
         deviceKind: device.kind,
         shardBuffer,
         poolBuffer,
+        dropsBuffer: drops.buffer,
         owner,
         poller,
+        alarm,
         spinUs,
         workerDoorbellFd,
         readerDoorbell,

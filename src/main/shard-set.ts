@@ -1,4 +1,5 @@
 import { closeEndpoint, type Device, type Endpoint } from '../shared/devices/device.js';
+import { Drops } from '../shared/link/drops.js';
 import { Layout } from '../shared/memory/layout.js';
 import { FragmentPool } from '../shared/memory/pool.js';
 import { Driver } from '../shared/shard/driver.js';
@@ -7,6 +8,7 @@ import { type NewLink, ShardHost } from './shard-host.js';
 
 /** An engine's shards and the pool that they share. A shard starts when its device is first used. */
 export class ShardSet {
+  readonly drops = new Drops();
   private readonly poolBuffer = FragmentPool.createBuffer();
   private readonly pool = new FragmentPool(new Layout(this.poolBuffer));
   private readonly driver = Driver.acquire();
@@ -48,8 +50,8 @@ export class ShardSet {
     const leastUsed = running.sort((a, b) => a.linkCount - b.linkCount).at(0);
     if (leastUsed && (leastUsed.linkCount === 0 || running.length === this.settings.shardsPerDevice)) return leastUsed;
 
-    const { settings, driver, pool, poolBuffer } = this;
-    const host = new ShardHost({ device, settings, driver, pool, poolBuffer, owner: this.nextOwner() });
+    const { settings, driver, pool, poolBuffer, drops } = this;
+    const host = new ShardHost({ device, settings, driver, pool, poolBuffer, drops, owner: this.nextOwner() });
     this.hosts.add(host);
     void host.finished.then(() => this.hosts.delete(host));
     return host;

@@ -11,8 +11,10 @@ export interface ShardTask {
   readonly deviceKind: string;
   readonly shardBuffer: SharedArrayBuffer;
   readonly poolBuffer: SharedArrayBuffer;
+  readonly dropsBuffer: SharedArrayBuffer;
   readonly owner: number;
   readonly poller: number;
+  readonly alarm: number;
   readonly spinUs: number;
   readonly workerDoorbellFd: number;
   readonly readerDoorbell: { readonly fd: number; readonly armed: Int32Array };

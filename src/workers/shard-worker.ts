@@ -1,5 +1,6 @@
 import { expose } from 'comlink';
 import { findDevice } from '../shared/devices/index.js';
+import { Drops } from '../shared/link/drops.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
 import { Layout } from '../shared/memory/layout.js';
 import { FragmentPool } from '../shared/memory/pool.js';
@@ -12,13 +13,14 @@ import { ShardRunner } from './shard-runner.js';
 
 /** piscina's one task. It returns at once, since a pending task would keep the process alive. */
 export default function startShard(task: ShardTask): void {
-  const { deviceKind, owner, poller, spinUs } = task;
+  const { deviceKind, owner, poller, alarm, spinUs } = task;
   const device = findDevice(deviceKind);
   if (!device) throw new Error(`There is no ${deviceKind} device.`);
   if (!device.openMemory) addon.enableFencing();
   const pool = new FragmentPool(new Layout(task.poolBuffer));
   const readerDoorbell = new Doorbell(task.readerDoorbell.fd, task.readerDoorbell.armed);
-  const shard = new Shard(new Layout(task.shardBuffer), { device, pool, owner, poller, spinUs, readerDoorbell });
+  const parts = { device, pool, owner, poller, alarm, drops: new Drops(task.dropsBuffer), spinUs, readerDoorbell };
+  const shard = new Shard(new Layout(task.shardBuffer), parts);
   const driver = new Driver(new Doorbell(task.workerDoorbellFd, shard.workerArmed));
   const runner = new ShardRunner(shard, driver);
   const hubs = new Hubs(shard, driver);

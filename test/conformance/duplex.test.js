@@ -77,8 +77,9 @@ describe.each(SETUPS)('toDuplex over $device, $way', (setup) => {
     const { peer, connection } = await connect((_, connection) => connection.stream().end());
     await connection.stream().ended;
     connection.stream().send(pattern(20 * MiB));
-    connection.stream().toDuplex().resume().end();
+    const closed = once(connection.stream().toDuplex().resume().end(), 'close');
     expect(await peer.run(({ connection, countPatterns }) => countPatterns(connection.stream(), 20 * 2 ** 20))).toBe(1);
+    await closed;
   });
 
   test('a lost connection is an error after the bytes that had arrived, also on a half-open one', async () => {

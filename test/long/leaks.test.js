@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest';
-import { startPeer } from './support/peer.js';
-import { MiB } from './support/tools.js';
+import { startPeer } from '../support/peer.js';
+import { MiB } from '../support/tools.js';
 
 async function footprint({ load, sleep, until, engine }) {
   const { readdirSync, readFileSync } = await load('node:fs');
@@ -21,10 +21,9 @@ test(
   'after 10,000 connections, descriptors, threads and memory are back where they were',
   { timeout: 120_000 },
   async () => {
-    const [client, shmServer, tcpServer] = await Promise.all(
-      [undefined, ['shm'], ['tcp']].map((devices) => startPeer().listen({ devices })),
+    const [client, ...servers] = await Promise.all(
+      [['shm', 'tcp', 'udp'], ['shm'], ['tcp'], ['udp']].map((devices) => startPeer().listen({ devices })),
     );
-    const servers = [shmServer, tcpServer];
     for (const server of servers)
       await server.run(({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream())));
     const churn = (count) =>
@@ -32,7 +31,7 @@ test(
         async ({ engine, first, pattern }, { addresses, count }) => {
           let left = count;
           const visit = async (index) => {
-            const connection = await engine.connect(addresses[index % 2]);
+            const connection = await engine.connect(addresses[index % addresses.length]);
             connection.stream().send(pattern(index % 101 === 0 ? 2e6 : 100));
             await first(connection.stream());
             await (index % 5 === 0 ? connection.destroy() : connection.close());

@@ -14,7 +14,13 @@ const [DATA, BATCHED] = [1, 1];
 function openLink() {
   const meeting = { token: Buffer.alloc(16) };
   const offer = shm.offer(meeting);
-  const ends = [shm.answer(meeting, decodeFrame(encodeFrame('offer', offer.fields))).endpoint, offer.complete()];
+  const ends = [
+    shm
+      .listen()
+      .answer(meeting, decodeFrame(encodeFrame('offer', offer.fields)))
+      .complete(),
+    offer.complete(),
+  ];
   offer.close();
   const reported = [];
   const completions = {

@@ -8,7 +8,7 @@ const USAGE = `Usage: npm run stress -- [options]
   --seconds N         how long to run; default 30
   --operations N      run until this many have completed, instead
   --threads N         1 to 32; default 4
-  --device KIND       may be repeated; default shm and tcp
+  --device KIND       may be repeated; default shm, tcp and udp
   --calm              close no connection and terminate no thread before the end
   --job-size N        about 300 operations to a unit, at most; default 32
   --host ADDRESS      where the other process listens; default 127.0.0.1
@@ -24,7 +24,7 @@ function readOptions() {
       seconds: text('30'),
       operations: text('0'),
       threads: text('4'),
-      device: { type: 'string', multiple: true, default: ['shm', 'tcp'] },
+      device: { type: 'string', multiple: true, default: ['shm', 'tcp', 'udp'] },
       help: { type: 'boolean', default: false },
       calm: { type: 'boolean', default: false },
       'job-size': text('32'),
@@ -75,7 +75,7 @@ setInterval(() => {
   lastJobs = run.counts.jobs;
 }, STALL_MS).unref();
 
-console.log(`Seed ${options.seed}, ${options.threads} threads, over ${options.devices.join(' and ')}.`);
+console.log(`Seed ${options.seed}, ${options.threads} threads, over ${options.devices.join(', ')}.`);
 await run.run();
 const { operations, jobs, connections, terminations } = run.counts;
 console.log(

@@ -10,7 +10,7 @@ import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
 
 export const DEVICES = ['shm', 'tcp'];
 const WAYS = { auto: { progress: 'auto' }, worker: { progress: 'worker' }, shared: { shared: true } };
-const QUICK = ['shm auto', 'shm worker', 'tcp auto', 'tcp worker'];
+const QUICK = ['shm auto', 'tcp worker', 'udp auto'];
 
 /**
  * The setups that the conformance suite runs on: a few, or those that SETUPS lists ("tcp worker,shm shared"). In the

@@ -3,28 +3,9 @@ import { createHmac, randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { connect, createServer } from 'node:net';
 import { onTestFinished } from 'vitest';
+import { KIND } from './kinds.js';
 
-export const KIND = {
-  data: 1,
-  cancel: 2,
-  open: 3,
-  end: 4,
-  reset: 5,
-  credit: 6,
-  mark: 7,
-  close: 8,
-  done: 9,
-  probe: 10,
-  ready: 11,
-  pulse: 12,
-  jump: 13,
-  request: 14,
-  putData: 15,
-  getData: 16,
-  reply: 17,
-  pull: 18,
-  pulled: 19,
-};
+export { KIND };
 export const TERMS = {
   features: 0,
   privateData: '',

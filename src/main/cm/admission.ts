@@ -1,7 +1,7 @@
 import type { Socket } from 'node:net';
 import { Deferred } from '../../shared/base/deferred.js';
 import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater } from '../../shared/base/errors.js';
-import type { Device, Endpoint } from '../../shared/devices/device.js';
+import type { Answer, Device, Reception } from '../../shared/devices/device.js';
 import { findDevice } from '../../shared/devices/index.js';
 import type { Frame } from '../../shared/wire/handshake.js';
 import type { Connection, ListenOptions } from '../api.js';
@@ -16,6 +16,7 @@ const DECISION_TIMEOUT_MS = 120_000;
 const MOST_OFFERS = 32;
 
 export interface Host {
+  readonly receptions: ReadonlyMap<Device, Reception>;
   readonly decide: ListenOptions['decide'];
   readonly onConnection: (connection: Connection) => void;
 }
@@ -83,16 +84,28 @@ export class Admission extends Handshake {
     let nextOffer = conversation.receive('offer');
     for (let count = 0; count < MOST_OFFERS; count++) {
       const offer = await nextOffer;
-      nextOffer = conversation.receive('offer');
+      const aborter = new AbortController();
+      nextOffer = this.receiveLaterOffer();
       // Another offer means that the client has given up on this one. A hang-up may overtake its Ready.
       nextOffer.then(
-        () => this.pathTest?.abort(new ShardwireError('ERR_UNREACHABLE', 'The client gave up on it.')),
-        () => undefined,
+        () => {
+          const cause = new ShardwireError('ERR_UNREACHABLE', 'The client gave up on it.');
+          aborter.abort(cause);
+          this.pathTest?.abort(cause);
+        },
+        (cause: unknown) => aborter.abort(cause),
       );
-      await this.answer(offer, terms);
+      await this.answer(offer, terms, aborter.signal);
       if (this.connected) return;
     }
     throw protocolError(`it made more than ${MOST_OFFERS} offers`);
+  }
+
+  private async receiveLaterOffer(): Promise<Frame> {
+    const frame = await this.conversation.receive('offer', 'ping');
+    if (frame.type === 'offer') return frame;
+    void this.conversation.send('pong');
+    return this.conversation.receive('offer');
   }
 
   private async decide({ privateData }: Terms): Promise<{ accept: boolean; privateData: Buffer }> {
@@ -105,40 +118,37 @@ export class Admission extends Handshake {
     }
   }
 
-  private async answer(offer: Frame, terms: Terms): Promise<void> {
+  private async answer(offer: Frame, terms: Terms, signal: AbortSignal): Promise<void> {
     const kind = offer.text('device');
     const token = offer.bytes('token', TOKEN_BYTES);
-    let answer: { device: Device; endpoint: Endpoint };
+    let device: Device;
+    let answer: Answer;
     try {
-      answer = await this.openEndpoint(kind, offer, token);
+      [device, answer] = this.findAnswer(kind, offer, token, signal);
     } catch (error) {
       const { code, message } = asShardwireError(error);
       this.failures.set(kind, message);
       return this.conversation.send('refusal', { code, reason: message });
     }
+    await this.conversation.send('answer', answer.fields);
     this.listSkipped(kind, terms);
     try {
-      await this.startPathTest(answer.device, answer.endpoint, token, terms).result;
+      await this.startPathTest(device, await answer.complete(), token, terms).result;
     } catch (error) {
       this.failures.set(kind, `the path test failed: ${messageOf(error)}`);
     }
     this.pathTest = undefined;
   }
 
-  /** Answers with the first of this side's devices of that kind that can serve. */
-  private async openEndpoint(
-    kind: string,
-    offer: Frame,
-    token: Buffer,
-  ): Promise<{ device: Device; endpoint: Endpoint }> {
+  /** From the first of this side's devices of that kind that can serve. */
+  private findAnswer(kind: string, offer: Frame, token: Buffer, signal: AbortSignal): [Device, Answer] {
     const device = findDevice(kind);
+    const reception = device && this.host.receptions.get(device);
     let failure: unknown = new ShardwireError('ERR_UNSUPPORTED', 'it does not use this device');
     for (const choice of this.manager.settings.devices) {
-      if (!device || choice.kind !== kind) continue;
+      if (!reception || choice.kind !== kind) continue;
       try {
-        const { fields, endpoint } = device.answer(this.meeting(choice, token), offer);
-        await this.conversation.send('answer', fields);
-        return { device, endpoint };
+        return [device, reception.answer(this.meeting(choice, token, signal), offer)];
       } catch (error) {
         failure = error;
       }

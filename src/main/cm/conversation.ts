@@ -1,4 +1,4 @@
-import type { Socket } from 'node:net';
+import type { Server, Socket } from 'node:net';
 import { protocolError, ShardwireError } from '../../shared/base/errors.js';
 import {
   decodeFrame,
@@ -36,10 +36,9 @@ export class Conversation {
     socket.on('close', () => this.fail(explain(undefined)));
   }
 
-  /** The descriptor, which node:net does not make public. */
   get fd(): number {
     this.checkOpen();
-    return (this.socket as unknown as { _handle: { fd: number } })._handle.fd;
+    return descriptorOf(this.socket);
   }
 
   checkOpen(): void {
@@ -81,6 +80,11 @@ export class Conversation {
     this.failure ??= cause;
     this.wake?.();
   }
+}
+
+/** node:net does not make it public. */
+export function descriptorOf(open: Socket | Server): number {
+  return (open as unknown as { _handle: { fd: number } })._handle.fd;
 }
 
 export function readReason(frame: Frame): string {

@@ -24,6 +24,7 @@ export class Dial extends Handshake {
   readonly finished: Promise<void>;
   private resolve!: (connection: Connection) => void;
   private reject!: (cause: unknown) => void;
+  private readonly aborter = new AbortController();
   private waitingFor = 'a TCP connection to';
   private shortage = false;
 
@@ -60,6 +61,7 @@ export class Dial extends Handshake {
 
   override abort(cause: Error): void {
     this.reject(cause);
+    this.aborter.abort(cause);
     super.abort(cause);
   }
 
@@ -121,8 +123,8 @@ export class Dial extends Handshake {
 
   /** Returns the endpoint, or why there is none. */
   private async negotiate(choice: DeviceChoice, device: Device, token: Buffer): Promise<Endpoint | string> {
-    const meeting = this.meeting(choice, token);
-    const offer = this.attempt(() => device.offer(meeting));
+    const meeting = this.meeting(choice, token, this.aborter.signal);
+    const offer = await this.attempt(() => device.offer(meeting));
     if (typeof offer === 'string') return offer;
     try {
       void this.conversation.send('offer', { ...offer.fields, device: device.kind, token });
@@ -131,18 +133,24 @@ export class Dial extends Handshake {
         this.shortage ||= answer.text('code') === 'ERR_NO_RESOURCES';
         return `the peer says: ${readReason(answer)}`;
       }
-      if (!device.takesSocket) return this.attempt(() => offer.complete(answer));
+      const complete = async (): Promise<Endpoint> => offer.complete(answer, () => this.ping());
+      if (!device.takesSocket) return await this.attempt(complete);
       // The offer remembers the descriptor's number, which is anyone's once node:net has closed it.
       this.conversation.checkOpen();
-      return offer.complete(answer);
+      return await complete();
     } finally {
       offer.close();
     }
   }
 
-  private attempt<T>(step: () => T): T | string {
+  private async ping(): Promise<void> {
+    void this.conversation.send('ping');
+    await this.conversation.receive('pong');
+  }
+
+  private async attempt<T>(step: () => T | Promise<T>): Promise<T | string> {
     try {
-      return step();
+      return await step();
     } catch (error) {
       return this.reasonFrom(error);
     }

@@ -36,9 +36,9 @@ export abstract class Handshake {
   /** Called with the new connection, before anything is delivered to it. */
   protected abstract onConnected(connection: Connection): void;
 
-  protected meeting({ name }: DeviceChoice, token: Buffer): Meeting {
+  protected meeting({ name }: DeviceChoice, token: Buffer, signal: AbortSignal): Meeting {
     const { fd, socket } = this.conversation;
-    return { socket: fd, localAddress: socket.localAddress ?? '', deviceName: name, token };
+    return { socket: fd, localAddress: socket.localAddress ?? '', deviceName: name, token, signal };
   }
 
   /** Owns the endpoint, also if it throws. */

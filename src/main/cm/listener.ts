@@ -4,15 +4,20 @@ import { type AddressInfo, createServer, type Socket } from 'node:net';
 import { checkFunction, checkInteger, checkObject } from '../../shared/base/checks.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/errors.js';
+import type { Device, Reception } from '../../shared/devices/device.js';
+import { findDevice } from '../../shared/devices/index.js';
 import { addon, systemError } from '../../shared/native/addon.js';
 import type { Connection, Listener, ListenOptions } from '../api.js';
 import { formatAddress, isLoopback, LAST_PORT } from './address.js';
 import { Admission, type Host } from './admission.js';
 import type { Manager } from './agreement.js';
+import { descriptorOf } from './conversation.js';
 
 /** Clients that have not got as far as a request. Beyond this the oldest makes way, so they cannot keep one out. */
 const MOST_STRANGERS = 4096;
 const BACKLOG = 4096;
+/** A number that is free for TCP may be taken for another protocol. */
+const PORTS_TRIED = 16;
 
 const LISTEN_CODES: Record<string, string | undefined> = { EADDRINUSE: 'ERR_ADDRESS_IN_USE', EACCES: 'ERR_ACCESS' };
 
@@ -26,9 +31,11 @@ export class SocketListener {
   /** Oldest first. */
   private readonly strangers = new Set<Admission>();
   private readonly mostStrangers = Math.min(MOST_STRANGERS, Math.floor(addon.descriptorLimit() / 2));
+  private readonly receptions = new Map<Device, Reception>();
   private readonly host: Host;
   private readonly where: { host: string; port: number; insecure: boolean };
-  private opening: Promise<unknown> = Promise.resolve();
+  /** Until it has succeeded. */
+  private opening: Promise<unknown> | undefined = undefined;
   private closing = false;
 
   constructor(
@@ -46,12 +53,13 @@ export class SocketListener {
     if (decide !== undefined) checkFunction('decide', decide);
     checkFunction('onConnection', onConnection);
     this.where = { host: host.replace(/^\[(.*)\]$/, '$1'), port, insecure };
-    this.host = { decide: options.decide?.bind(options), onConnection };
+    this.host = { receptions: this.receptions, decide: options.decide?.bind(options), onConnection };
   }
 
   async open(): Promise<Listener> {
     try {
       await (this.opening = this.bind());
+      this.opening = undefined;
       if (this.closing) throw new ShardwireError('ERR_CLOSED', 'Cannot listen: the engine was closed.');
     } catch (error) {
       await this.close();
@@ -85,7 +93,7 @@ export class SocketListener {
           `"host" ${host} is beyond loopback, where anyone could connect. ${advice}.`,
         );
       }
-      await once(this.server.listen({ host: address, port, backlog: BACKLOG, exclusive: true }), 'listening');
+      await this.takePort(address, port);
     } catch (error) {
       if (error instanceof ShardwireError) throw error;
       const name = (error as NodeJS.ErrnoException).code ?? messageOf(error);
@@ -94,12 +102,40 @@ export class SocketListener {
     }
   }
 
+  private async takePort(host: string, port: number): Promise<void> {
+    for (let tried = 1; ; tried++) {
+      await once(this.server.listen({ host, port, backlog: BACKLOG, exclusive: true }), 'listening');
+      try {
+        this.openReceptions();
+        return;
+      } catch (error) {
+        const isTaken = error instanceof ShardwireError && error.code === 'ERR_ADDRESS_IN_USE';
+        if (!isTaken || port !== 0 || tried === PORTS_TRIED) throw error;
+      }
+      this.closeReceptions();
+      await once(this.server.close(), 'close');
+    }
+  }
+
+  private openReceptions(): void {
+    const { settings, shards } = this.manager;
+    for (const device of new Set(settings.devices.map(({ kind }) => findDevice(kind)))) {
+      if (device) this.receptions.set(device, device.listen(descriptorOf(this.server), shards.drops));
+    }
+  }
+
+  private closeReceptions(): void {
+    for (const reception of this.receptions.values()) reception.close?.();
+    this.receptions.clear();
+  }
+
   private async stop(): Promise<void> {
     this.closing = true;
-    if (!this.server.listening) await this.opening.catch(() => undefined);
+    if (this.opening) await this.opening.catch(() => undefined);
     this.server.close();
     this.abortHandshakes((admission) => !admission.isTestingPath);
     await Promise.all([...this.admissions].map((admission) => admission.finished));
+    this.closeReceptions();
     this.ending.resolve(undefined);
   }
 

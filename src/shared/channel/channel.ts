@@ -69,7 +69,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.peerMemory = transport.peerMemory;
     this.calls = new RegionCalls(this.outbound, this.marks);
     this.oneSided = new OneSided(this.calls, this.peerMemory?.expectRegion, () => this.advanceClose());
-    this.streams = new StreamTable(this, this, isConnectingSide);
+    this.streams = new StreamTable(this, this, isConnectingSide, transport.mostOvertaking);
     transport.listener = this;
   }
 

@@ -5,6 +5,7 @@ import {
   CONNECTION_WINDOW_BYTES,
   GRANT_BYTES,
   MOST_GRANTS,
+  STREAM_FLOOR_BYTES,
   STREAM_WINDOW_BYTES,
   writeGrant,
 } from '../wire/credit.js';
@@ -39,7 +40,9 @@ export class InboundCredit {
   arrived(account: Account, byteCount: number): void {
     account.waitingBytes += byteCount;
     this.waitingBytes += byteCount;
-    if (allowanceBytes(account.waitingBytes + account.consumedBytes, this.waitingBytes + this.consumedBytes) < 0) {
+    // What streams sent on their floors may have overtaken the bytes that filled the window.
+    const earlierBytes = this.waitingBytes + this.consumedBytes - this.transport.mostOvertaking * STREAM_FLOOR_BYTES;
+    if (allowanceBytes(account.waitingBytes + account.consumedBytes, earlierBytes) < 0) {
       throw protocolError(`it overran its credit on stream ${account.id}`);
     }
     if (this.isDue) this.transport.requestTurnEnd();

@@ -44,6 +44,7 @@ export class StreamTable implements StreamOwner {
     private readonly context: ChannelContext,
     private readonly events: TableEvents,
     isConnectingSide: boolean,
+    private readonly mostOvertaking: number,
   ) {
     this.own = new Series(LAST_NUMBERED_STREAM + (isConnectingSide ? 1 : 2));
     this.peers = new Series(LAST_NUMBERED_STREAM + (isConnectingSide ? 2 : 1));
@@ -84,12 +85,18 @@ export class StreamTable implements StreamOwner {
     return this.createNext(this.own, true);
   }
 
+  /** An Open that has overtaken others stands for them too, and it may have overtaken the ends that made room for it. */
   onPeerOpen(id: number): void {
-    if (id !== this.peers.nextId) throw protocolError(`it opened stream ${id} when ${this.peers.nextId} was next`);
-    if (this.peers.openCount === MOST_OPENED_STREAMS || this.announcer.waiting.size === MOST_OPENED_STREAMS) {
-      throw protocolError(`it opened more than ${MOST_OPENED_STREAMS} streams`);
+    const { peers, announcer, mostOvertaking } = this;
+    if (this.seriesOf(id) !== peers || Math.abs(id - peers.nextId) > 2 * mostOvertaking) {
+      throw protocolError(`it opened stream ${id} when ${peers.nextId} was next`);
     }
-    this.announcer.add(this.createNext(this.peers, false));
+    while (peers.nextId <= id) {
+      if (Math.max(peers.openCount, announcer.waiting.size) >= MOST_OPENED_STREAMS + mostOvertaking) {
+        throw protocolError(`it opened more than ${MOST_OPENED_STREAMS} streams`);
+      }
+      announcer.add(this.createNext(peers, false));
+    }
   }
 
   /** For an id of this side's that was handed out elsewhere. The peer expects them in order. Returns the new ids. */

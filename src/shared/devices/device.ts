@@ -1,4 +1,6 @@
-import type { LinkId, Loss } from '../link/link.js';
+import type { Completions } from '../link/completions.js';
+import type { Drops } from '../link/drops.js';
+import type { LinkId } from '../link/link.js';
 import type { Linger } from '../link/linger.js';
 import type { ExpectRegion, PeerMemory } from '../link/peer-memory.js';
 import type { Outlet } from '../link/transport.js';
@@ -7,8 +9,8 @@ import type { Layout } from '../memory/layout.js';
 import type { FragmentId, FragmentPool } from '../memory/pool.js';
 import { unmapAll } from '../memory/shared-file.js';
 import { addon } from '../native/addon.js';
-import type { Kind } from '../wire/fragment.js';
 import type { FieldValues, Frame } from '../wire/handshake.js';
+import type { Identity } from '../wire/segment.js';
 
 export interface Device {
   readonly kind: string;
@@ -18,10 +20,13 @@ export interface Device {
   readonly takesSocket: boolean;
   /** Moving bytes costs the shard enough that bulk traffic is better left to its worker. */
   readonly offloadsBulk: boolean;
+  /** How many fragments of other streams may be delivered ahead of one that was sent before them. */
+  readonly mostOvertaking: number;
 
-  /** The connecting side's first step. It and the next two throw the reason why the device cannot serve. */
+  /** The connecting side's first step. It and each later one throws the reason why the device cannot serve. */
   offer(meeting: Meeting): Offer;
-  answer(meeting: Meeting, offer: Frame): { fields: FieldValues; endpoint: Endpoint };
+  /** Called once for each listener, with its TCP socket. */
+  listen(socket: number, drops: Drops): Reception;
 
   /** Called once in each thread that drives the shard. All state that they share comes from `layout`. */
   createQueue(layout: Layout, context: QueueContext): Queue;
@@ -52,23 +57,44 @@ export interface Meeting {
   readonly deviceName: string | undefined;
   /** Random, and known to the two sides alone. */
   readonly token: Buffer;
+  /** Aborted when either side has given up on the offer. */
+  readonly signal: AbortSignal;
 }
 
 export interface Offer {
   readonly fields: FieldValues;
-  complete(answer: Frame): Endpoint;
+  /** `ping`, which may be called once, resolves when the peer's engine thread has had a turn. */
+  complete(answer: Frame, ping: () => Promise<void>): Endpoint | Promise<Endpoint>;
   /** Frees what only the offer needed, whether or not it was completed. */
   close(): void;
+}
+
+/** A device's part in one listener. */
+export interface Reception {
+  answer(meeting: Meeting, offer: Frame): Answer;
+  /** Call it when no answer is under way. */
+  close?(): void;
+}
+
+export interface Answer {
+  readonly fields: FieldValues;
+  /** Must be called, once the fields have been sent. */
+  complete(): Endpoint | Promise<Endpoint>;
 }
 
 /** One side of a link, as handles that any thread can use. The engine thread owns them. */
 export interface Endpoint {
   readonly socket: number;
   readonly mappings: readonly number[];
+  /** Beside a socket that cannot show the peer's going: one that carries nothing, and does. */
+  readonly lifeline?: number;
+  /** Of a link whose segments have to say whose they are. */
+  readonly identity?: Identity;
 }
 
-export function closeEndpoint({ socket, mappings }: Endpoint): void {
+export function closeEndpoint({ socket, mappings, lifeline }: Endpoint): void {
   addon.close(socket);
+  if (lifeline !== undefined) addon.close(lifeline);
   unmapAll(mappings);
 }
 
@@ -92,6 +118,9 @@ export interface LinkMemory {
 export interface QueueContext {
   /** Readable whenever a queue that has gone to rest has work. */
   readonly poller: number;
+  /** It is in the poller, with ALARM_TOKEN. */
+  readonly alarm: number;
+  readonly drops: Drops;
   readonly pool: FragmentPool;
   /** The tag of this shard's fragments. */
   readonly owner: number;
@@ -99,7 +128,7 @@ export interface QueueContext {
   readonly completions: Completions;
 }
 
-/** A device's data half. Every call but `forget` is made under the shard's lock, and does bounded work. */
+/** A device's data half. Every call but `forget` and `retransmitsOf` is made under the shard's lock, and does bounded work. */
 export interface Queue {
   /** Returns -errno on failure. */
   attach(link: LinkId, endpoint: Endpoint): number;
@@ -118,7 +147,9 @@ export interface Queue {
   /** Hangs up the sending side, once all that was posted has left. */
   finish(link: LinkId): void;
   /** Prepares for nobody polling. False if that cannot be yet. */
-  rest(): boolean;
+  rest(now: number): boolean;
+  /** In segments. Needs no lock. */
+  retransmitsOf?(link: LinkId): number;
 }
 
 export interface Transmitter {
@@ -126,23 +157,4 @@ export interface Transmitter {
   post(link: LinkId, fragment: FragmentId): void;
   /** Returns how much it did. */
   transmit(now: number): number;
-}
-
-/** What a queue tells its shard. */
-export interface Completions {
-  /** Whether `received` may be called once. */
-  canReceive(link: LinkId): boolean;
-  /** The pool is out of fragments to receive into. */
-  starve(): void;
-  /**
-   * The payload lies at `offset` in the fragment's block. A pool fragment comes with a reference. False if it has
-   * broken the protocol, which the queue then reports.
-   */
-  received(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): boolean;
-  sent(link: LinkId, fragment: FragmentId): void;
-  heard(link: LinkId): void;
-  acknowledged(link: LinkId, mark: number): void;
-  roomMade(link: LinkId): void;
-  /** Detaches the link before it returns. */
-  lost(link: LinkId, loss: Loss): void;
 }

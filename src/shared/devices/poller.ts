@@ -1,7 +1,10 @@
-import type { LinkId } from '../link/link.js';
+import { type LinkId, MAX_LINKS } from '../link/link.js';
 import { addon, checked } from '../native/addon.js';
 
 const MOST_EVENTS = 256;
+
+/** A socket's token is its link, and a lifeline's that plus MAX_LINKS. */
+export const ALARM_TOKEN = 2 * MAX_LINKS;
 
 /** One thread's reading of a shard's epoll descriptor. */
 export class Poller {

@@ -38,10 +38,12 @@ export interface Outlet {
   sealed(payloadBytes: number): void;
 }
 
-/** Carries fragments to the peer, reliably and in order. All that a channel knows of what lies below it. */
+/** Carries fragments to the peer, reliably and each stream's in order. All that a channel knows of what lies below it. */
 export interface Transport extends Outlet {
   listener: TransportListener;
   readonly peerMemory: PeerMemory | undefined;
+  /** How many fragments of other streams may arrive ahead of one that was sent before them. */
+  readonly mostOvertaking: number;
   /** Asks for one `onTurnEnd`, when the code now running and its promises have finished. */
   requestTurnEnd(): void;
   /** Sends what has been committed and hangs up. `onLost` follows when the peer has too. */

@@ -23,3 +23,38 @@ export function copyBytes(target: Uint8Array, at: number, source: Uint8Array, fr
   else if (length === source.length) target.set(source, at);
   else target.set(new Uint8Array(source.buffer, source.byteOffset + from, length), at);
 }
+
+/** Copies `length` bytes of pieces that lie `stride` apart in `source`, after the first `skipped` bytes of those. */
+export function gatherBytes(
+  target: Uint8Array,
+  at: number,
+  source: Uint8Array,
+  from: number,
+  pieceBytes: number,
+  stride: number,
+  skipped: number,
+  length: number,
+): void {
+  const within = skipped % pieceBytes;
+  let piece = from + ((skipped - within) / pieceBytes) * stride;
+  let head = 0;
+  if (within > 0 || length <= pieceBytes) {
+    head = Math.min(length, pieceBytes - within);
+    copyBytes(target, at, source, piece + within, head);
+    piece += stride;
+  }
+  if (head < length) addon.copyPieces(target, at + head, pieceBytes, source, piece, stride, pieceBytes, length - head);
+}
+
+/** Copies `length` bytes to pieces that lie `stride` apart in `target`. */
+export function scatterBytes(
+  target: Uint8Array,
+  at: number,
+  source: Uint8Array,
+  from: number,
+  pieceBytes: number,
+  stride: number,
+  length: number,
+): void {
+  addon.copyPieces(target, at, stride, source, from, pieceBytes, pieceBytes, length);
+}

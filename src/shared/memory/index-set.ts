@@ -23,6 +23,10 @@ export class IndexSet {
     return this.members[position];
   }
 
+  has(index: number): boolean {
+    return this.places[index] !== 0;
+  }
+
   add(index: number): void {
     if (this.places[index] !== 0) return;
     this.members[this.count[0]] = index;

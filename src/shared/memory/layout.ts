@@ -26,6 +26,11 @@ export class Layout {
     return this.buffer ? new Int32Array(this.buffer, offset, count) : new Int32Array(0);
   }
 
+  doubles(count: number): Float64Array {
+    const offset = this.advance(count * 8);
+    return this.buffer ? new Float64Array(this.buffer, offset, count) : new Float64Array(0);
+  }
+
   private advance(byteLength: number): number {
     const offset = this.offset;
     this.offset += Math.ceil(byteLength / CACHE_LINE_BYTES) * CACHE_LINE_BYTES;

@@ -53,6 +53,10 @@ interface Addon {
   createDoorbell(): Result;
   ringDoorbell(fd: number): void;
   clearDoorbell(fd: number): void;
+  /** Becomes readable when its time has come. */
+  createAlarm(): Result;
+  /** Replaces the time set before. */
+  setAlarm(fd: number, inUs: number): void;
   createPoller(): Result;
   /** Edge-triggered. */
   addToPoller(poller: number, fd: number, token: number, alsoWritable: boolean): Result;
@@ -72,6 +76,23 @@ interface Addon {
   sendDescriptor(socket: number, fd: number, note: Uint8Array): Result;
   receiveDescriptor(socket: number, note: Uint8Array): Result;
 
+  /** A UDP socket. In this call and the next two, `like` is a TCP socket whose family and addresses it takes. */
+  createDatagrams(like: number): Result;
+  /** To `like`'s own port, which this user's other sockets may then `share`, or else to any. */
+  bindDatagrams(fd: number, like: number, share: boolean): Result;
+  /** A `port` of 0 stands for that of `like`'s peer. */
+  connectDatagrams(fd: number, like: number, port: number): Result;
+  /** As the kernel counts: with its own overhead. */
+  receiveBufferBytes(fd: number): Result;
+  /** What the route of a connected socket takes, as far as the kernel knows. */
+  largestDatagram(fd: number): Result;
+  /** Returns the datagram's whole length, even if that has not fitted. */
+  receiveFrom(fd: number, bytes: Uint8Array, sendersPort: Int32Array): Result;
+  /** `trains` holds triples of an offset, a length, and the size at which the kernel cuts. Returns how many left. */
+  sendTrains(fd: number, bytes: Uint8Array, trains: Int32Array, first: number, count: number): Result;
+  /** A train to each slot of `bytes`. Fills `sizes` with pairs of a length and a datagram's size, and returns how many. */
+  receiveTrains(fd: number, bytes: Uint8Array, sizes: Int32Array, slotBytes: number, most: number): Result;
+
   /** An anonymous file whose size is sealed. */
   createSharedFile(byteLength: number): Result;
   map(fd: number, offset: number, byteLength: number): Result;
@@ -88,6 +109,17 @@ interface Addon {
   /** Reads the memory of the process at the other end of a local socket. */
   readPeer(socket: number, target: Uint8Array, at: number, address: number, length: number): Result;
   copy(target: Uint8Array, targetOffset: number, source: Uint8Array, sourceOffset: number, length: number): void;
+  /** Copies `length` bytes in pieces, which lie a stride apart on each side. */
+  copyPieces(
+    target: Uint8Array,
+    targetOffset: number,
+    targetStride: number,
+    source: Uint8Array,
+    sourceOffset: number,
+    sourceStride: number,
+    pieceBytes: number,
+    length: number,
+  ): void;
 }
 
 export const BUNDLING_ADVICE = 'If the program is bundled, mark "shardwire" as external.';

@@ -34,9 +34,11 @@ export class LinkEnd implements Transport, InboxReader {
   /** With headers. */
   bytesSent = 0;
   readonly peerMemory: PeerMemory | undefined;
+  readonly mostOvertaking: number;
   private readonly memory: LinkMemory;
   private readonly outlet: Outlet;
   private readonly inlet: Inlet;
+  private lastRetransmits = 0;
   private turnEndRequested = false;
   private dropped: Promise<void> | undefined = undefined;
 
@@ -51,6 +53,7 @@ export class LinkEnd implements Transport, InboxReader {
     const memory: LinkMemory =
       parts.device.openMemory?.(endpoint, () => outbox.wantRoom(link), position) ??
       new PoolMemory(port, link, () => this.notices(link, Notice.Room, 0, Loss.None));
+    this.mostOvertaking = parts.device.mostOvertaking;
     this.memory = memory;
     this.outlet = memory.outlet;
     this.inlet = memory.inlet;
@@ -59,6 +62,10 @@ export class LinkEnd implements Transport, InboxReader {
 
   get isUp(): boolean {
     return this.dropped === undefined;
+  }
+
+  get retransmits(): number {
+    return this.isUp ? this.port.shard.retransmitsOf(this.link) : this.lastRetransmits;
   }
 
   claim(payloadBytes: number, wishBytes: number): Claim | undefined {
@@ -93,6 +100,7 @@ export class LinkEnd implements Transport, InboxReader {
 
   drop(): Promise<void> {
     this.listener = NOBODY;
+    this.lastRetransmits = this.retransmits;
     return (this.dropped ??= this.control.drop());
   }
 

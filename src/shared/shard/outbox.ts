@@ -8,6 +8,9 @@ import { Reader } from './inbox.js';
 
 /** What one link may hold of the pool: four of the largest fragments, and some small ones. */
 const LINK_BUDGET_BYTES = 4.25 * 1024 * 1024;
+/** A link that holds its fragments until the peer has them gets more, in MiB: for each that the path holds, and in all. */
+const EXTRA_PER_PIPE = 3;
+const MOST_EXTRA = 12;
 
 /** An entry for every fragment there is, so the ring is never full. */
 const CAPACITY = 2 ** Math.ceil(Math.log2(FRAGMENT_ID_LIMIT));
@@ -15,6 +18,7 @@ const CAPACITY = 2 ** Math.ceil(Math.log2(FRAGMENT_ID_LIMIT));
 const enum Field {
   HeldBytes,
   WantsRoom,
+  ExtraBytes,
 }
 
 /** The rings from the threads that use links to a shard, and the account of what each link has in flight. */
@@ -42,7 +46,13 @@ export class Outbox {
   }
 
   hasBudget(link: LinkId, payloadBytes: number): boolean {
-    return this.heldBytes(link) + payloadBytes <= LINK_BUDGET_BYTES;
+    return this.heldBytes(link) + payloadBytes <= LINK_BUDGET_BYTES + this.links.get(link, Field.ExtraBytes);
+  }
+
+  fitBudget(link: LinkId, pipeBytes: number): void {
+    const extraBytes = Math.min(Math.floor((EXTRA_PER_PIPE * pipeBytes) / 2 ** 20), MOST_EXTRA) << 20;
+    // The sending thread reads this cache line.
+    if (extraBytes !== this.links.get(link, Field.ExtraBytes)) this.links.set(link, Field.ExtraBytes, extraBytes);
   }
 
   /** Asks for a Room notice. The caller looks for room once more afterwards. */
@@ -85,6 +95,6 @@ export class Outbox {
     const charge = this.charges[fragment];
     Atomics.sub(this.unsent, 0, 1);
     const heldBytes = Atomics.sub(this.links.words, this.links.indexOf(link, Field.HeldBytes), charge) - charge;
-    return heldBytes <= LINK_BUDGET_BYTES / 2;
+    return heldBytes <= LINK_BUDGET_BYTES / 2 + this.links.get(link, Field.ExtraBytes);
   }
 }

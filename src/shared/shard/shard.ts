@@ -1,4 +1,6 @@
-import type { Completions, Device, Endpoint, Queue } from '../devices/device.js';
+import type { Device, Endpoint, Queue } from '../devices/device.js';
+import type { Completions } from '../link/completions.js';
+import type { Drops } from '../link/drops.js';
 import { Heartbeat, type HeartbeatActions, type Patience } from '../link/heartbeat.js';
 import { Linger } from '../link/linger.js';
 import { type LinkId, Loss, MAX_LINKS } from '../link/link.js';
@@ -27,6 +29,8 @@ export interface ShardParts {
   /** The tag of this shard's fragments. */
   readonly owner: number;
   readonly poller: number;
+  readonly alarm: number;
+  readonly drops: Drops;
   readonly spinUs: number;
   /** Of the engine thread. */
   readonly readerDoorbell: Doorbell;
@@ -70,7 +74,7 @@ export class Shard implements Completions, HeartbeatActions {
     layout: Layout,
     readonly parts: ShardParts,
   ) {
-    const { device, pool, owner, poller, spinUs } = parts;
+    const { device, pool, owner, poller, alarm, drops, spinUs } = parts;
     this.inboxes = [Reader.Engine, Reader.Worker].map(() => new Inbox(layout));
     this.outbox = new Outbox(layout);
     this.handoff = new Handoff(layout);
@@ -82,7 +86,7 @@ export class Shard implements Completions, HeartbeatActions {
     this.owingNotices = new IndexSet(layout, MAX_LINKS);
     this.starved = layout.words(1);
     const linger = new Linger(layout, Math.min(4 * spinUs, LONGEST_LINGER_US));
-    this.queue = device.createQueue(layout, { poller, pool, owner, linger, completions: this });
+    this.queue = device.createQueue(layout, { poller, alarm, drops, pool, owner, linger, completions: this });
     this.exposures = new Exposures(layout);
     const { transmitter } = this.queue;
     this.regionServer = transmitter && new RegionServer(layout, this.exposures, transmitter, parts);
@@ -107,7 +111,7 @@ export class Shard implements Completions, HeartbeatActions {
   /** A last round before the caller sleeps. False if it must not sleep yet. */
   rest(now: number): boolean {
     if (!this.lock.tryAcquire()) return false;
-    const mayRest = this.round(now, true) === 0 && this.queue.rest() && !this.starvedAnew;
+    const mayRest = this.round(now, true) === 0 && this.queue.rest(now) && !this.starvedAnew;
     this.lock.release();
     return mayRest;
   }
@@ -167,6 +171,10 @@ export class Shard implements Completions, HeartbeatActions {
   /** Each thread calls it for a dropped link, before the number is used again. */
   forget(link: LinkId): void {
     this.queue.forget?.(link);
+  }
+
+  retransmitsOf(link: LinkId): number {
+    return this.queue.retransmitsOf?.(link) ?? 0;
   }
 
   private round(now: number, signalled: boolean): number {
@@ -246,6 +254,7 @@ export class Shard implements Completions, HeartbeatActions {
     this.queue.detach(link);
     this.regionServer?.detach(link);
     this.heartbeat.remove(link);
+    this.outbox.fitBudget(link, 0);
     this.owingPulse.delete(link);
   }
 
@@ -309,6 +318,10 @@ export class Shard implements Completions, HeartbeatActions {
 
   roomMade(link: LinkId): void {
     if (this.outbox.takeWishForRoom(link)) this.notify(link, Notice.Room);
+  }
+
+  pipeHolds(link: LinkId, byteCount: number): void {
+    this.outbox.fitBudget(link, byteCount);
   }
 
   lost(link: LinkId, loss: Loss): void {

@@ -18,7 +18,8 @@ const PREFIX_BYTES = 8;
 const MAX_BODY_BYTES = 16 * 1024;
 export const MAX_FRAME_BYTES = PREFIX_BYTES + MAX_BODY_BYTES;
 
-export type FrameType = 'hello' | 'proof' | 'request' | 'accept' | 'reject' | 'offer' | 'answer' | 'refusal' | 'error';
+export type FrameType =
+  'hello' | 'proof' | 'request' | 'accept' | 'reject' | 'offer' | 'answer' | 'refusal' | 'ping' | 'pong' | 'error';
 
 /** Bytes travel as base64. */
 export type FieldValues = Record<string, string | number | boolean | Uint8Array | readonly string[] | undefined>;

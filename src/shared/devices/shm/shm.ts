@@ -1,7 +1,8 @@
 import { createSharedFile, mapParts, unmapAll } from '../../memory/shared-file.js';
 import { addon } from '../../native/addon.js';
+import type { Frame } from '../../wire/handshake.js';
 import { RING_BYTES } from '../../wire/shm-ring.js';
-import type { Device, Endpoint } from '../device.js';
+import type { Answer, Device, Endpoint, Meeting } from '../device.js';
 import { listenLocally, NAME_BYTES, receiveFile, sendFile } from './local-socket.js';
 import { MappedRing } from './mapped-ring.js';
 import { expectRegion, passRegion, ShmPeerMemory } from './peer-memory.js';
@@ -22,26 +23,14 @@ export const shm: Device = {
   probeBytes: 16 * 1024,
   takesSocket: false,
   offloadsBulk: false,
+  mostOvertaking: 0,
 
   offer({ token }) {
     const { name, listening } = listenLocally();
     return { fields: { name }, complete: () => acceptRings(listening, token), close: () => addon.close(listening) };
   },
 
-  answer({ token }, offer) {
-    const name = offer.bytes('name', NAME_BYTES);
-    const file = createSharedFile(2 * RING_BYTES);
-    let mappings: number[] = [];
-    try {
-      mappings = mapParts(file, [LISTENERS_RING, CONNECTORS_RING]);
-      return { fields: {}, endpoint: { socket: sendFile(name, file, token), mappings } };
-    } catch (error) {
-      unmapAll(mappings);
-      throw error;
-    } finally {
-      addon.close(file);
-    }
-  },
+  listen: () => ({ answer: sendRings }),
 
   createQueue: (layout, context) => new ShmQueue(layout, context),
 
@@ -54,6 +43,22 @@ export const shm: Device = {
   expectRegion,
   passRegion,
 };
+
+function sendRings({ token }: Meeting, offer: Frame): Answer {
+  const name = offer.bytes('name', NAME_BYTES);
+  const file = createSharedFile(2 * RING_BYTES);
+  let mappings: number[] = [];
+  try {
+    mappings = mapParts(file, [LISTENERS_RING, CONNECTORS_RING]);
+    const endpoint = { socket: sendFile(name, file, token), mappings };
+    return { fields: {}, complete: () => endpoint };
+  } catch (error) {
+    unmapAll(mappings);
+    throw error;
+  } finally {
+    addon.close(file);
+  }
+}
 
 function acceptRings(listening: number, token: Buffer): Endpoint {
   const { socket, file } = receiveFile(listening, token, Buffer.alloc(token.length));

@@ -1,0 +1,37 @@
+import type { Layout } from '../memory/layout.js';
+import { addon } from '../native/addon.js';
+
+/** Sleeping and waking take about this long. */
+const SHORTEST_SLEEP_US = 20;
+
+const enum Word {
+  IsSet,
+  DueUs,
+}
+
+/** Makes a shard's poller readable at a time. Setting it is a system call, so it is left to ring too early. */
+export class Alarm {
+  private readonly words: Int32Array;
+
+  constructor(
+    layout: Layout,
+    private readonly fd: number,
+  ) {
+    this.words = layout.words(2);
+  }
+
+  /** False if that is too soon to sleep. */
+  ringWithin(waitUs: number, now: number): boolean {
+    const { words } = this;
+    if (waitUs < SHORTEST_SLEEP_US) return false;
+    if (waitUs === Infinity || (words[Word.IsSet] && ((words[Word.DueUs] - now) | 0) <= waitUs)) return true;
+    words[Word.IsSet] = 1;
+    words[Word.DueUs] = now + Math.ceil(waitUs);
+    addon.setAlarm(this.fd, Math.ceil(waitUs));
+    return true;
+  }
+
+  onRung(): void {
+    this.words[Word.IsSet] = 0;
+  }
+}

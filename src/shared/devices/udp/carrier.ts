@@ -1,0 +1,97 @@
+import { constants } from 'node:os';
+import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { type Batch, MOST_TRAIN_SEGMENTS, Train } from '../../link/reliable/batch.js';
+import type { Carrier } from '../../link/reliable/surroundings.js';
+import type { Layout } from '../../memory/layout.js';
+import type { FragmentId } from '../../memory/pool.js';
+import { addon, WOULD_BLOCK } from '../../native/addon.js';
+import { isOpen, sealAsWritten } from '../../wire/open-fragment.js';
+import type { QueueContext } from '../device.js';
+
+const { EINVAL, EIO, EMSGSIZE } = constants.errno;
+
+/** Hands the reliable links' segments to their sockets. */
+export class UdpCarrier implements Carrier {
+  readonly sockets: Int32Array;
+  readonly lifelines: Int32Array;
+  /** 1 for a link whose kernel has refused to cut a train (GSO). */
+  private readonly sendsSingly: Int32Array;
+  private readonly singles = new Int32Array(MOST_TRAIN_SEGMENTS * Train.Words);
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    private readonly onTooLarge: (link: LinkId) => void,
+  ) {
+    this.sockets = layout.words(MAX_LINKS);
+    this.lifelines = layout.words(MAX_LINKS);
+    this.sendsSingly = layout.words(MAX_LINKS);
+  }
+
+  attach(link: LinkId, socket: number, lifeline: number): void {
+    this.sockets[link] = socket;
+    this.lifelines[link] = lifeline;
+    this.sendsSingly[link] = 0;
+    this.context.linger.reset(link);
+  }
+
+  send(link: LinkId, batch: Batch): number {
+    let train = 0;
+    while (train < batch.trainCount) {
+      const result = this.sendsSingly[link]
+        ? this.sendSingly(link, batch, train)
+        : addon.sendTrains(this.sockets[link], batch.block.bytes, batch.trains, train, batch.trainCount - train);
+      if (result === WOULD_BLOCK) break;
+      if (result > 0) train += result;
+      else if (!this.findsAnotherWay(link, batch, train, -result)) train++;
+    }
+    return train;
+  }
+
+  largestSegmentBytes(link: LinkId): number {
+    return Math.max(addon.largestDatagram(this.sockets[link]), 0);
+  }
+
+  isSealed(link: LinkId, fragment: FragmentId): boolean {
+    const { pool, linger } = this.context;
+    const at = pool.offsetOf(fragment);
+    if (isOpen(pool.words, at)) {
+      if (!linger.isOver(link, addon.nowUs())) return false;
+      sealAsWritten(pool, at, addon.fenceAllThreads);
+    }
+    linger.reset(link);
+    return true;
+  }
+
+  finished(link: LinkId): void {
+    addon.shutdown(this.lifelines[link], false);
+  }
+
+  /** As `sendTrains`, for one. If only a part of it leaves, the rest is lost. */
+  private sendSingly(link: LinkId, { block, trains }: Batch, train: number): number {
+    const { singles } = this;
+    const start = trains[train * Train.Words + Train.Offset];
+    const end = start + trains[train * Train.Words + Train.Bytes];
+    const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];
+    let count = 0;
+    for (let at = start; at < end; at += segmentBytes, count++) {
+      singles[count * Train.Words + Train.Offset] = at;
+      singles[count * Train.Words + Train.Bytes] = Math.min(segmentBytes, end - at);
+      singles[count * Train.Words + Train.SegmentBytes] = segmentBytes;
+    }
+    return Math.min(addon.sendTrains(this.sockets[link], block.bytes, singles, 0, count), 1);
+  }
+
+  /** Otherwise the train is lost, as it might have been on the way. Silence alone says that the peer has gone. */
+  private findsAnotherWay(link: LinkId, { trains }: Batch, train: number, errno: number): boolean {
+    if (errno !== EMSGSIZE && errno !== EINVAL && errno !== EIO) return false;
+    const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];
+    if (errno === EMSGSIZE || segmentBytes > this.largestSegmentBytes(link)) {
+      this.onTooLarge(link);
+      return false;
+    }
+    if (this.sendsSingly[link] || segmentBytes === trains[train * Train.Words + Train.Bytes]) return false;
+    this.sendsSingly[link] = 1;
+    return true;
+  }
+}

@@ -1,0 +1,55 @@
+import { ShardwireError } from '../../base/errors.js';
+import { isWhole, mismatchOf } from '../../link/reliable/screen.js';
+import { errorName } from '../../native/addon.js';
+import { Flag } from '../../wire/segment.js';
+import { greet, type UdpEndpoint } from './endpoint.js';
+import { readHeaders } from './reader.js';
+
+const KNOCK_EVERY_MS = 25;
+/** Before and after the peer has shown that it is not merely busy. Together they take less than a second. */
+const FIRST_KNOCKS = 24;
+const LAST_KNOCKS = 6;
+
+/** The connecting side's test of whether datagrams pass both ways. It also shows the listener where they come from. */
+export class Knocker {
+  private isWelcome = false;
+  private wake = (): void => undefined;
+  private lastResult = 0;
+
+  constructor(
+    private readonly endpoint: UdpEndpoint,
+    private readonly signal: AbortSignal,
+  ) {}
+
+  async getIn(ping: () => Promise<void>): Promise<void> {
+    const { tokenLow, tokenHigh, generation } = this.endpoint.identity;
+    const reader = readHeaders(this.endpoint.socket, (segment, byteCount) => {
+      if (!isWhole(segment, byteCount) || mismatchOf(segment, tokenLow, tokenHigh, generation) !== undefined) return;
+      this.isWelcome = true;
+      this.wake();
+    });
+    try {
+      if (await this.knock(FIRST_KNOCKS)) return;
+      await ping();
+      if (await this.knock(LAST_KNOCKS)) return;
+    } finally {
+      reader.close();
+    }
+    const detail = this.lastResult < 0 ? ` (sending failed with ${errorName(this.lastResult)})` : '';
+    throw new ShardwireError(
+      'ERR_UNREACHABLE',
+      `no datagram came back${detail}, so UDP to or from the listener's port seems to be blocked`,
+    );
+  }
+
+  private async knock(times: number): Promise<boolean> {
+    for (let left = times; left > 0 && !this.isWelcome; left--) {
+      this.signal.throwIfAborted();
+      this.lastResult = greet(this.endpoint, Flag.Knock);
+      let timer: NodeJS.Timeout | undefined;
+      await new Promise<void>((resolve) => (timer = setTimeout((this.wake = resolve), KNOCK_EVERY_MS)));
+      clearTimeout(timer);
+    }
+    return this.isWelcome;
+  }
+}

@@ -1,0 +1,148 @@
+import { constants } from 'node:os';
+import { Drop } from '../../link/drops.js';
+import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import { ReliableLinks } from '../../link/reliable/reliable-links.js';
+import { Block } from '../../memory/block.js';
+import { IndexSet } from '../../memory/index-set.js';
+import type { Layout } from '../../memory/layout.js';
+import type { FragmentId } from '../../memory/pool.js';
+import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
+import { Alarm } from '../alarm.js';
+import type { Endpoint, Queue, QueueContext, Transmitter } from '../device.js';
+import { ALARM_TOKEN, Poller } from '../poller.js';
+import { UdpCarrier } from './carrier.js';
+import type { UdpEndpoint } from './endpoint.js';
+
+/** Holds any datagram. The extra keeps the slots' starts apart in the cache. */
+const SLOT_BYTES = 65_536 + 192;
+/** What one read takes: many single datagrams, or as many trains as stay in the cache. */
+const MOST_SLOTS = 64;
+const BATCH_BYTES = 256 * 1024;
+
+export class UdpQueue implements Queue, Transmitter {
+  readonly transmitter = this;
+  private readonly links: ReliableLinks;
+  private readonly carrier: UdpCarrier;
+  private readonly alarm: Alarm;
+  private readonly poller: Poller;
+  /** The links that may have datagrams in their socket, and those whose peer has hung up. */
+  private readonly readable: IndexSet;
+  private readonly abandoned: IndexSet;
+  private readonly inbound = new Block(new ArrayBuffer(MOST_SLOTS * SLOT_BYTES));
+  private readonly sizes = new Int32Array(2 * MOST_SLOTS);
+  private slots = MOST_SLOTS;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+  ) {
+    this.carrier = new UdpCarrier(layout, context, (link) => this.links.onTooLarge(link));
+    this.links = new ReliableLinks(layout, context, this.carrier, this.inbound);
+    this.alarm = new Alarm(layout, context.alarm);
+    this.poller = new Poller(context.poller);
+    this.readable = new IndexSet(layout, MAX_LINKS);
+    this.abandoned = new IndexSet(layout, MAX_LINKS);
+  }
+
+  attach(link: LinkId, endpoint: Endpoint): number {
+    const { socket, lifeline, identity } = endpoint as UdpEndpoint;
+    const { fd } = this.poller;
+    const result =
+      addon.addToPoller(fd, socket, link, false) || addon.addToPoller(fd, lifeline, MAX_LINKS + link, false);
+    if (result < 0) {
+      addon.removeFromPoller(fd, socket);
+      return result;
+    }
+    this.carrier.attach(link, socket, lifeline);
+    // The kernel charges a datagram up to twice its size.
+    this.links.attach(link, identity, addon.receiveBufferBytes(socket) / 2);
+    return 0;
+  }
+
+  /** The lifeline is left to be closed, since after a failed path test the handshake goes on over it. */
+  detach(link: LinkId): void {
+    addon.removeFromPoller(this.poller.fd, this.carrier.sockets[link]);
+    addon.removeFromPoller(this.poller.fd, this.carrier.lifelines[link]);
+    this.readable.delete(link);
+    this.abandoned.delete(link);
+    this.links.detach(link);
+  }
+
+  blockOf(_link: LinkId, fragment: FragmentId): Block {
+    return this.context.pool.blockOf(fragment);
+  }
+
+  poll(now: number): number {
+    const { poller, readable } = this;
+    const count = poller.poll();
+    for (let index = 0; index < count; index++) {
+      const token = poller.linkAt(index);
+      if (token === ALARM_TOKEN) {
+        this.alarm.onRung();
+      } else if (token < MAX_LINKS) {
+        readable.add(token);
+      } else if (poller.flagsAt(index) & PollFlag.HungUp) {
+        readable.add(token - MAX_LINKS);
+        this.abandoned.add(token - MAX_LINKS);
+      }
+    }
+    let work = this.links.resume(now) + readable.size;
+    readable.rotate();
+    for (let position = readable.size - 1; position >= 0; position--) this.read(readable.at(position));
+    for (let position = this.abandoned.size - 1; position >= 0; position--)
+      work += this.giveUp(this.abandoned.at(position));
+    return work;
+  }
+
+  post(link: LinkId, fragment: FragmentId): void {
+    this.links.post(link, fragment);
+  }
+
+  /** Reads the clock itself, as round trips are measured with it and the round may have been long. */
+  transmit(): number {
+    return this.links.hasWork ? this.links.transmit(addon.nowUs()) : 0;
+  }
+
+  /** The mark needs no answer: its sender sees it acknowledged. */
+  pulse(link: LinkId): boolean {
+    this.links.ping(link);
+    return true;
+  }
+
+  finish(link: LinkId): void {
+    this.links.finish(link);
+  }
+
+  rest(now: number): boolean {
+    return this.alarm.ringWithin(this.links.idleUs(now), now);
+  }
+
+  retransmitsOf(link: LinkId): number {
+    return this.links.retransmitsOf(link);
+  }
+
+  private read(link: LinkId): void {
+    const { sizes, slots } = this;
+    const count = addon.receiveTrains(this.carrier.sockets[link], this.inbound.bytes, sizes, SLOT_BYTES, slots);
+    if (count === -constants.errno.EMSGSIZE) this.links.onTooLarge(link);
+    // Any other error is an ICMP message, with perhaps datagrams behind it.
+    if (count === WOULD_BLOCK || (count >= 0 && count < slots)) this.readable.delete(link);
+    const now = addon.nowUs();
+    let byteCount = 0;
+    for (let slot = 0; slot < count; slot++) {
+      const at = slot * SLOT_BYTES;
+      byteCount += sizes[2 * slot];
+      if (sizes[2 * slot] === 0) this.context.drops.count(Drop.Malformed);
+      else if (!this.links.receive(link, at, at + sizes[2 * slot], sizes[2 * slot + 1], now)) return;
+    }
+    if (count > 0) this.slots = Math.min(Math.ceil((BATCH_BYTES * count) / (byteCount + 1)), MOST_SLOTS);
+  }
+
+  /** Once all that the peer sent before it hung up has been delivered. */
+  private giveUp(link: LinkId): number {
+    if (this.readable.has(link) || this.links.isBackedUp(link)) return 0;
+    addon.shutdown(this.carrier.lifelines[link], true);
+    this.context.completions.lost(link, Loss.HungUp);
+    return 1;
+  }
+}

@@ -1,0 +1,47 @@
+import { addon, checked } from '../../native/addon.js';
+import { identityOf, LAST_GENERATION } from '../../wire/segment.js';
+import { closeEndpoint, type Device } from '../device.js';
+import { checkInterface } from '../network-interface.js';
+import { Door } from './door.js';
+import { openEndpoint } from './endpoint.js';
+import { Knocker } from './knocker.js';
+import { UdpQueue } from './queue.js';
+
+let latestGeneration = 0;
+
+/**
+ * Each link has a connected socket, so the kernel sorts datagrams to their shards and gives each link a buffer of its
+ * own. On the listening side all of them are on the listener's port. The handshake's socket stays, as the lifeline.
+ */
+export const udp: Device = {
+  kind: 'udp',
+  probeBytes: 16 * 1024,
+  takesSocket: false,
+  offloadsBulk: true,
+  // More than a link's budget holds.
+  mostOvertaking: 16_384,
+
+  offer(meeting) {
+    checkInterface(meeting);
+    const generation = (latestGeneration = (latestGeneration + 1) & LAST_GENERATION);
+    const endpoint = openEndpoint(meeting.socket, identityOf(meeting.token, generation));
+    let isTaken = false;
+    return {
+      fields: { generation },
+      async complete(_answer, ping) {
+        checked(addon.bindDatagrams(endpoint.socket, endpoint.lifeline, false), 'bind a UDP socket');
+        checked(addon.connectDatagrams(endpoint.socket, endpoint.lifeline, 0), 'connect a UDP socket');
+        await new Knocker(endpoint, meeting.signal).getIn(ping);
+        isTaken = true;
+        return endpoint;
+      },
+      close() {
+        if (!isTaken) closeEndpoint(endpoint);
+      },
+    };
+  },
+
+  listen: (socket, drops) => new Door(socket, drops),
+
+  createQueue: (layout, context) => new UdpQueue(layout, context),
+};

@@ -1,0 +1,53 @@
+/** Why a datagram was dropped. */
+export const enum Drop {
+  Malformed,
+  WrongToken,
+  WrongGeneration,
+  Duplicate,
+  OutOfWindow,
+  FalseAck,
+  NoRoom,
+  Causes,
+}
+
+/** Datagrams that an engine has dropped, by cause. */
+export interface DropCounts {
+  /** Cut short, or not laid out as a segment. */
+  malformed: number;
+  /** From a stranger, or for a link that has closed. */
+  wrongToken: number;
+  wrongGeneration: number;
+  /** All of its bytes had arrived before. */
+  duplicate: number;
+  outOfWindow: number;
+  /** It acknowledged what was never sent. */
+  falseAck: number;
+  /** The receiver was out of memory, and the peer sends it again. */
+  noRoom: number;
+}
+
+/** An engine's counts, which any thread may add to. */
+export class Drops {
+  private readonly counts: BigUint64Array;
+
+  constructor(readonly buffer = new SharedArrayBuffer(8 * Drop.Causes)) {
+    this.counts = new BigUint64Array(buffer);
+  }
+
+  count(cause: Drop, datagrams = 1): void {
+    Atomics.add(this.counts, cause, BigInt(datagrams));
+  }
+
+  read(): DropCounts {
+    const of = (cause: Drop): number => Number(Atomics.load(this.counts, cause));
+    return {
+      malformed: of(Drop.Malformed),
+      wrongToken: of(Drop.WrongToken),
+      wrongGeneration: of(Drop.WrongGeneration),
+      duplicate: of(Drop.Duplicate),
+      outOfWindow: of(Drop.OutOfWindow),
+      falseAck: of(Drop.FalseAck),
+      noRoom: of(Drop.NoRoom),
+    };
+  }
+}

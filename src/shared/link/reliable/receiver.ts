@@ -1,0 +1,119 @@
+import type { Block } from '../../memory/block.js';
+import { IndexSet } from '../../memory/index-set.js';
+import type { Layout } from '../../memory/layout.js';
+import { NO_FRAGMENT, Reserve } from '../../memory/pool.js';
+import { Table } from '../../memory/table.js';
+import { type Acknowledgement, ChunkHeader, Flag, type Segment, Size } from '../../wire/segment.js';
+import { Drop } from '../drops.js';
+import { type LinkId, MAX_LINKS } from '../link.js';
+import { Arrivals } from './arrivals.js';
+import { Flow } from './landings.js';
+import { Placed, Reassembly } from './reassembly.js';
+import type { Surroundings } from './surroundings.js';
+
+const enum Field {
+  /** What the device can hold for the link while no thread reads it. */
+  WindowBytes,
+  IsStarved,
+  Width,
+}
+
+/** Takes in each link's numbered segments. It acknowledges only what it holds, and closes the window when it is full. */
+export class Receiver {
+  readonly arrivals: Arrivals;
+  /** The links that wait for the inbox's reader. */
+  readonly stalled: IndexSet;
+  private readonly reassembly: Reassembly;
+  private readonly links: Table<Field>;
+  private readonly chunk = new ChunkHeader();
+
+  constructor(
+    layout: Layout,
+    private readonly surroundings: Surroundings,
+    private readonly inbound: Block,
+  ) {
+    this.arrivals = new Arrivals(layout);
+    this.stalled = new IndexSet(layout, MAX_LINKS);
+    this.reassembly = new Reassembly(layout, surroundings);
+    this.links = new Table(layout, MAX_LINKS, Field.Width);
+  }
+
+  attach(link: LinkId, firstNumber: number, firstPosition: number, windowBytes: number): void {
+    this.links.set(link, Field.WindowBytes, windowBytes);
+    this.links.set(link, Field.IsStarved, 0);
+    this.arrivals.attach(link, firstNumber);
+    this.reassembly.attach(link, firstPosition);
+  }
+
+  detach(link: LinkId): void {
+    this.stalled.delete(link);
+    this.arrivals.detach(link);
+    this.reassembly.detach(link);
+  }
+
+  flowOf(link: LinkId): Flow {
+    return this.reassembly.landings.flowOf(link);
+  }
+
+  writeAck(link: LinkId, ack: Acknowledgement, now: number): void {
+    this.arrivals.write(link, ack, this.isStalled(link) ? 0 : this.links.get(link, Field.WindowBytes), now);
+  }
+
+  /**
+   * For a sound segment at `at`, whose chunks start at `chunksAt`. Those that continue it, up to `end`, are taken with
+   * it in one copy. Returns how many segments that made.
+   */
+  take(link: LinkId, segment: Segment, at: number, chunksAt: number, end: number, now: number): number {
+    const { arrivals, chunk, reassembly } = this;
+    const { words, bytes } = this.inbound;
+    const { length } = segment;
+    const number = arrivals.admit(link, segment.number);
+    let placed = number < 0 ? Placed.OutOfWindow : Placed.Duplicate;
+    let count = 1;
+    for (let next = chunksAt; next < at + length && placed <= Placed.Duplicate; next += Size.Chunk + chunk.length) {
+      chunk.read(words, next, reassembly.firstMissing(link));
+      if (chunk.length > 0 && Size.Header + Size.Chunk + chunk.length === length) {
+        while (at + (count + 1) * length <= end && segment.isContinued()) segment.moveTo(at + count++ * length);
+      }
+      const outcome = reassembly.place(link, chunk, count, bytes, next + Size.Chunk, length);
+      if (outcome !== Placed.Duplicate) placed = outcome;
+    }
+
+    if (placed <= Placed.Duplicate) arrivals.add(link, number, count, segment.stamp, now);
+    if (placed !== Placed.New && chunksAt < at + length) this.onDropped(link, placed, count, now);
+    else if (segment.flags & Flag.AckNow) arrivals.owe(link, now);
+    if (this.isStalled(link)) this.stalled.add(link);
+    return count;
+  }
+
+  /** For a stalled link. True if it no longer is, which the peer is then to hear. */
+  resume(link: LinkId, now: number): boolean {
+    const { pool, owner, completions } = this.surroundings;
+    // The peer is not to blame, and what it was told has arrived must not be thrown away.
+    completions.heard(link);
+    if (!completions.canReceive(link)) return false;
+    this.reassembly.landings.resume(link);
+    if (this.links.get(link, Field.IsStarved)) {
+      const spare = pool.allocate(Reserve.Receive, 0, owner);
+      if (spare === NO_FRAGMENT) completions.starve();
+      else if (pool.release(spare)) this.links.set(link, Field.IsStarved, 0);
+    }
+    if (this.isStalled(link)) return false;
+    this.stalled.delete(link);
+    this.arrivals.owe(link, now);
+    return true;
+  }
+
+  private onDropped(link: LinkId, placed: Placed, count: number, now: number): void {
+    let cause = Drop.NoRoom;
+    if (placed === Placed.Duplicate) cause = Drop.Duplicate;
+    if (placed === Placed.OutOfWindow) cause = Drop.OutOfWindow;
+    this.surroundings.drops.count(cause, count);
+    if (placed === Placed.Starved) this.links.set(link, Field.IsStarved, 1);
+    this.arrivals.owe(link, now);
+  }
+
+  private isStalled(link: LinkId): boolean {
+    return this.links.get(link, Field.IsStarved) === 1 || this.flowOf(link) === Flow.BackedUp;
+  }
+}

@@ -1,0 +1,233 @@
+import type { Block } from '../../memory/block.js';
+import type { Layout } from '../../memory/layout.js';
+import type { FragmentId } from '../../memory/pool.js';
+import { NONE, Table } from '../../memory/table.js';
+import { Acknowledgement, Flag, type Identity, Segment } from '../../wire/segment.js';
+import { Drop } from '../drops.js';
+import { type LinkId, Loss, MAX_LINKS } from '../link.js';
+import { Agenda } from './agenda.js';
+import { Batch } from './batch.js';
+import { Flow } from './landings.js';
+import { Receiver } from './receiver.js';
+import { isWhole, mismatchOf } from './screen.js';
+import { Stage } from './send-queue.js';
+import { Sender } from './sender.js';
+import type { Carrier, Surroundings } from './surroundings.js';
+
+const enum Field {
+  TokenLow,
+  TokenHigh,
+  Generation,
+  IsFinishing,
+  Width,
+}
+
+/**
+ * Reliable links over an unreliable device. It has no socket and reads no clock: the device passes in segments and the
+ * time, and asks when to call again. All its state is in shared memory, for use under the shard's lock.
+ */
+export class ReliableLinks {
+  private readonly links: Table<Field>;
+  private readonly agenda: Agenda;
+  private readonly sender: Sender;
+  private readonly receiver: Receiver;
+  private readonly batch = new Batch();
+  private readonly segment: Segment;
+  private readonly ack: Acknowledgement;
+
+  /** `inbound` is where the device puts what it has received. */
+  constructor(
+    layout: Layout,
+    private readonly surroundings: Surroundings,
+    private readonly carrier: Carrier,
+    inbound: Block,
+  ) {
+    this.links = new Table(layout, MAX_LINKS, Field.Width);
+    this.agenda = new Agenda(layout);
+    this.sender = new Sender(layout, surroundings, carrier, this.batch);
+    this.receiver = new Receiver(layout, surroundings, inbound);
+    this.segment = new Segment(inbound.words);
+    this.ack = new Acknowledgement(inbound.words);
+  }
+
+  /** `windowBytes` is what the device can hold for the link while no thread reads it. */
+  attach(link: LinkId, identity: Identity, windowBytes: number): void {
+    const { links } = this;
+    links.set(link, Field.TokenLow, identity.tokenLow);
+    links.set(link, Field.TokenHigh, identity.tokenHigh);
+    links.set(link, Field.Generation, identity.generation);
+    links.set(link, Field.IsFinishing, 0);
+    this.sender.attach(link, identity.firstNumber, identity.firstPosition);
+    this.receiver.attach(link, identity.firstNumber, identity.firstPosition, windowBytes);
+  }
+
+  /** Lets go of each of the link's fragments, once. */
+  detach(link: LinkId): void {
+    this.agenda.remove(link);
+    this.sender.detach(link);
+    this.receiver.detach(link);
+  }
+
+  post(link: LinkId, fragment: FragmentId): void {
+    this.sender.queue.post(link, fragment);
+    this.agenda.ready.add(link);
+  }
+
+  /** Has the peer hear from this side, however many tries that takes. */
+  ping(link: LinkId): void {
+    this.sender.flight.requestPing(link);
+    this.agenda.ready.add(link);
+  }
+
+  finish(link: LinkId): void {
+    this.links.set(link, Field.IsFinishing, 1);
+    this.agenda.ready.add(link);
+  }
+
+  /** The device has heard that some segment was too large, which may have been only a probe. */
+  onTooLarge(link: LinkId): void {
+    if (this.segmentBytesOf(link) > this.carrier.largestSegmentBytes(link)) this.sender.flight.mtu.reset(link);
+  }
+
+  segmentBytesOf(link: LinkId): number {
+    return this.sender.flight.mtu.segmentBytes(link);
+  }
+
+  retransmitsOf(link: LinkId): number {
+    return this.sender.retransmitsOf(link);
+  }
+
+  /** Whether something has arrived that could be delivered, but for the inbox. */
+  isBackedUp(link: LinkId): boolean {
+    return this.receiver.flowOf(link) === Flow.BackedUp;
+  }
+
+  /** Whether any link is ready, or waits for a time. */
+  get hasWork(): boolean {
+    return this.agenda.earliestUs < Infinity;
+  }
+
+  /** How long until `transmit` has something to do. */
+  idleUs(clock: number): number {
+    return this.agenda.earliestUs - this.agenda.advance(clock);
+  }
+
+  /** For segments in `inbound` that, but for the last, have `segmentBytes` each. False if the link was lost. */
+  receive(link: LinkId, at: number, end: number, segmentBytes: number, clock: number): boolean {
+    const now = this.agenda.advance(clock);
+    while (at < end) {
+      const byteCount = Math.min(segmentBytes, end - at);
+      const count = at & 7 ? this.drop(Drop.Malformed) : this.take(link, at, byteCount, end, now);
+      if (this.isBroken(link)) return false;
+      at += count * byteCount;
+    }
+    return true;
+  }
+
+  /** Goes on with what waited for the inbox's reader. Returns how much it did. */
+  resume(clock: number): number {
+    const { stalled } = this.receiver;
+    let work = 0;
+    stalled.rotate();
+    for (let position = stalled.size - 1; position >= 0; position--) {
+      const link = stalled.at(position);
+      if (!this.receiver.resume(link, this.agenda.advance(clock))) continue;
+      this.agenda.ready.add(link);
+      this.isBroken(link);
+      work++;
+    }
+    return work;
+  }
+
+  /** Runs the timers, and sends a batch for each link that may. Returns how many did. */
+  transmit(clock: number): number {
+    const { agenda } = this;
+    const now = agenda.advance(clock);
+    let work = 0;
+    agenda.wake(now);
+    for (let position = agenda.ready.size - 1; position >= 0; position--)
+      work += this.serve(agenda.ready.at(position), now);
+    return work;
+  }
+
+  /** Returns how many segments it has dealt with. */
+  private take(link: LinkId, at: number, byteCount: number, end: number, now: number): number {
+    const { links } = this;
+    const segment = this.segment.moveTo(at);
+    if (!isWhole(segment, byteCount)) return this.drop(Drop.Malformed);
+    const mismatch = mismatchOf(
+      segment,
+      links.get(link, Field.TokenLow),
+      links.get(link, Field.TokenHigh),
+      links.get(link, Field.Generation),
+    );
+    if (mismatch !== undefined) return this.drop(mismatch);
+    const chunksOffset = segment.findChunks();
+    if (chunksOffset < 0) return this.drop(Drop.Malformed);
+
+    const { flags } = segment;
+    if (flags & Flag.Acks && !this.takeAck(link, at, now)) return this.drop(Drop.FalseAck);
+    // The first answer has been lost.
+    if (flags & Flag.Knock) this.receiver.arrivals.owe(link, now);
+    // Until then the peer's shard may not have the link, and owes no heartbeats.
+    if (flags & (Flag.Acks | Flag.Numbered)) this.surroundings.completions.heard(link);
+    this.agenda.ready.add(link);
+    return flags & Flag.Numbered ? this.receiver.take(link, segment, at, at + chunksOffset, end, now) : 1;
+  }
+
+  private takeAck(link: LinkId, at: number, now: number): boolean {
+    const { flight } = this.sender;
+    if (!flight.onAcknowledgement(link, this.ack.moveTo(at), now)) return false;
+    this.surroundings.completions.pipeHolds(link, flight.congestion.pipeBytes(link));
+    return true;
+  }
+
+  private drop(cause: Drop): number {
+    this.surroundings.drops.count(cause);
+    return 1;
+  }
+
+  private isBroken(link: LinkId): boolean {
+    if (this.receiver.flowOf(link) !== Flow.Broken) return false;
+    this.surroundings.completions.lost(link, Loss.Malformed);
+    return true;
+  }
+
+  private serve(link: LinkId, now: number): number {
+    const { sender, receiver } = this;
+    const { queue, flight } = sender;
+    queue.admit(link);
+    const probes = flight.onTimer(link, now);
+    const fills = !probes && sender.sendUs(link) <= now;
+    const sends = probes || fills || receiver.arrivals.dueUs(link) <= now;
+    if (sends) {
+      this.beginBatch(link, now);
+      if (probes) sender.fillProbe(link, now);
+      if (fills) sender.fill(link, now);
+      const taken = this.carrier.send(link, this.batch);
+      if (taken < this.batch.trainCount) sender.onNotTaken(link, this.batch.numberOf(taken), now);
+    }
+    if (this.links.get(link, Field.IsFinishing) && queue.isEmpty(link)) {
+      this.links.set(link, Field.IsFinishing, 0);
+      this.carrier.finished(link);
+    }
+    const dueUs = Math.min(sender.sendUs(link), flight.dueUs(link), receiver.arrivals.dueUs(link));
+    if (dueUs > now && queue.first(link, Stage.Posted) === NONE) this.agenda.sleepUntil(link, dueUs);
+    return sends ? 1 : 0;
+  }
+
+  /** An acknowledgement that is owed rides along, due or not. */
+  private beginBatch(link: LinkId, now: number): void {
+    const { links, batch, receiver } = this;
+    batch.begin(
+      links.get(link, Field.TokenLow),
+      links.get(link, Field.TokenHigh),
+      links.get(link, Field.Generation),
+      this.sender.flight.nextNumber(link),
+      now,
+    );
+    if (receiver.arrivals.dueUs(link) === Infinity) return;
+    receiver.writeAck(link, batch.beginAck(), now);
+    batch.endAck();
+  }
+}

@@ -1,0 +1,213 @@
+import type { Layout } from '../../memory/layout.js';
+import { type FragmentId, NO_FRAGMENT } from '../../memory/pool.js';
+import { NONE, Table } from '../../memory/table.js';
+import { ChunkHeader, Size } from '../../wire/segment.js';
+import { type LinkId, MAX_LINKS } from '../link.js';
+import type { Batch } from './batch.js';
+import { Flight } from './flight.js';
+import { Run } from './runs.js';
+import { SendQueue, Stage } from './send-queue.js';
+import type { Carrier, Surroundings } from './surroundings.js';
+
+/** After the device had no room. */
+const RETRY_US = 100;
+
+const enum Field {
+  Retransmits,
+  /** Whether the last bytes to go were sent for the second time. */
+  HasJustResent,
+  RetryUs,
+  Width,
+}
+
+/** Decides what each link sends next, and when: urgent fragments, then what was lost, then bulk. */
+export class Sender {
+  readonly queue: SendQueue;
+  readonly flight: Flight;
+  private readonly links: Table<Field>;
+  private readonly chunk = new ChunkHeader();
+
+  constructor(
+    layout: Layout,
+    private readonly surroundings: Surroundings,
+    carrier: Carrier,
+    private readonly batch: Batch,
+  ) {
+    this.links = new Table(layout, MAX_LINKS, Field.Width);
+    this.queue = new SendQueue(layout, surroundings, carrier);
+    this.flight = new Flight(layout, this.queue, carrier);
+  }
+
+  attach(link: LinkId, firstNumber: number, firstPosition: number): void {
+    this.links.clear(link);
+    this.queue.attach(link, firstPosition);
+    this.flight.attach(link, firstNumber);
+  }
+
+  detach(link: LinkId): void {
+    this.flight.runs.detach(link);
+    this.queue.flush(link);
+  }
+
+  /** In segments. */
+  retransmitsOf(link: LinkId): number {
+    return this.links.get(link, Field.Retransmits);
+  }
+
+  /** When `fill` would add something. Pacing holds back only bulk. */
+  sendUs(link: LinkId): number {
+    const { flight, queue } = this;
+    const retryUs = this.links.get(link, Field.RetryUs);
+    if (flight.owesPing(link)) return retryUs;
+    if (!this.hasWaiting(link) || flight.roomBytes(link) <= 0) return Infinity;
+    return queue.first(link, Stage.Urgent) === NONE ? Math.max(retryUs, flight.congestion.nextSendUs(link)) : retryUs;
+  }
+
+  /** Adds up to a quantum to the batch. */
+  fill(link: LinkId, now: number): void {
+    const { flight, batch } = this;
+    const { congestion, mtu } = flight;
+    const segmentBytes = mtu.segmentBytes(link);
+    const inFlightBytes = flight.inFlightBytes(link);
+    const mostBytes = Math.min(flight.roomBytes(link), congestion.quantumBytes(link));
+    const onlyUrgent = now < congestion.nextSendUs(link);
+    let sentBytes = 0;
+    while (sentBytes < mostBytes && this.addNext(link, onlyUrgent, mostBytes - sentBytes, segmentBytes, now)) {
+      sentBytes = flight.inFlightBytes(link) - inFlightBytes;
+    }
+    this.pingIfOwed(link, now);
+    congestion.onSent(link, sentBytes, now);
+    if (!this.hasWaiting(link) && flight.roomBytes(link) > 0) flight.onIdle(link);
+    if (sentBytes > Size.BaseSegment || (sentBytes > 0 && flight.roomBytes(link) <= 0)) batch.askForAck();
+    if (sentBytes > Size.BaseSegment) this.probeMtuIfDue(link, now);
+  }
+
+  /** Adds one segment, of a size that passes whatever has become of the path. */
+  fillProbe(link: LinkId, now: number): void {
+    if (this.flight.runs.lost.first(link) !== NONE) this.resend(link, 1, Size.BaseSegment, now);
+    this.pingIfOwed(link, now);
+    this.batch.askForAck();
+  }
+
+  /** For the segments from this number on. */
+  onNotTaken(link: LinkId, number: number, now: number): void {
+    this.flight.recall(link, number, now);
+    this.links.set(link, Field.RetryUs, now + RETRY_US);
+  }
+
+  private hasWaiting(link: LinkId): boolean {
+    const { queue } = this;
+    const lost = this.flight.runs.lost.first(link);
+    return queue.first(link, Stage.Urgent) !== NONE || queue.first(link, Stage.Bulk) !== NONE || lost !== NONE;
+  }
+
+  /** False if there is nothing more, or no room for it. */
+  private addNext(link: LinkId, onlyUrgent: boolean, mostBytes: number, segmentBytes: number, now: number): boolean {
+    const { queue, links } = this;
+    const { runs } = this.flight;
+    if (this.batch.isFull) return false;
+    let fragment = queue.first(link, Stage.Urgent);
+    if (fragment === NONE) {
+      if (onlyUrgent) return false;
+      fragment = queue.first(link, Stage.Bulk);
+      const lost = runs.lost.first(link);
+      if (lost !== NONE && !this.isBulksTurn(link, fragment, lost))
+        return this.resend(link, mostBytes, segmentBytes, now);
+      if (fragment === NONE) return false;
+      links.set(link, Field.HasJustResent, 0);
+    }
+    const offset = queue.sentBytesOf(fragment);
+    const run = this.add(link, fragment, offset, queue.unsentBytesOf(fragment), mostBytes, segmentBytes, now);
+    if (run !== NONE) queue.onSent(link, fragment, runs.get(run, Run.Bytes));
+    return run !== NONE;
+  }
+
+  /** A peer that is short of memory refuses what has overtaken bulk, until that bulk has come. */
+  private isBulksTurn(link: LinkId, bulk: FragmentId, lost: number): boolean {
+    if (bulk === NONE || this.links.get(link, Field.HasJustResent) === 0) return false;
+    return this.queue.positionOf(bulk) < this.queue.positionOf(this.flight.runs.get(lost, Run.Fragment));
+  }
+
+  private resend(link: LinkId, mostBytes: number, segmentBytes: number, now: number): boolean {
+    const { runs } = this.flight;
+    const lost = runs.lost.first(link);
+    const fragment = runs.get(lost, Run.Fragment);
+    const run = this.add(
+      link,
+      fragment,
+      runs.get(lost, Run.Offset),
+      runs.get(lost, Run.Bytes),
+      mostBytes,
+      segmentBytes,
+      now,
+    );
+    if (run === NONE) return false;
+    runs.onResent(link, lost, runs.get(run, Run.Bytes));
+    this.links.add(link, Field.Retransmits, runs.get(run, Run.Count));
+    this.links.set(link, Field.HasJustResent, 1);
+    return true;
+  }
+
+  /** Sends some of a fragment's `span` bytes from `offset` on: whole segments, until they come to `mostBytes`. */
+  private add(
+    link: LinkId,
+    fragment: FragmentId,
+    offset: number,
+    span: number,
+    mostBytes: number,
+    segmentBytes: number,
+    now: number,
+  ): number {
+    const { batch, chunk, flight } = this;
+    const { runs } = flight;
+    const run = runs.take();
+    if (run === NONE) return NONE;
+    const { bytes } = this.surroundings.pool;
+    const from = this.queue.describe(fragment, offset, chunk);
+    const pieceBytes = (segmentBytes - Size.Header - Size.Chunk) & -Size.Cut;
+    let sentBytes = span;
+    let count = 1;
+    if (span <= pieceBytes) {
+      chunk.length = Math.min(span, chunk.restBytes);
+      batch.addChunk(chunk, bytes, from, segmentBytes);
+      runs.set(run, Run.OtherBytes, batch.segmentBytes - span);
+    } else {
+      chunk.length = pieceBytes;
+      sentBytes = batch.addTrain(chunk, bytes, from, Math.min(span, Math.ceil(mostBytes / segmentBytes) * pieceBytes));
+      count = Math.ceil(sentBytes / pieceBytes);
+      runs.set(run, Run.OtherBytes, Size.Header + Size.Chunk);
+    }
+    runs.set(run, Run.Number, batch.number - count + 1);
+    runs.set(run, Run.Count, count);
+    runs.set(run, Run.Fragment, fragment);
+    runs.set(run, Run.Offset, offset);
+    runs.set(run, Run.Bytes, sentBytes);
+    runs.set(run, Run.PieceBytes, pieceBytes);
+    flight.launch(link, run, now);
+    return run;
+  }
+
+  private pingIfOwed(link: LinkId, now: number): void {
+    if (!this.flight.owesPing(link) || this.flight.runs.isFull) return;
+    this.batch.addPing();
+    this.launchEmpty(link, 0, now);
+  }
+
+  private probeMtuIfDue(link: LinkId, now: number): void {
+    const probeBytes = this.flight.runs.isFull ? 0 : this.flight.mtu.takeProbe(link, now);
+    if (probeBytes === 0) return;
+    this.batch.addMtuProbe(probeBytes);
+    this.launchEmpty(link, probeBytes, now);
+  }
+
+  private launchEmpty(link: LinkId, probeBytes: number, now: number): void {
+    const { runs } = this.flight;
+    const run = runs.take();
+    runs.set(run, Run.Number, this.batch.number);
+    runs.set(run, Run.Count, 1);
+    runs.set(run, Run.Fragment, NO_FRAGMENT);
+    runs.set(run, Run.Bytes, 0);
+    runs.set(run, Run.OtherBytes, probeBytes);
+    this.flight.launch(link, run, now);
+  }
+}

@@ -1,0 +1,232 @@
+import { expect, test } from 'vitest';
+import { SEEDED } from '../support/seed.js';
+import { KiB, MiB } from '../support/tools.js';
+import { runScenario } from './scenario.js';
+import { Simulation } from './simulation.js';
+
+const MS = 1000;
+const SECOND = 1e6;
+const SEEDS = Number(process.env.SEEDS ?? 200);
+
+/** In bits a second, over `durationUs` from now. */
+function measureRates(simulation, receivers, durationUs) {
+  const before = receivers.map((end) => end.receivedBytes);
+  simulation.runFor(durationUs);
+  return receivers.map((end, index) => (8 * (end.receivedBytes - before[index]) * SECOND) / durationUs);
+}
+
+test(`${SEEDS} networks with up to 30% loss deliver everything once and in order, and then go quiet`, () => {
+  let retransmits = 0;
+  for (let seed = SEEDED.seed; seed < SEEDED.seed + SEEDS; seed++) {
+    try {
+      retransmits += runScenario(seed).ends[0].retransmits;
+    } catch (cause) {
+      throw new Error(`To replay it: node test/simulator/scenario.js ${seed}`, { cause });
+    }
+  }
+  expect(retransmits).toBeGreaterThan(SEEDS);
+}, 600_000);
+
+test('a seed replays exactly', () => {
+  expect(runScenario(5)).toEqual(runScenario(5));
+  expect(runScenario(5)).not.toEqual(runScenario(6));
+});
+
+test('a lost segment delays only its own stream', () => {
+  const simulation = new Simulation(1);
+  const [sender, receiver] = simulation.addPair({ delayUs: 10 * MS });
+  sender.path.intercept = () => sender.path.datagrams === 1;
+  for (const stream of [1, 2, 1, 3]) {
+    sender.send(stream, 64);
+    simulation.runFor(100);
+  }
+  simulation.runFor(SECOND);
+  const [first, second, third] = [1, 2, 3].map((stream) => receiver.received.get(stream).lastUs);
+  expect(sender.isDelivered).toBe(true);
+  expect(Math.max(second, third)).toBeLessThan(11 * MS);
+  expect(first).toBeGreaterThan(30 * MS);
+  expect(first).toBeLessThan(35 * MS);
+  expect(sender.retransmits).toBe(1);
+});
+
+test('the loss of a last segment is repaired within a few round trips', () => {
+  const simulation = new Simulation(1);
+  const [sender, receiver] = simulation.addPair({ delayUs: 500 });
+  for (let count = 0; count < 20; count++) {
+    sender.send(0, 64);
+    simulation.runFor(SECOND);
+  }
+  const startUs = simulation.clock.now;
+  sender.path.intercept = () => sender.retransmits === 0;
+  sender.send(0, 64);
+  simulation.runFor(SECOND);
+  expect(sender).toMatchObject({ isDelivered: true, retransmits: 1 });
+  expect(receiver.received.get(0).lastUs - startUs).toBeLessThan(3 * MS);
+});
+
+test('a small message overtakes bulk that waits on another stream', () => {
+  const simulation = new Simulation(1);
+  const [sender, receiver] = simulation.addPair({ delayUs: MS, bitsPerSecond: 1e8 });
+  sender.send(0, MiB, 3);
+  simulation.runFor(100 * MS);
+  sender.send(1, 64);
+  simulation.runFor(SECOND);
+  expect(receiver.received.get(0).lastUs).toBeGreaterThan(250 * MS);
+  expect(receiver.received.get(1).lastUs).toBeLessThan(110 * MS);
+});
+
+test.each([0, 0.01])('at a loss of %d, one flow fills most of 1 Gbit/s with a round trip of 50 ms', (loss) => {
+  const simulation = new Simulation(1);
+  const [sender, receiver] = simulation.addPair({ delayUs: 25 * MS, bitsPerSecond: 1e9, queueBytes: 6.25e6, loss });
+  sender.send(0, MiB, Infinity);
+  simulation.runFor(1.5 * SECOND);
+  expect(measureRates(simulation, [receiver], 1.5 * SECOND)[0]).toBeGreaterThan(loss === 0 ? 0.8e9 : 0.5e9);
+});
+
+test.each([0.5, 4])('two flows share a bottleneck within 2:1, with a queue of %d round trips', (roundTrips) => {
+  const simulation = new Simulation(1);
+  const bottleneck = simulation.addPath({ delayUs: 10 * MS, bitsPerSecond: 2e7, queueBytes: roundTrips * 50_000 });
+  const flows = [0, 1].map(() =>
+    simulation.connect(
+      simulation.addHost(),
+      simulation.addHost(),
+      bottleneck,
+      simulation.addPath({ delayUs: 10 * MS }),
+    ),
+  );
+  for (const [sender] of flows) {
+    sender.send(0, 64 * KiB, Infinity);
+    simulation.runFor(3 * SECOND);
+  }
+  const rates = measureRates(
+    simulation,
+    flows.map(([, receiver]) => receiver),
+    30 * SECOND,
+  );
+  expect(Math.max(...rates) / Math.min(...rates)).toBeLessThan(2);
+  expect(rates[0] + rates[1]).toBeGreaterThan(0.8 * 2e7);
+});
+
+test('32 senders into one receiver all finish', () => {
+  const simulation = new Simulation(1);
+  const receiver = simulation.addHost();
+  const bottleneck = simulation.addPath({ delayUs: 100, bitsPerSecond: 1e9, queueBytes: 128 * KiB });
+  const senders = Array.from(
+    { length: 32 },
+    () => simulation.connect(simulation.addHost(), receiver, bottleneck, simulation.addPath({ delayUs: 100 }))[0],
+  );
+  for (const sender of senders) sender.send(0, 64 * KiB, 16);
+  // Twice what the bottleneck needs.
+  simulation.runFor(540 * MS);
+  expect(bottleneck.overflows).toBeGreaterThan(0);
+  expect(senders.filter((sender) => !sender.isDelivered)).toHaveLength(0);
+});
+
+test('reordering is soon not taken for loss', () => {
+  const simulation = new Simulation(1);
+  const [sender] = simulation.addPair({ delayUs: 2 * MS, bitsPerSecond: 1e8, reordering: 0.1, reorderUs: 2 * MS });
+  sender.send(0, 64 * KiB, 200);
+  simulation.runFor(10 * SECOND);
+  expect(sender.isDelivered).toBe(true);
+  expect(sender.retransmits / sender.path.datagrams).toBeLessThan(0.01);
+});
+
+test('a duplicate is acknowledged, counted and not delivered', () => {
+  const simulation = new Simulation(1);
+  const [sender, receiver] = simulation.addPair();
+  let copy;
+  sender.path.intercept = (datagram) => void (copy ??= datagram);
+  sender.send(0, 64);
+  simulation.runFor(SECOND);
+  const acknowledgements = receiver.path.datagrams;
+  receiver.host.receive(receiver, copy);
+  simulation.runFor(SECOND);
+  expect(receiver.path.datagrams).toBe(acknowledgements + 1);
+  expect(receiver.host.drops.read().duplicate).toBe(1);
+  expect(receiver.receivedBytes).toBe(64);
+});
+
+test.each([1500, 1260])('behind an interface of 9001, segments start at 1,200 and grow to a path of %d', (mtu) => {
+  const simulation = new Simulation(1);
+  simulation.interfaceMtu = 9001;
+  const [sender] = simulation.addPair({ mtu, bitsPerSecond: 1e8 });
+  expect(sender.segmentBytes).toBe(1200);
+  sender.send(0, 64 * KiB, 100);
+  simulation.runFor(10 * SECOND);
+  expect(sender.isDelivered).toBe(true);
+  expect(sender.segmentBytes).toBe(mtu - 28);
+  expect(sender.retransmits).toBe(0);
+});
+
+test('segments follow a path whose MTU shrinks without a word, and grows again', () => {
+  const simulation = new Simulation(1);
+  simulation.interfaceMtu = 9001;
+  const [sender] = simulation.addPair({ bitsPerSecond: 1e7, delayUs: 5 * MS });
+  sender.send(0, 64 * KiB, Infinity);
+  for (const [mtu, seconds] of [
+    [9001, 1],
+    [1500, 3],
+    [9001, 32],
+  ]) {
+    sender.path.mtu = mtu;
+    simulation.runFor(seconds * SECOND);
+    expect(sender.segmentBytes).toBe((mtu - 28) & ~7);
+  }
+});
+
+test('ordinary loss is not taken for a black hole', () => {
+  const simulation = new Simulation(1);
+  const [sender] = simulation.addPair({ bitsPerSecond: 1e8 });
+  sender.send(0, 64 * KiB, 200);
+  simulation.runFor(50 * MS);
+  sender.path.loss = 0.2;
+  simulation.runFor(60 * SECOND, () => sender.segmentBytes !== 1472);
+  expect(sender).toMatchObject({ isDelivered: true, segmentBytes: 1472 });
+});
+
+test('after an outage of 30 s, an acknowledgement of what was never sent is dropped and counted', () => {
+  const simulation = new Simulation(1);
+  const [sender, receiver] = simulation.addPair();
+  let acknowledgement;
+  receiver.path.intercept = (datagram) => void (acknowledgement = datagram);
+  sender.send(0, 64);
+  simulation.runFor(SECOND);
+  sender.path.intercept = () => true;
+  sender.send(0, 64 * KiB, 10);
+  simulation.runFor(30 * SECOND);
+  expect(sender.path.datagrams).toBeLessThan(200);
+
+  const forged = Buffer.from(acknowledgement);
+  const firstRangesCount = 44;
+  forged.writeUInt32LE(100_000, firstRangesCount);
+  sender.host.receive(sender, forged);
+  expect(sender.host.drops.read().falseAck).toBe(1);
+  sender.path.intercept = () => false;
+  simulation.runFor(SECOND);
+  expect(sender.isDelivered).toBe(true);
+});
+
+test("a sender keeps within the receiver's window", () => {
+  const simulation = new Simulation(1);
+  const [sender, receiver] = simulation.addPair({ delayUs: 5 * MS }, 106_496);
+  sender.send(0, 64 * KiB, Infinity);
+  simulation.runFor(SECOND);
+  const bytesPerRoundTrip = measureRates(simulation, [receiver], SECOND)[0] / 8 / 100;
+  expect(bytesPerRoundTrip).toBeLessThan(106_496);
+  expect(bytesPerRoundTrip).toBeGreaterThan(0.8 * 106_496);
+});
+
+test('detaching at any moment frees every fragment exactly once', () => {
+  for (let seed = 0; seed < 40; seed++) {
+    const simulation = new Simulation(seed);
+    const ends = simulation.addPair({ loss: 0.2, reordering: 0.2, reorderUs: MS, bitsPerSecond: 1e8 });
+    for (const end of ends)
+      for (let count = 0; count < 30; count++) end.send(count % 3, 8 * simulation.random.below(8192));
+    simulation.runFor(1 + simulation.random.below(40 * MS));
+    expect(simulation.pool.countInUse()).toBeGreaterThan(0);
+    for (const end of ends) end.detach();
+    simulation.runFor(SECOND);
+    expect(simulation.clock.isIdle).toBe(true);
+    expect(simulation.pool.countInUse()).toBe(0);
+  }
+});
