@@ -20,7 +20,7 @@ export default defineConfig({
         },
       },
       { test: { ...common, name: 'long', include: ['test/long/*.test.js'] } },
-      { test: { ...common, name: 'lab', include: ['test/lab/*.test.js'] } },
+      { test: { ...common, name: 'lab', fileParallelism: false, include: ['test/lab/*.test.js'] } },
     ],
   },
 });

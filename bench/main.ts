@@ -2,11 +2,12 @@
 import { availableParallelism, cpus, release } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { parseArgs } from 'node:util';
+import { compareBetweenHosts } from './hosts.js';
 import { compareOneSided } from './one-sided/compare.js';
 import { Pair } from './pair.js';
 import { BANDWIDTH, CPU, digits, median, printTable, RATE, Results, ROUND_TRIP, withSpread } from './report.js';
 
-const USAGE = 'Usage: npm run bench -- [--device shm|tcp] [--suite messages|one-sided] [--rounds 9] [--ms 400]';
+const USAGE = 'Usage: npm run bench -- [--device shm|tcp] [--suite messages|one-sided|hosts] [--rounds 9] [--ms 400]';
 const BASELINE_SOCKETS: Record<string, 'unix' | 'tcp' | undefined> = { shm: 'unix', tcp: 'tcp' };
 const SUITES: Record<string, typeof compare | undefined> = { messages: compare, 'one-sided': compareOneSided };
 const METRICS = [RATE, BANDWIDTH, ROUND_TRIP, CPU];
@@ -70,5 +71,7 @@ const { devices, suites, rounds, durationMs } = readOptions();
 console.log(`${availableParallelism()} cores of ${cpus()[0].model}, Linux ${release()}, Node ${process.version}`);
 console.log(`Medians of ${rounds} interleaved rounds of ${durationMs} ms, with their range.`);
 for (const suite of suites) {
-  for (const device of devices) await (SUITES[suite] ?? usage())(device, rounds, durationMs);
+  // It needs root, so it runs only when it is named.
+  if (suite === 'hosts') await compareBetweenHosts(rounds, durationMs);
+  else for (const device of devices) await (SUITES[suite] ?? usage())(device, rounds, durationMs);
 }

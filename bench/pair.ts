@@ -11,6 +11,7 @@ export interface Figures {
   readonly messagesPerSecond: number;
   readonly bytesPerSecond: number;
   readonly medianUs: number;
+  readonly p99Us: number;
   /** Of the two processes' application threads together. */
   readonly cpuNsPerByte: number;
 }
@@ -19,8 +20,9 @@ class SideProcess {
   private readonly child: ChildProcess;
   private onResult: (result: unknown) => void = () => undefined;
 
-  constructor(contender: Contender) {
-    this.child = fork(new URL('side.js', import.meta.url), [JSON.stringify(contender)]);
+  constructor(contender: Contender, namespace: string | undefined) {
+    const under = namespace ? { execPath: 'ip', execArgv: ['netns', 'exec', namespace, process.execPath] } : {};
+    this.child = fork(new URL('side.js', import.meta.url), [JSON.stringify(contender)], under);
     this.child.on('message', ({ result }: { result: unknown }) => this.onResult(result));
     this.child.on('exit', (code, signal) => {
       if (code !== 0) throw new Error(`A ${contender.library} process failed with ${signal ?? code}.`);
@@ -48,9 +50,9 @@ export class Pair {
     readonly medium: string,
   ) {}
 
-  static async start(contender: Contender): Promise<Pair> {
-    const server = new SideProcess(contender);
-    const client = new SideProcess(contender);
+  static async start(contender: Contender, namespaces?: { client: string; server: string }): Promise<Pair> {
+    const server = new SideProcess(contender, namespaces?.server);
+    const client = new SideProcess(contender, namespaces?.client);
     return new Pair(server, client, await client.call('connect', await server.call('listen')));
   }
 
@@ -58,7 +60,7 @@ export class Pair {
     await this.server.call('prepare', workload);
     await this.client.call('prepare', workload);
     const before = await this.cpuTimes();
-    const { batches, meanMs, medianMs } = await this.client.call('measure', durationMs);
+    const { batches, meanMs, medianMs, p99Ms } = await this.client.call('measure', durationMs);
     const cpuMs = (await this.cpuTimes()).reduce(
       (sum, after, i) => sum + after.applicationThreadMs - before[i].applicationThreadMs,
       0,
@@ -68,6 +70,7 @@ export class Pair {
       messagesPerSecond,
       bytesPerSecond: messagesPerSecond * workload.messageBytes,
       medianUs: medianMs * 1000,
+      p99Us: p99Ms * 1000,
       cpuNsPerByte: (cpuMs * 1e6) / (batches * workload.batch * workload.messageBytes),
     };
   }

@@ -16,6 +16,7 @@ export interface Timing {
   readonly batches: number;
   readonly meanMs: number;
   readonly medianMs: number;
+  readonly p99Ms: number;
 }
 
 export interface CpuTime {
@@ -66,7 +67,8 @@ export class Side {
     bench.add('batch', this.batch === 1 ? () => this.roundTrip() : () => this.sendBatch(), { async: true });
     const [{ result }] = await bench.run();
     if (result.state !== 'completed') throw new Error(`The measurement ended as ${result.state}.`);
-    return { batches: result.latency.samplesCount, meanMs: result.latency.mean, medianMs: result.latency.p50 };
+    const { samplesCount, mean, p50, p99 } = result.latency;
+    return { batches: samplesCount, meanMs: mean, medianMs: p50, p99Ms: p99 };
   }
 
   cpuTime(): CpuTime {
@@ -100,12 +102,14 @@ export class Side {
   }
 }
 
-function libraryOf(contender: Contender): Library {
-  if (contender.library === 'node:net') return tunedNet(contender.socket);
-  return shardwire({ devices: contender.device ? [contender.device] : undefined, progress: contender.progress });
+async function libraryOf(contender: Contender): Promise<Library> {
+  const { host = '127.0.0.1' } = contender;
+  if (contender.library === 'node:net') return tunedNet(contender.socket, host);
+  if (contender.library === 'udx-native') return (await import('./contenders/udx.js')).udx(host);
+  return shardwire({ devices: contender.device ? [contender.device] : undefined, progress: contender.progress }, host);
 }
 
-const side = new Side(libraryOf(JSON.parse(process.argv[2]) as Contender));
+const side = new Side(await libraryOf(JSON.parse(process.argv[2]) as Contender));
 process.on('message', ({ method, argument }: { method: keyof Side; argument: never }) => {
   void Promise.resolve(side[method](argument)).then((result) => process.send?.({ result }));
 });

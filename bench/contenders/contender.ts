@@ -1,7 +1,9 @@
-/** A way to move messages between two processes. */
-export type Contender =
+/** A way to move messages between two processes. `host` is the server's address, if that is not on loopback. */
+export type Contender = { readonly host?: string } & (
   | { readonly library: 'shardwire'; readonly device?: string; readonly progress?: 'auto' | 'worker' }
-  | { readonly library: 'node:net'; readonly socket: 'unix' | 'tcp' };
+  | { readonly library: 'node:net'; readonly socket: 'unix' | 'tcp' }
+  | { readonly library: 'udx-native' }
+);
 
 /** The message is valid until the handler returns. */
 export type Handler = (message: Uint8Array) => void;

@@ -9,7 +9,7 @@ const LARGEST_COPIED_BYTES = 8192;
 const SLAB_BYTES = 256 << 10;
 const READ_BUFFER_BYTES = 4 << 20;
 
-export function tunedNet(kind: 'unix' | 'tcp'): Library {
+export function tunedNet(kind: 'unix' | 'tcp', host: string): Library {
   const pipeOf = (socket: Socket): Pipe => ({
     medium: kind,
     send: slabWriter(socket.setNoDelay(true)),
@@ -20,7 +20,7 @@ export function tunedNet(kind: 'unix' | 'tcp'): Library {
     async listen(onMessage) {
       const server = createServer({ pauseOnConnect: true, highWaterMark: HIGH_WATER_BYTES });
       const path = `\0shardwire-bench-${process.pid}`;
-      await once(server.listen(kind === 'unix' ? { path } : { host: '127.0.0.1', port: 0 }), 'listening');
+      await once(server.listen(kind === 'unix' ? { path } : { host, port: 0 }), 'listening');
       const pipe = once(server, 'connection').then(([accepted]) => {
         // An accepted socket has no public way to take `onread`.
         const handle = (accepted as { _handle: unknown })._handle;
@@ -29,7 +29,7 @@ export function tunedNet(kind: 'unix' | 'tcp'): Library {
       return { address: kind === 'unix' ? path : String((server.address() as AddressInfo).port), pipe };
     },
     async connect(address, onMessage) {
-      const target = kind === 'unix' ? { path: address } : { host: '127.0.0.1', port: Number(address) };
+      const target = kind === 'unix' ? { path: address } : { host, port: Number(address) };
       const socket = connect({ ...target, ...optionsFor(onMessage) });
       await once(socket, 'connect');
       return pipeOf(socket);

@@ -1,9 +1,9 @@
 // Needs root and Debian's iproute2.
 import { execFileSync } from 'node:child_process';
-import { fileURLToPath } from 'node:url';
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, test } from 'vitest';
 import { startEngine, startPeer } from '../support/peer.js';
 import { pattern } from '../support/tools.js';
+import { layCable } from './cable.js';
 
 const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
 
@@ -16,16 +16,12 @@ async function dialAndEcho(context, address) {
 }
 
 async function startTwoHosts(options) {
-  const name = `shardwire-${process.pid}`;
-  const script = fileURLToPath(new URL('two-hosts', import.meta.url));
-  execFileSync(script, [name, 'up']);
-  onTestFinished(() => void execFileSync(script, [name, 'down']));
-  const start = (host, listen) =>
-    startPeer(['ip', 'netns', 'exec', `${name}-${host}`]).listen({ secret: 's', ...options }, listen);
+  const { a, b } = layCable();
+  const start = ({ prefix }, listen) => startPeer(prefix).listen({ secret: 's', ...options }, listen);
   // The same port on both, so that a process that dialled its own docker0 would find a listener.
-  const [client, server] = await Promise.all(['a', 'b'].map((host) => start(host, { host: '0.0.0.0', port: 7000 })));
+  const [client, server] = await Promise.all([a, b].map((host) => start(host, { host: '0.0.0.0', port: 7000 })));
   await server.run(echoAll);
-  return { client, server, name };
+  return { client, server, b };
 }
 
 test('between containers shm gives way to tcp, on the route of the handshake, and says why', async () => {
@@ -49,9 +45,9 @@ test('tcp on a named interface serves only connections that use it', async () =>
 });
 
 test('a pulled cable is a lost peer, and then an unreachable one', async () => {
-  const { client, name } = await startTwoHosts({ peerTimeoutMs: 500 });
+  const { client, b } = await startTwoHosts({ peerTimeoutMs: 500 });
   await client.run(dialAndEcho, '10.213.0.2:7000');
-  execFileSync('ip', ['-n', `${name}-b`, 'link', 'set', 'eth0', 'down']);
+  execFileSync('ip', [...b.prefix.slice(1), 'ip', 'link', 'set', 'eth0', 'down']);
   expect(await client.run(async ({ connection }) => (await connection.closed).message)).toMatch(/silent for 500 ms/);
   const failure = await client
     .run(({ engine }) => engine.connect('10.213.0.2:7000', { timeoutMs: 300 }))

@@ -21,13 +21,16 @@ export const SETUPS = (process.env.SETUPS?.split(',') ?? QUICK).map((name) => {
   return { device, way, options: { devices: [device], ...WAYS[way] } };
 });
 
+/** Set to run the suite between two hosts: a command that starts a process on the other one, and its address. */
+const { PEER_PREFIX, PEER_HOST } = process.env;
+
 /** Another process. A function given to `run` is sent as text, so it may use only its two arguments. */
 export class Peer {
   #calls = new Map();
   #lastId = 0;
 
   /** `prefix` is a command to start Node under. */
-  constructor(prefix = []) {
+  constructor(prefix = PEER_PREFIX?.split(' ') ?? []) {
     const script = fileURLToPath(new URL('peer-process.js', import.meta.url));
     const [command, ...args] = [...prefix, process.execPath, '--expose-gc', script];
     this.child = spawn(command, args, { stdio: ['ignore', 'inherit', 'inherit', 'ipc'], serialization: 'advanced' });
@@ -48,7 +51,7 @@ export class Peer {
   }
 
   /** Its context then has `engine`, and `connection`, the latest. `state.onConnection` is called with each. */
-  async listen(engineOptions, listenOptions = {}) {
+  async listen(engineOptions, listenOptions = { host: PEER_HOST }) {
     this.shared = engineOptions?.shared;
     this.address = await this.run(
       async (context, [engineOptions, listenOptions]) => {

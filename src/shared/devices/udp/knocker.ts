@@ -1,3 +1,4 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { ShardwireError } from '../../base/errors.js';
 import { isWhole, mismatchOf } from '../../link/reliable/screen.js';
 import { errorName } from '../../native/addon.js';
@@ -7,8 +8,8 @@ import { readHeaders } from './reader.js';
 
 const KNOCK_EVERY_MS = 25;
 /** Before and after the peer has shown that it is not merely busy. Together they take less than a second. */
-const FIRST_KNOCKS = 24;
-const LAST_KNOCKS = 6;
+const FIRST_WAIT_MS = 500;
+const LAST_WAIT_MS = 150;
 
 /** The connecting side's test of whether datagrams pass both ways. It also shows the listener where they come from. */
 export class Knocker {
@@ -29,9 +30,9 @@ export class Knocker {
       this.wake();
     });
     try {
-      if (await this.knock(FIRST_KNOCKS)) return;
+      if (await this.knockFor(FIRST_WAIT_MS)) return;
       await ping();
-      if (await this.knock(LAST_KNOCKS)) return;
+      if (await this.knockFor(LAST_WAIT_MS)) return;
     } finally {
       reader.close();
     }
@@ -42,14 +43,16 @@ export class Knocker {
     );
   }
 
-  private async knock(times: number): Promise<boolean> {
-    for (let left = times; left > 0 && !this.isWelcome; left--) {
+  private async knockFor(durationMs: number): Promise<boolean> {
+    for (const end = performance.now() + durationMs; !this.isWelcome && performance.now() < end;) {
       this.signal.throwIfAborted();
       this.lastResult = greet(this.endpoint, Flag.Knock);
       let timer: NodeJS.Timeout | undefined;
       await new Promise<void>((resolve) => (timer = setTimeout((this.wake = resolve), KNOCK_EVERY_MS)));
       clearTimeout(timer);
     }
+    // Timers run before sockets are read, and this thread may have been blocked.
+    if (!this.isWelcome) await nextTurn();
     return this.isWelcome;
   }
 }

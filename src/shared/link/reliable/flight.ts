@@ -1,7 +1,7 @@
 import type { Layout } from '../../memory/layout.js';
 import { NO_FRAGMENT } from '../../memory/pool.js';
 import { NONE, Table } from '../../memory/table.js';
-import { type Acknowledgement, unwrap } from '../../wire/segment.js';
+import { type Acknowledgement, Size, unwrap } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 import { Bbr } from './bbr.js';
 import { DeliveryRate, RateSample } from './delivery-rate.js';
@@ -85,6 +85,12 @@ export class Flight {
     const windowBytes = Math.min(this.congestion.windowBytes(link), this.links.get(link, Field.PeerWindowBytes));
     const inFlightBytes = this.inFlightBytes(link);
     return inFlightBytes === 0 ? Math.max(windowBytes, 1) : windowBytes - inFlightBytes;
+  }
+
+  /** The last segment may overshoot the window, so none is a large part of it. */
+  segmentBytes(link: LinkId): number {
+    const shareBytes = Math.max(this.links.get(link, Field.PeerWindowBytes) >>> 3, Size.BaseSegment);
+    return Math.min(this.mtu.segmentBytes(link), shareBytes);
   }
 
   owesPing(link: LinkId): boolean {

@@ -66,8 +66,8 @@ export class Sender {
   /** Adds up to a quantum to the batch. */
   fill(link: LinkId, now: number): void {
     const { flight, batch } = this;
-    const { congestion, mtu } = flight;
-    const segmentBytes = mtu.segmentBytes(link);
+    const { congestion } = flight;
+    const segmentBytes = flight.segmentBytes(link);
     const inFlightBytes = flight.inFlightBytes(link);
     const mostBytes = Math.min(flight.roomBytes(link), congestion.quantumBytes(link));
     const onlyUrgent = now < congestion.nextSendUs(link);

@@ -1,0 +1,79 @@
+// udx-native's reliable stream over UDP, with the framing of tuned-net.
+import { once } from 'node:events';
+import { createRequire } from 'node:module';
+import type { Duplex } from 'node:stream';
+import type { Handler, Library, Pipe } from './contender.js';
+
+interface UdxSocket extends NodeJS.EventEmitter {
+  bind(port: number, host: string): void;
+  address(): { port: number };
+  send(bytes: Buffer, port: number, host: string): Promise<boolean>;
+  setRecvBufferSize(byteCount: number): void;
+  setSendBufferSize(byteCount: number): void;
+}
+
+interface UdxStream extends Duplex {
+  connect(socket: UdxSocket, remoteId: number, port: number, host: string): void;
+}
+
+const Udx = createRequire(import.meta.url)('udx-native') as new () => {
+  createSocket(): UdxSocket;
+  createStream(id: number): UdxStream;
+};
+
+const STREAM_ID = 1;
+const SOCKET_BUFFER_BYTES = 4 << 20;
+const HIGH_WATER_BYTES = 4 << 20;
+
+export function udx(host: string): Library {
+  const instance = new Udx();
+  const socket = instance.createSocket();
+  socket.bind(0, '0.0.0.0');
+  socket.setRecvBufferSize(SOCKET_BUFFER_BYTES);
+  socket.setSendBufferSize(SOCKET_BUFFER_BYTES);
+  const open = (port: number, peer: string, onMessage: Handler): Pipe => {
+    const stream = instance.createStream(STREAM_ID);
+    stream.connect(socket, STREAM_ID, port, peer);
+    return pipeOf(stream, onMessage);
+  };
+  return {
+    listen(onMessage) {
+      const pipe = once(socket, 'message').then(([, from]) => {
+        const peer = from as { host: string; port: number };
+        return open(peer.port, peer.host, onMessage);
+      });
+      return Promise.resolve({ address: String(socket.address().port), pipe });
+    },
+    async connect(port, onMessage) {
+      for (let count = 0; count < 5; count++) await socket.send(Buffer.from('hello'), Number(port), host);
+      return open(Number(port), host, onMessage);
+    },
+  };
+}
+
+function pipeOf(stream: UdxStream, onMessage: Handler): Pipe {
+  const held = Buffer.alloc(2 << 20);
+  let filled = 0;
+  stream.on('data', (bytes: Buffer) => {
+    filled += bytes.copy(held, filled);
+    let read = 0;
+    while (filled - read >= 4 && filled - read >= 4 + held.readUInt32LE(read)) {
+      const end = read + 4 + held.readUInt32LE(read);
+      onMessage(held.subarray(read + 4, end));
+      read = end;
+    }
+    if (read > 0) filled = held.copy(held, 0, read, filled);
+  });
+  let unwritten = 0;
+  return {
+    medium: 'udx',
+    send(message) {
+      const header = Buffer.allocUnsafe(4);
+      header.writeUInt32LE(message.length);
+      stream.write(header);
+      unwritten = stream.write(message) ? 0 : unwritten + message.length;
+      return unwritten < HIGH_WATER_BYTES;
+    },
+    drain: () => once(stream, 'drain').then(() => (unwritten = 0)),
+  };
+}

@@ -1,0 +1,51 @@
+// udp between two network namespaces, beside TCP and udx-native: on a clean cable, and on one that loses packets.
+import { execFileSync } from 'node:child_process';
+import { fileURLToPath } from 'node:url';
+import { Pair } from './pair.js';
+import { BANDWIDTH, digits, median, type Metric, printTable, Results, ROUND_TRIP, withSpread } from './report.js';
+
+const SCRIPT = fileURLToPath(new URL('../../test/lab/two-hosts', import.meta.url));
+const NAME = `shardwire-bench-${process.pid}`;
+const SERVER_ADDRESS = '10.213.0.2';
+/** TCP then stalls for 200 ms at a time, and a short round would see too few round trips. */
+const LOSSY_ROUND_FACTOR = 4;
+
+const METRICS: Metric[] = [
+  { ...BANDWIDTH, workload: { ...BANDWIDTH.workload, batch: 64 } },
+  ROUND_TRIP,
+  { ...ROUND_TRIP, title: '64 B round trip, p99', of: (figures) => figures.p99Us },
+];
+
+export async function compareBetweenHosts(rounds: number, durationMs: number): Promise<void> {
+  await compareOnCable('offloads on', [], rounds, durationMs);
+  await compareOnCable('1% loss, offloads off', ['1'], rounds, LOSSY_ROUND_FACTOR * durationMs);
+}
+
+async function compareOnCable(title: string, loss: string[], rounds: number, durationMs: number): Promise<void> {
+  execFileSync(SCRIPT, [NAME, 'up', ...loss]);
+  try {
+    const namespaces = { client: `${NAME}-a`, server: `${NAME}-b` };
+    const host = SERVER_ADDRESS;
+    const tcp = await Pair.start({ library: 'node:net', socket: 'tcp', host }, namespaces);
+    const udp = await Pair.start({ library: 'shardwire', device: 'udp', host }, namespaces);
+    const udx = await Pair.start({ library: 'udx-native', host }, namespaces);
+    const file = '/proc/sys/net/ipv4/tcp_congestion_control';
+    const congestion = String(execFileSync('ip', ['netns', 'exec', namespaces.client, 'cat', file])).trim();
+    console.log(`\nudp between namespaces, MTU 1500, ${title}`);
+    const results = await Results.gather([tcp, udp, udx], METRICS, rounds, durationMs);
+    printTable([
+      ['', 'udp', `node:net (${congestion})`, 'ratio', 'udx-native', 'ratio'],
+      ...METRICS.map((metric) => [
+        metric.title,
+        withSpread(results.values(udp, metric), ` ${metric.unit}`),
+        ...[tcp, udx].flatMap((peer) => [
+          `${digits(median(results.values(peer, metric)))} ${metric.unit}`,
+          withSpread(results.ratios(udp, peer, metric), 'x'),
+        ]),
+      ]),
+    ]);
+    for (const pair of [tcp, udp, udx]) pair.stop();
+  } finally {
+    execFileSync(SCRIPT, [NAME, 'down']);
+  }
+}

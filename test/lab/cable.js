@@ -1,0 +1,19 @@
+import { execFileSync } from 'node:child_process';
+import { fileURLToPath } from 'node:url';
+import { onTestFinished } from 'vitest';
+
+const script = fileURLToPath(new URL('two-hosts', import.meta.url));
+
+/** Two hosts for one test. */
+export function layCable(lossPercent) {
+  const name = `shardwire-${process.pid}`;
+  execFileSync(script, [name, 'up', ...(lossPercent === undefined ? [] : [String(lossPercent)])]);
+  onTestFinished(() => void execFileSync(script, [name, 'down']));
+  const [a, b] = ['a', 'b'].map((host, index) => ({
+    prefix: ['ip', 'netns', 'exec', `${name}-${host}`],
+    address: `10.213.0.${index + 1}`,
+  }));
+  const countLost = () =>
+    Number(/packets (\d+)/.exec(execFileSync('ip', [...b.prefix.slice(1), 'nft', 'list', 'ruleset']))[1]);
+  return { a, b, countLost };
+}

@@ -1,0 +1,87 @@
+// Needs root and Debian's iproute2, nftables and ethtool.
+import { execFile, execFileSync } from 'node:child_process';
+import { promisify } from 'node:util';
+import { describe, expect, test } from 'vitest';
+import { startPeer } from '../support/peer.js';
+import { layCable } from './cable.js';
+
+const MINUTE = 60_000;
+
+async function runIn(host, args, env) {
+  const [command, ...rest] = [...host.prefix, process.execPath, ...args];
+  const options = { env: { ...process.env, NO_COLOR: '1', SHARDWIRE_SECRET: 's', ...env }, timeout: 9 * MINUTE };
+  try {
+    return (await promisify(execFile)(command, rest, options)).stdout;
+  } catch (error) {
+    throw new Error(error.stdout.slice(-5000), { cause: error });
+  }
+}
+
+describe.each([0, 1, 10])('udp between two hosts at a loss of %d percent', (percent) => {
+  test('passes the conformance suite', { timeout: 10 * MINUTE }, async () => {
+    const { a, b, countLost } = layCable(percent);
+    const args = ['node_modules/vitest/vitest.mjs', 'run', '--project=suite', 'conformance', '-t', '^(?!.*1 GiB)'];
+    const env = { SETUPS: 'udp auto', PEER_PREFIX: b.prefix.join(' '), PEER_HOST: b.address };
+    expect(await runIn(a, args, env)).toMatch(/Tests +\d\d+ passed/);
+    expect(countLost() > 0).toBe(percent > 0);
+  });
+
+  test('passes a stress run', { timeout: 10 * MINUTE }, async () => {
+    const { a, b } = layCable(percent);
+    const where = ['--host', b.address, '--server-prefix', b.prefix.join(' ')];
+    expect(await runIn(a, ['test/stress/main.js', '--device=udp', '--seconds=10', ...where])).toMatch(/^Passed/m);
+  });
+});
+
+async function connectAcross({ a, b }, devices, host = b.address) {
+  const options = { devices, secret: 's' };
+  const [client, server] = await Promise.all([
+    startPeer(a.prefix).listen(options),
+    startPeer(b.prefix).listen(options, { host: '::' }),
+  ]);
+  await server.run(({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream())));
+  const connection = await client.run(
+    async (context, address) => {
+      const { device, skipped } = (context.connection = await context.engine.connect(address));
+      return { device, skipped };
+    },
+    `${host}:${server.address.split(':').at(-1)}`,
+  );
+  const isEchoed = () =>
+    client.run(async ({ connection, pattern, isPattern, first }) => {
+      connection.stream().send(pattern(16 * 2 ** 20));
+      return isPattern(await first(connection.stream()), 16 * 2 ** 20);
+    });
+  return { ...connection, isEchoed };
+}
+
+const runOn = ({ prefix: [command, ...args] }, line) => execFileSync(command, [...args, ...line.split(' ')]);
+
+test.each([
+  ['input', 'no datagram came back'],
+  ['output', 'EPERM'],
+])("a firewall on the connector's %s makes udp give way to tcp", async (hook, reason) => {
+  const cable = layCable();
+  runOn(
+    cable.a,
+    `nft add table inet wall { chain udp_ { type filter hook ${hook} priority 0; meta l4proto udp drop; }; }`,
+  );
+  const { device, skipped, isEchoed } = await connectAcross(cable, ['udp', 'tcp']);
+  expect({ device, skipped }).toEqual({
+    device: 'tcp',
+    skipped: [{ device: 'udp', reason: expect.stringContaining(reason) }],
+  });
+  expect(await isEchoed()).toBe(true);
+});
+
+test.each(['10.213.0.2', '[fd00:213::2]'])('udp to %s goes on when the MTU shrinks', async (host) => {
+  const cable = layCable();
+  for (const each of [cable.a, cable.b]) runOn(each, 'ip link set eth0 mtu 9001');
+  const { isEchoed } = await connectAcross(cable, ['udp:eth0'], host);
+  expect(await isEchoed()).toBe(true);
+  // One side hears of it from its own kernel. The other's large packets just vanish.
+  runOn(cable.b, 'ethtool -K eth0 tx-udp-segmentation off');
+  runOn(cable.a, 'ethtool -K eth0 tx-udp-segmentation off');
+  runOn(cable.b, 'ip link set eth0 mtu 1300');
+  expect(await isEchoed()).toBe(true);
+});
