@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { existsSync, writeFileSync } from 'node:fs';
 import { Worker } from 'node:worker_threads';
 import { describe, expect, test } from 'vitest';
-import { SETUPS, sharePair, signalFile, startEngine, startPeer, withCode } from '../support/peer.js';
+import { OWN_HOST, SETUPS, sharePair, signalFile, startEngine, startPeer, withCode } from '../support/peer.js';
 import { first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
 /** The peer allocates `state.region`, fills it with a pattern, and exposes it as `state.exposure`. */
@@ -61,7 +61,7 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
   test("several processes, the owner and a thread of the owner's add to one word, and the sum is exact", async () => {
     const engine = await startEngine(setup.options);
     const region = engine.allocate(8);
-    const { address } = await engine.listen({}, (connection) =>
+    const { address } = await engine.listen({ host: OWN_HOST }, (connection) =>
       connection.stream().send(connection.expose(region, 'readwrite').key),
     );
     const add = async ({ createEngine, first }, { options, address }) => {

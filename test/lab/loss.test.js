@@ -13,7 +13,7 @@ async function runIn(host, args, env) {
   try {
     return (await promisify(execFile)(command, rest, options)).stdout;
   } catch (error) {
-    throw new Error(error.stdout.slice(-5000), { cause: error });
+    throw new Error(error.stdout.slice(-1000), { cause: error });
   }
 }
 
@@ -21,7 +21,7 @@ describe.each([0, 1, 10])('udp between two hosts at a loss of %d percent', (perc
   test('passes the conformance suite', { timeout: 10 * MINUTE }, async () => {
     const { a, b, countLost } = layCable(percent);
     const args = ['node_modules/vitest/vitest.mjs', 'run', '--project=suite', 'conformance', '-t', '^(?!.*1 GiB)'];
-    const env = { SETUPS: 'udp auto', PEER_PREFIX: b.prefix.join(' '), PEER_HOST: b.address };
+    const env = { SETUPS: 'udp auto', PEER_PREFIX: b.prefix.join(' '), PEER_HOST: b.address, OWN_HOST: a.address };
     expect(await runIn(a, args, env)).toMatch(/Tests +\d\d+ passed/);
     expect(countLost() > 0).toBe(percent > 0);
   });

@@ -21,8 +21,8 @@ export const SETUPS = (process.env.SETUPS?.split(',') ?? QUICK).map((name) => {
   return { device, way, options: { devices: [device], ...WAYS[way] } };
 });
 
-/** Set to run the suite between two hosts: a command that starts a process on the other one, and its address. */
-const { PEER_PREFIX, PEER_HOST } = process.env;
+/** Set to run the suite between two hosts: a command that starts a process on the other, and both addresses. */
+export const { PEER_PREFIX, PEER_HOST, OWN_HOST } = process.env;
 
 /** Another process. A function given to `run` is sent as text, so it may use only its two arguments. */
 export class Peer {
