@@ -4,10 +4,10 @@ import { onTestFinished } from 'vitest';
 
 const script = fileURLToPath(new URL('two-hosts', import.meta.url));
 
-/** Two hosts for one test. */
-export function layCable(lossPercent) {
+/** Two hosts for one test. `loss` is a percentage, and perhaps the one protocol that it strikes. */
+export function layCable(...loss) {
   const name = `shardwire-${process.pid}`;
-  execFileSync(script, [name, 'up', ...(lossPercent === undefined ? [] : [String(lossPercent)])]);
+  execFileSync(script, [name, 'up', ...loss.map(String)]);
   onTestFinished(() => void execFileSync(script, [name, 'down']));
   const [a, b] = ['a', 'b'].map((host, index) => ({
     prefix: ['ip', 'netns', 'exec', `${name}-${host}`],

@@ -17,9 +17,10 @@ async function runIn(host, args, env) {
   }
 }
 
-describe.each([0, 1, 10])('udp between two hosts at a loss of %d percent', (percent) => {
+// At 10% the kernel's TCP, which carries the handshakes, takes seconds for some and misses their deadline by chance.
+describe.each([[0], [1], [10, 'udp']])('udp between two hosts at a loss of %d percent', (percent, ...only) => {
   test('passes the conformance suite', { timeout: 10 * MINUTE }, async () => {
-    const { a, b, countLost } = layCable(percent);
+    const { a, b, countLost } = layCable(percent, ...only);
     const args = ['node_modules/vitest/vitest.mjs', 'run', '--project=suite', 'conformance', '-t', '^(?!.*1 GiB)'];
     const env = { SETUPS: 'udp auto', PEER_PREFIX: b.prefix.join(' '), PEER_HOST: b.address, OWN_HOST: a.address };
     expect(await runIn(a, args, env)).toMatch(/Tests +\d\d+ passed/);
@@ -27,7 +28,7 @@ describe.each([0, 1, 10])('udp between two hosts at a loss of %d percent', (perc
   });
 
   test('passes a stress run', { timeout: 10 * MINUTE }, async () => {
-    const { a, b } = layCable(percent);
+    const { a, b } = layCable(percent, ...only);
     const where = ['--host', b.address, '--server-prefix', b.prefix.join(' ')];
     expect(await runIn(a, ['test/stress/main.js', '--device=udp', '--seconds=10', ...where])).toMatch(/^Passed/m);
   });
