@@ -1,4 +1,7 @@
 import { expect, test } from 'vitest';
+import { Arrivals } from '../../dist/shared/link/reliable/arrivals.js';
+import { Layout } from '../../dist/shared/memory/layout.js';
+import { Acknowledgement, unwrap } from '../../dist/shared/wire/segment.js';
 import { SEEDED } from '../support/seed.js';
 import { KiB, MiB } from '../support/tools.js';
 import { runScenario } from './scenario.js';
@@ -204,6 +207,22 @@ test('after an outage of 30 s, an acknowledgement of what was never sent is drop
   sender.path.intercept = () => false;
   simulation.runFor(SECOND);
   expect(sender.isDelivered).toBe(true);
+});
+
+test('an old gap leaves the acknowledgements before the numbers have wrapped', () => {
+  const build = (layout) => new Arrivals(layout);
+  const arrivals = build(new Layout(Layout.allocate(build)));
+  const ack = new Acknowledgement(new Int32Array(300)).moveTo(0);
+  let next = 2 ** 32;
+  arrivals.attach(0, next);
+  arrivals.add(0, next, 5, 0, 0);
+  for (next += 6; next < 2 ** 34;) {
+    arrivals.add(0, next, 2 ** 28, 0, 0);
+    next += 2 ** 28;
+    arrivals.write(0, ack, 0, 0);
+    const ends = Array.from({ length: ack.rangeCount }, (_, at) => unwrap(ack.firstOf(at), next) + ack.countOf(at));
+    expect(ends).toEqual([2 ** 32 + 5, next].slice(-ends.length));
+  }
 });
 
 test("a sender keeps within the receiver's window", () => {

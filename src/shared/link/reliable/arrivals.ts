@@ -14,8 +14,8 @@ const MOST_UNACKNOWLEDGED = 128;
  */
 const MOST_BEHIND = 2 ** 15;
 const MOST_AHEAD = 2 ** 24;
-/** A range's count must fit its field. */
-const LONGEST_RANGE = 2 ** 30;
+/** The peer would take a much older number for one that it has yet to send. */
+const OLDEST_TOLD = 2 ** 30;
 
 const enum Field {
   /** The highest number seen, with its segment's stamp and the time at which it came. */
@@ -82,8 +82,8 @@ export class Arrivals {
     const { links, ranges } = this;
     ack.begin(links.get(link, Field.Stamp), now - links.get(link, Field.ArrivedUs), windowBytes);
     for (let range = ranges.first(link); range !== NONE; range = ranges.next(range)) {
-      const count = Math.min(ranges.endOf(range) - ranges.startOf(range), LONGEST_RANGE);
-      ack.addRange(ranges.endOf(range) - count, count);
+      const start = Math.max(ranges.startOf(range), links.get(link, Field.Highest) - OLDEST_TOLD);
+      if (start < ranges.endOf(range)) ack.addRange(start, ranges.endOf(range) - start);
     }
     links.set(link, Field.Unacknowledged, 0);
     links.set(link, Field.DueUs, Infinity);
