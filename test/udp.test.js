@@ -5,6 +5,7 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { randomFrom } from './simulator/network.js';
+import { KIND } from './support/kinds.js';
 import { bindUdp, startMiddlebox } from './support/middlebox.js';
 import { signalFile, startEngine, startPeer, withCode } from './support/peer.js';
 import { SEEDED } from './support/seed.js';
@@ -15,6 +16,8 @@ const UDP = { devices: ['udp'], peerTimeoutMs: 3_600_000 };
 const UDP_OR_TCP = { ...UDP, devices: ['udp', 'tcp'] };
 const HEADER = { token: 0, generation: 8, length: 10, flags: 12, number: 16, bytes: 24 };
 const NUMBERED = 1;
+const ACKS = 4;
+const PADDED = 8;
 
 async function serve(options = UDP, listenOptions = {}) {
   const engine = await startEngine(options);
@@ -50,6 +53,14 @@ function socketsOn(port) {
     .split('\n')
     .map((line) => line.trim().split(/\s+/));
   return rows.filter(([, local]) => local?.endsWith(suffix)).map((row) => ({ overflows: Number(row.at(-1)) }));
+}
+
+function kindsIn(segment) {
+  const kinds = [];
+  const flags = segment[HEADER.flags];
+  let at = HEADER.bytes + (flags & ACKS ? 16 + 8 * segment.readUInt32LE(HEADER.bytes + 12) : 0);
+  for (; at < segment.length && !(flags & PADDED); at += 24 + segment.readUInt16LE(at + 4)) kinds.push(segment[at + 6]);
+  return kinds;
 }
 
 const changed = (datagram, change) => {
@@ -244,6 +255,32 @@ test('streams whose Opens overtake each other are all announced, in order, and r
   await connection.close();
   expect((await Promise.all(announced)).map(String)).toEqual(Array.from({ length: 300 }, (_, index) => String(index)));
   expect(connection.stats().links[0].retransmits).toBeGreaterThan(0);
+});
+
+test('the credit that share() returns for finished streams may overtake their Ends', async () => {
+  const { accepted, connection, toListener } = await connectThroughMiddlebox();
+  await expectEcho(connection, 8);
+  accepted[0].onStream((stream) => {
+    stream.send(pattern(1000));
+    stream.end();
+  });
+  const unread = [connection.openStream(), connection.openStream()];
+  await until(() => connection.stats().messagesReceived === 3);
+  await accepted[0].stream().flush();
+  // Each End is lost, until a Credit has got through.
+  let hasCredit = false;
+  toListener.edit = (datagram) => {
+    const kinds = kindsIn(datagram);
+    const isLost = !hasCredit && kinds.includes(KIND.end);
+    hasCredit ||= !isLost && kinds.includes(KIND.credit);
+    return isLost ? [] : [datagram];
+  };
+  for (const stream of unread) stream.end();
+  await until(() => connection.stats().links[0].retransmits > 0);
+  connection.share();
+  await expectEcho(connection, 8);
+  await connection.close();
+  expect(await accepted[0].closed).toBeUndefined();
 });
 
 describe('on a poorer kernel', () => {

@@ -5,7 +5,7 @@ import { protocolError, ShardwireError } from '../base/errors.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Transport, TransportListener } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
-import { GRANT_BYTES, grantedBytes, grantedStream } from '../wire/credit.js';
+import { ENDED_STREAMS, GRANT_BYTES, grantedBytes, grantedStream } from '../wire/credit.js';
 import { Kind } from '../wire/fragment.js';
 import type { Reply } from '../wire/one-sided.js';
 import { PAIR_BYTES, readPair } from '../wire/pull.js';
@@ -275,7 +275,8 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   private onGrants({ words }: Block, offset: number, length: number): void {
     if (length % GRANT_BYTES !== 0) throw protocolError('a list of grants is cut short');
     for (let at = offset; at < offset + length; at += GRANT_BYTES) {
-      this.outbound.grant(this.streams.find(grantedStream(words, at))?.sender, grantedBytes(words, at));
+      const id = grantedStream(words, at);
+      this.outbound.grant(id === ENDED_STREAMS ? undefined : this.streams.find(id)?.sender, grantedBytes(words, at));
     }
     this.onRoom();
   }

@@ -3,6 +3,7 @@ import type { Transport } from '../link/transport.js';
 import {
   allowanceBytes,
   CONNECTION_WINDOW_BYTES,
+  ENDED_STREAMS,
   GRANT_BYTES,
   MOST_GRANTS,
   STREAM_FLOOR_BYTES,
@@ -26,8 +27,6 @@ export class Account {
 
 /** Holds the peer to its credit, and gives credit back as the application consumes. */
 export class InboundCredit {
-  /** A stream that was retired with bytes waiting, if there was one. */
-  retiredId = 0;
   private waitingBytes = 0;
   private consumedBytes = 0;
   private readonly owed = new Set<Account>();
@@ -64,9 +63,9 @@ export class InboundCredit {
     if (this.isDue) this.grant();
   }
 
-  /** Leaves nothing outstanding. Only retired streams may have bytes waiting, and the peer keeps no count for those. */
+  /** Leaves nothing outstanding. Only retired streams may have bytes waiting. */
   settle(): void {
-    const rest = new Account(this.retiredId);
+    const rest = new Account(ENDED_STREAMS);
     rest.waitingBytes = this.waitingBytes;
     this.consumed(rest, rest.waitingBytes);
     this.grant();

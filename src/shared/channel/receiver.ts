@@ -166,7 +166,6 @@ export class Receiver implements MessageSource {
   /** For when the connection lets go of the stream. If the application does too, nobody else can return its credit. */
   consumeIfAbandoned(): void {
     if (!this.backlog.first) return;
-    this.context.credit.retiredId = this.account.id;
     abandoned.register(this, { credit: this.context.credit, account: this.account });
   }
 
