@@ -225,6 +225,22 @@ test('an old gap leaves the acknowledgements before the numbers have wrapped', (
   }
 });
 
+test.each([0.01, 0.1])('a receiver with no memory for what is out of order keeps going at a loss of %d', (loss) => {
+  for (let seed = 0; seed < 3; seed++) {
+    const simulation = new Simulation(seed);
+    const [receiveReserve, owner, isModest] = [1, 1, true];
+    while (simulation.pool.allocate(receiveReserve, MiB, owner, isModest));
+    const [sender, receiver] = simulation.addPair({ loss, bitsPerSecond: 1e9 }, 4 * MiB);
+    for (let count = 0; count < 60; count++) {
+      sender.send(0, 64 * KiB);
+      sender.send(1 + (count % 3), 64, 3);
+    }
+    simulation.runFor(SECOND);
+    expect(receiver.host.drops.read().noRoom).toBeGreaterThan(0);
+    expect(sender.isDelivered).toBe(true);
+  }
+});
+
 test("a sender keeps within the receiver's window", () => {
   const simulation = new Simulation(1);
   const [sender, receiver] = simulation.addPair({ delayUs: 5 * MS }, 106_496);

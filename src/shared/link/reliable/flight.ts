@@ -143,6 +143,9 @@ export class Flight {
       links.set(link, Field.Backoff, 1);
       const roundTripUs = ((now - ack.echo) | 0) - ack.delayUs;
       if (this.roundTrips.addSample(link, roundTripUs)) sample.roundTripUs = roundTripUs;
+    } else if (links.get(link, Field.Backoff) > 1 && ack.windowBytes > 0) {
+      // The peer may have had no memory for the probe. It never refuses a ping, which then shows all that is lost.
+      this.requestPing(link);
     }
     let run = this.runs.inFlight.first(link);
     for (let range = 0; range < ack.rangeCount; range++) {
@@ -260,10 +263,23 @@ export class Flight {
   private giveUp(link: LinkId, run: number, now: number): void {
     const { runs } = this;
     this.land(link, run);
-    if (runs.get(run, Run.Fragment) !== NO_FRAGMENT) return runs.lost.push(link, run);
+    if (runs.get(run, Run.Fragment) !== NO_FRAGMENT) return this.queueLost(link, run);
     if (runs.isMtuProbe(run)) this.mtu.onProbeEnded(link, runs.segmentBytesOf(run), false, now);
     else if (runs.get(run, Run.Number) > this.links.get(link, Field.HighestAcknowledged)) this.requestPing(link);
     runs.giveBack(run);
+  }
+
+  /** By position, since a peer that is short of memory takes only the first bytes that it lacks. */
+  private queueLost(link: LinkId, run: number): void {
+    const { lost } = this.runs;
+    const position = this.positionOf(run);
+    let previous = lost.last(link);
+    while (previous !== NONE && this.positionOf(previous) > position) previous = lost.previous(previous);
+    lost.insertAfter(link, previous, run);
+  }
+
+  private positionOf(run: number): number {
+    return this.queue.positionOf(this.runs.get(run, Run.Fragment)) + this.runs.get(run, Run.Offset);
   }
 
   private land(link: LinkId, run: number): void {
