@@ -241,6 +241,21 @@ test.each([0.01, 0.1])('a receiver with no memory for what is out of order keeps
   }
 });
 
+test("pings that one peer never acknowledges do not hold up the host's other links", () => {
+  const simulation = new Simulation(1);
+  const [deaf] = simulation.addPair({ intercept: () => true });
+  const { host } = deaf;
+  const [sender] = simulation.connect(host, simulation.addHost(), simulation.addPath(), simulation.addPath());
+  // Each Mark from the peer asks for one.
+  for (let count = 0; count < 2 ** 18; count++) {
+    host.links.ping(deaf.link);
+    host.links.transmit(simulation.reading);
+  }
+  sender.send(0, 64);
+  simulation.runFor(5 * MS);
+  expect(sender.isDelivered).toBe(true);
+});
+
 test("a sender keeps within the receiver's window", () => {
   const simulation = new Simulation(1);
   const [sender, receiver] = simulation.addPair({ delayUs: 5 * MS }, 106_496);

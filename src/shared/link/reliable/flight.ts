@@ -105,6 +105,12 @@ export class Flight {
   /** For a run that has been filled in, up to its time. */
   launch(link: LinkId, run: number, now: number): void {
     const { links, runs } = this;
+    // A ping stands for the one before it, or a peer that acknowledges none could use up the shard's runs.
+    const last = runs.inFlight.last(link);
+    if (runs.isPing(run) && last !== NONE && runs.isPing(last)) {
+      this.land(link, last);
+      runs.giveBack(last);
+    }
     runs.set(run, Run.SentUs, now);
     this.rate.onSent(link, run, this.inFlightBytes(link), now);
     runs.inFlight.push(link, run);

@@ -58,6 +58,10 @@ export class Runs extends Slab<Run> {
     return this.get(run, Run.OtherBytes) + Math.min(this.get(run, Run.PieceBytes), this.get(run, Run.Bytes));
   }
 
+  isPing(run: number): boolean {
+    return this.get(run, Run.Bytes) === 0 && this.get(run, Run.OtherBytes) === 0;
+  }
+
   isMtuProbe(run: number): boolean {
     return this.get(run, Run.Bytes) === 0 && this.get(run, Run.OtherBytes) > 0;
   }
