@@ -256,6 +256,22 @@ test("pings that one peer never acknowledges do not hold up the host's other lin
   expect(sender.isDelivered).toBe(true);
 });
 
+test('a fragment that breaks the protocol loses its link, also while the pool is empty', () => {
+  const simulation = new Simulation(1);
+  const [sender, { host }] = simulation.addPair();
+  host.setReading(false);
+  sender.send(0, 64);
+  simulation.runFor(10 * MS);
+  const [receiveReserve, owner] = [1, 1];
+  while (simulation.pool.allocate(receiveReserve, MiB, owner));
+  sender.send(0, 64);
+  simulation.runFor(10 * MS);
+  sender.path.intercept = () => true;
+  host.received = () => false;
+  host.setReading(true);
+  expect(() => simulation.runFor(SECOND)).toThrow('A link has been lost.');
+});
+
 test("a sender keeps within the receiver's window", () => {
   const simulation = new Simulation(1);
   const [sender, receiver] = simulation.addPair({ delayUs: 5 * MS }, 106_496);

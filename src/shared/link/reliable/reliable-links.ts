@@ -131,10 +131,9 @@ export class ReliableLinks {
     stalled.rotate();
     for (let position = stalled.size - 1; position >= 0; position--) {
       const link = stalled.at(position);
-      if (!this.receiver.resume(link, this.agenda.advance(clock))) continue;
-      this.agenda.ready.add(link);
-      this.isBroken(link);
-      work++;
+      const hasResumed = this.receiver.resume(link, this.agenda.advance(clock));
+      if (hasResumed) this.agenda.ready.add(link);
+      if (this.isBroken(link) || hasResumed) work++;
     }
     return work;
   }
