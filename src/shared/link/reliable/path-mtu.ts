@@ -2,7 +2,6 @@ import type { Layout } from '../../memory/layout.js';
 import { Table } from '../../memory/table.js';
 import { Size } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
-import type { Carrier } from './surroundings.js';
 
 const TRIES_PER_SIZE = 4;
 /** A path may have grown, or the last search been misled by loss. */
@@ -32,7 +31,7 @@ export class PathMtu {
 
   constructor(
     layout: Layout,
-    private readonly carrier: Carrier,
+    private readonly carrier: { largestSegmentBytes(link: LinkId): number },
   ) {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
   }
