@@ -1,4 +1,6 @@
 // Non-blocking socket calls, and the passing of descriptors between processes of one host.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -47,6 +49,16 @@ Napi::Value Receive(const Napi::CallbackInfo& info) {
 void Shutdown(const Napi::CallbackInfo& info) {
   Arguments args(info);
   shutdown(args.Index(0), args.Flag(1) ? SHUT_RDWR : SHUT_WR);
+}
+
+// node:net's own keep-alive gives up after ten seconds of silence.
+void KeepAlive(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int fd = args.Index(0), seconds = args.Index(1), on = 1, most_probes = 127;
+  setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, sizeof seconds);
+  setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
+  setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &most_probes, sizeof most_probes);
+  setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
 }
 
 // Makes a Unix socket and calls `attach` with the abstract address that argument 0 names.
@@ -141,6 +153,7 @@ void ExportSockets(Napi::Object exports) {
   Export<Send>(exports, "send");
   Export<Receive>(exports, "receive");
   Export<Shutdown>(exports, "shutdown");
+  Export<KeepAlive>(exports, "keepAlive");
   Export<ListenLocal>(exports, "listenLocal");
   Export<ConnectLocal>(exports, "connectLocal");
   Export<AcceptLocal>(exports, "acceptLocal");

@@ -47,21 +47,15 @@ async function untilQuiet(...ways) {
 }
 
 /** The lines of the kernel's table for IPv4 sockets on this port. */
-function socketsOn(port) {
+function rowsOn(protocol, port) {
   const suffix = `:${port.toString(16).toUpperCase().padStart(4, '0')}`;
-  const rows = readFileSync('/proc/net/udp', 'utf8')
+  const rows = readFileSync(`/proc/net/${protocol}`, 'utf8')
     .split('\n')
     .map((line) => line.trim().split(/\s+/));
-  return rows.filter(([, local]) => local?.endsWith(suffix)).map((row) => ({ overflows: Number(row.at(-1)) }));
+  return rows.filter(([, local]) => local?.endsWith(suffix));
 }
 
-function kindsIn(segment) {
-  const kinds = [];
-  const flags = segment[HEADER.flags];
-  let at = HEADER.bytes + (flags & ACKS ? 16 + 8 * segment.readUInt32LE(HEADER.bytes + 12) : 0);
-  for (; at < segment.length && !(flags & PADDED); at += 24 + segment.readUInt16LE(at + 4)) kinds.push(segment[at + 6]);
-  return kinds;
-}
+const socketsOn = (port) => rowsOn('udp', port).map((row) => ({ overflows: Number(row.at(-1)) }));
 
 const changed = (datagram, change) => {
   const copy = Buffer.from(datagram);
@@ -92,6 +86,14 @@ describe('setting up', () => {
     await server.listen({ port: listener.port }, (connection) => echo(connection.stream()));
     connections.push(await client.connect(listener.address));
     await Promise.all(connections.map((connection) => expectEcho(connection)));
+  });
+
+  test('the lifeline is kept alive, so that a NAT does not forget it', async () => {
+    const { listener } = await serve();
+    await (await startEngine(UDP)).connect(listener.address);
+    const KEEP_ALIVE_TIMER = '02:';
+    const timers = () => rowsOn('tcp', listener.port).map((row) => row[5]);
+    await expect.poll(timers, { timeout: 10_000 }).toContainEqual(expect.stringContaining(KEEP_ALIVE_TIMER));
   });
 
   test('a port that is taken for UDP is in use, but only for an engine that lists udp', async () => {

@@ -68,6 +68,8 @@ interface Addon {
   send(fd: number, bytes: Uint8Array, spans: Int32Array, spanCount: number): Result;
   receive(fd: number, bytes: Uint8Array, offset: number, length: number): Result;
   shutdown(fd: number, bothWays: boolean): void;
+  /** Has the kernel probe an idle TCP socket this often. */
+  keepAlive(fd: number, seconds: number): void;
   /** Local sockets have abstract names, which belong to a network namespace and leave no file. */
   listenLocal(name: string): Result;
   connectLocal(name: string): Result;

@@ -5,9 +5,13 @@ import type { Endpoint } from '../device.js';
 
 export type UdpEndpoint = Required<Endpoint>;
 
+/** A NAT forgets a connection that carries nothing for some minutes. */
+const LIFELINE_PROBE_SECONDS = 60;
+
 /** Its socket is neither bound nor connected yet. */
 export function openEndpoint(handshakeSocket: number, identity: Identity): UdpEndpoint {
   const lifeline = checked(addon.duplicate(handshakeSocket), 'keep the socket');
+  addon.keepAlive(lifeline, LIFELINE_PROBE_SECONDS);
   try {
     return {
       socket: checked(addon.createDatagrams(lifeline), 'create a UDP socket'),
