@@ -57,6 +57,14 @@ function rowsOn(protocol, port) {
 
 const socketsOn = (port) => rowsOn('udp', port).map((row) => ({ overflows: Number(row.at(-1)) }));
 
+function kindsIn(segment) {
+  const kinds = [];
+  const flags = segment[HEADER.flags];
+  let at = HEADER.bytes + (flags & ACKS ? 16 + 8 * segment.readUInt32LE(HEADER.bytes + 12) : 0);
+  for (; at < segment.length && !(flags & PADDED); at += 24 + segment.readUInt16LE(at + 4)) kinds.push(segment[at + 6]);
+  return kinds;
+}
+
 const changed = (datagram, change) => {
   const copy = Buffer.from(datagram);
   change(copy);

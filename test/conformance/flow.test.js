@@ -97,8 +97,11 @@ describe.each(SETUPS)('flow control over $device, $way', (setup) => {
           connection.stream().onMessage((message) => state.seen.push(message.toString('utf8', 0, 10)));
         if (situation === 'has no receiver yet') return;
         state.receive();
-        state.receive = () => connection.stream().resume();
-        connection.stream(1).onView(() => connection.stream().pause());
+        const paused = new Promise((resolve) =>
+          connection.stream(1).onView(() => resolve(connection.stream().pause())),
+        );
+        // The test's own channel may overtake the message that pauses.
+        state.receive = () => paused.then(() => void connection.stream().resume());
       }, situation);
       // On a shared connection a write waits only behind others.
       if (setup.options.shared) stream.send(Buffer.alloc(20 * MiB, 'a blockade'));
