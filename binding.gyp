@@ -1,5 +1,13 @@
 {
-  "variables": { "werror%": "false" },
+  "variables": { "werror%": "false", "umad%": "false" },
+  "target_defaults": {
+    "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
+    "defines": ["NAPI_VERSION=8", "NAPI_CPP_EXCEPTIONS", "NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS"],
+    "cflags!": ["-fno-exceptions", "-Wno-unused-parameter"],
+    "cflags_cc!": ["-fno-exceptions"],
+    "cflags": ["-Wall", "-Wextra", "-fvisibility=hidden"],
+    "conditions": [["werror=='true'", { "cflags": ["-Werror"] }]]
+  },
   "targets": [
     {
       "target_name": "shardwire",
@@ -12,13 +20,10 @@
         "native/memory.cc",
         "native/sockets.cc",
         "native/threads.cc"
-      ],
-      "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
-      "defines": ["NAPI_VERSION=8", "NAPI_CPP_EXCEPTIONS", "NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS"],
-      "cflags!": ["-fno-exceptions", "-Wno-unused-parameter"],
-      "cflags_cc!": ["-fno-exceptions"],
-      "cflags": ["-Wall", "-Wextra", "-fvisibility=hidden"],
-      "conditions": [["werror=='true'", { "cflags": ["-Werror"] }]]
+      ]
     }
+  ],
+  "conditions": [
+    ["umad=='true'", { "targets": [{ "target_name": "umad", "sources": ["native/umad.cc"], "libraries": ["-libumad"] }] }]
   ]
 }

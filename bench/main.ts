@@ -5,11 +5,15 @@ import { parseArgs } from 'node:util';
 import { compareBetweenHosts } from './hosts.js';
 import { compareOneSided } from './one-sided/compare.js';
 import { Pair } from './pair.js';
+import { comparePaths } from './paths.js';
 import { BANDWIDTH, CPU, digits, median, printTable, RATE, Results, ROUND_TRIP, withSpread } from './report.js';
 
-const USAGE = 'Usage: npm run bench -- [--device shm|tcp] [--suite messages|one-sided|hosts] [--rounds 9] [--ms 400]';
+const USAGE =
+  'Usage: npm run bench -- [--device shm|tcp] [--suite messages|one-sided|hosts|paths] [--rounds 9] [--ms 400]';
 const BASELINE_SOCKETS: Record<string, 'unix' | 'tcp' | undefined> = { shm: 'unix', tcp: 'tcp' };
 const SUITES: Record<string, typeof compare | undefined> = { messages: compare, 'one-sided': compareOneSided };
+/** These need root or Debian packages, and run only when they are named. */
+const LAB_SUITES: Record<string, typeof comparePaths | undefined> = { hosts: compareBetweenHosts, paths: comparePaths };
 const METRICS = [RATE, BANDWIDTH, ROUND_TRIP, CPU];
 const IDLE_MS = 5000;
 
@@ -71,7 +75,7 @@ const { devices, suites, rounds, durationMs } = readOptions();
 console.log(`${availableParallelism()} cores of ${cpus()[0].model}, Linux ${release()}, Node ${process.version}`);
 console.log(`Medians of ${rounds} interleaved rounds of ${durationMs} ms, with their range.`);
 for (const suite of suites) {
-  // It needs root, so it runs only when it is named.
-  if (suite === 'hosts') await compareBetweenHosts(rounds, durationMs);
+  const inLab = LAB_SUITES[suite];
+  if (inLab) await inLab(rounds, durationMs);
   else for (const device of devices) await (SUITES[suite] ?? usage())(device, rounds, durationMs);
 }

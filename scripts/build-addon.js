@@ -1,4 +1,4 @@
-// Builds the addon if it is missing or older than its source. With --werror, always, and warnings fail.
+// Builds the addons if one is missing or older than its source. With --werror, always, and warnings fail.
 import { spawnSync } from 'node:child_process';
 import { readdirSync } from 'node:fs';
 import { isStale, run, stop } from './steps.js';
@@ -10,6 +10,9 @@ const tools = [
   { what: 'Python', command: npm_config_python ?? PYTHON ?? 'python3', debian: 'python3', fedora: 'python3' },
 ];
 
+/** Each is built where its library's header is. */
+const OPTIONAL_ADDONS = { umad: 'infiniband/umad.h' };
+
 function requireTools() {
   const missing = tools.filter(({ command }) => spawnSync(`${command} --version`, { shell: true }).status !== 0);
   if (missing.length === 0) return;
@@ -20,12 +23,24 @@ function requireTools() {
   );
 }
 
+/** @param {string} header */
+function hasHeader(header) {
+  return (
+    spawnSync(`${tools[0].command} -E -x c++ -`, {
+      shell: true,
+      input: `#include <${header}>`,
+      stdio: ['pipe', 'ignore', 'ignore'],
+    }).status === 0
+  );
+}
+
 const werror = process.argv.includes('--werror');
 const sources = ['binding.gyp', ...readdirSync('native').map((name) => `native/${name}`)];
-if (werror || isStale('build/Release/shardwire.node', sources)) {
+const optional = Object.keys(OPTIONAL_ADDONS).filter((name) => hasHeader(OPTIONAL_ADDONS[name]));
+if (werror || ['shardwire', ...optional].some((name) => isStale(`build/Release/${name}.node`, sources))) {
   requireTools();
   console.error('Building the addon...');
-  const args = ['rebuild', '--jobs=max', '--', `-Dwerror=${werror}`];
+  const args = ['rebuild', '--jobs=max', '--', `-Dwerror=${werror}`, ...optional.map((name) => `-D${name}=true`)];
   if (npm_config_node_gyp) run(process.execPath, [npm_config_node_gyp, ...args]);
   else run('node-gyp', args);
 }

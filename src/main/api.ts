@@ -1,6 +1,7 @@
 import type { Deadline } from '../shared/base/deadline.js';
 import type { Channel, Stream, Traffic } from '../shared/channel/api.js';
 import type { DropCounts } from '../shared/link/drops.js';
+import type { PathCache, PathOptions } from './paths/api.js';
 
 export interface EngineOptions {
   /**
@@ -24,6 +25,7 @@ export interface EngineOptions {
   maxMessageBytes?: number;
   /** What a stream copies for a sender that ignores back-pressure, beyond one message. Default 256 MiB. */
   maxQueuedBytes?: number;
+  paths?: PathOptions;
 }
 
 /** Later releases add members. */
@@ -37,6 +39,7 @@ export interface Engine extends AsyncDisposable {
   connect(address: string, options?: ConnectOptions): Promise<Connection>;
   /** Zeroed, page-aligned memory that peers can be given access to. */
   allocate(byteLength: number): Region;
+  readonly paths: PathCache;
   stats(): EngineStats;
   /** Closes every listener and connection gracefully, then stops the workers. Default deadline 30 s. */
   close(options?: Deadline): Promise<void>;

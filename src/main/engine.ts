@@ -17,6 +17,7 @@ import type { Agreement, Manager } from './cm/agreement.js';
 import { Dial } from './cm/dial.js';
 import { SocketListener } from './cm/listener.js';
 import { CLOSE_TIMEOUT_MS, EngineConnection } from './connection.js';
+import { Paths } from './paths/cache.js';
 import { OwnedRegion } from './region.js';
 import { readSettings, type Settings } from './settings.js';
 import { ShardSet } from './shard-set.js';
@@ -28,8 +29,9 @@ const TRIM_DELAY_MS = 500;
  * Shard workers start when a device is first used. Listeners, open connections and pending operations keep the
  * process alive; an engine with none of them does not.
  */
-export function createEngine(options?: EngineOptions): Promise<Engine> {
-  return new Promise((resolve) => resolve(new ShardedEngine(readSettings(options))));
+export async function createEngine(options?: EngineOptions): Promise<Engine> {
+  const settings = readSettings(options);
+  return new ShardedEngine(settings, await Paths.open(settings.paths));
 }
 
 class ShardedEngine implements Engine {
@@ -43,8 +45,11 @@ class ShardedEngine implements Engine {
   /** Set by the first `close`. It resolves when the workers have stopped. */
   #stopped: Promise<void> | undefined;
 
-  constructor(settings: Settings) {
-    this.#manager = { settings, shards: new ShardSet(settings), adopt: (agreement) => this.#adopt(agreement) };
+  constructor(
+    settings: Settings,
+    readonly paths: Paths,
+  ) {
+    this.#manager = { settings, shards: new ShardSet(settings), paths, adopt: (agreement) => this.#adopt(agreement) };
   }
 
   async listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener> {
@@ -113,6 +118,7 @@ class ShardedEngine implements Engine {
     const cause = new ShardwireError('ERR_CLOSED', 'The engine was closed.');
     for (const dial of this.#dials) dial.abort(cause);
     await Promise.all([
+      this.paths.close(),
       ...[...this.#listeners].map((each) => each.close()),
       ...[...this.#dials].map((each) => each.finished),
     ]);

@@ -4,6 +4,7 @@ import { invalidArgument } from '../shared/base/errors.js';
 import { DEFAULT_DEVICES, DEVICE_KINDS } from '../shared/devices/index.js';
 import { LONGEST_MESSAGE_BYTES } from '../shared/wire/record.js';
 import type { EngineOptions } from './api.js';
+import type { PathOptions } from './paths/api.js';
 
 const MOST_DEVICES = 32;
 const MOST_RAILS = 64;
@@ -27,7 +28,10 @@ export interface Settings {
   readonly peerTimeoutMs: number;
   readonly maxMessageBytes: number;
   readonly maxQueuedBytes: number;
+  readonly paths: PathSettings;
 }
+
+export type PathSettings = Readonly<PathOptions & { ttlMs: number }>;
 
 export function readSettings(options: EngineOptions = {}): Settings {
   checkObject('options', options);
@@ -43,7 +47,20 @@ export function readSettings(options: EngineOptions = {}): Settings {
     peerTimeoutMs: checkInteger('peerTimeoutMs', peerTimeoutMs, 1, LONGEST_TIMER_MS),
     maxMessageBytes: checkInteger('maxMessageBytes', maxMessageBytes, 1, LONGEST_MESSAGE_BYTES),
     maxQueuedBytes: checkInteger('maxQueuedBytes', maxQueuedBytes, 0, Number.MAX_SAFE_INTEGER),
+    paths: readPathSettings(options.paths),
   };
+}
+
+export function readPathSettings(options: PathOptions = {}): PathSettings {
+  checkObject('paths', options);
+  const { routeFile, hostsFile, ttlMs = 600_000 } = options;
+  for (const [name, file] of Object.entries({ routeFile, hostsFile })) {
+    if (file !== undefined && (typeof file !== 'string' || file === ''))
+      throw invalidArgument(name, "a file's path", file);
+  }
+  if (typeof ttlMs !== 'number' || !(ttlMs >= 0))
+    throw invalidArgument('ttlMs', 'a number that is not negative', ttlMs);
+  return { routeFile, hostsFile, ttlMs };
 }
 
 function readDevices(given: unknown): DeviceChoice[] {

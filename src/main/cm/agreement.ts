@@ -3,6 +3,7 @@ import { invalidArgument } from '../../shared/base/errors.js';
 import { FEATURES, type FieldValues, type Frame, MAX_PRIVATE_DATA_BYTES } from '../../shared/wire/handshake.js';
 import type { Connection } from '../api.js';
 import type { EngineLink } from '../engine-link.js';
+import type { PathCache } from '../paths/api.js';
 import type { Settings } from '../settings.js';
 import type { ShardSet } from '../shard-set.js';
 
@@ -10,6 +11,7 @@ import type { ShardSet } from '../shard-set.js';
 export interface Manager {
   readonly settings: Settings;
   readonly shards: ShardSet;
+  readonly paths: PathCache;
   /** Makes the connection, which takes over the link before it returns. */
   adopt(agreement: Agreement): Connection;
 }

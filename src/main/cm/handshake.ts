@@ -5,6 +5,7 @@ import type { DeviceChoice } from '../settings.js';
 import type { Manager, Skip, Terms } from './agreement.js';
 import { Conversation } from './conversation.js';
 import { PathTest } from './path-test.js';
+import { PeerPath } from './peer-path.js';
 
 export const NOT_IN_THIS_RELEASE = 'this release has no such device';
 export const NOT_LISTED_BY_PEER = 'the peer does not list it in its devices';
@@ -16,6 +17,8 @@ export abstract class Handshake {
   protected remoteAddress = '';
   protected abortion: Error | undefined = undefined;
   protected pathTest: PathTest<Connection> | undefined = undefined;
+  /** Of the latest meeting. */
+  private peerPath: PeerPath | undefined = undefined;
 
   constructor(
     protected readonly manager: Manager,
@@ -38,19 +41,21 @@ export abstract class Handshake {
 
   protected meeting({ name }: DeviceChoice, token: Buffer, signal: AbortSignal): Meeting {
     const { fd, socket } = this.conversation;
-    return { socket: fd, localAddress: socket.localAddress ?? '', deviceName: name, token, signal };
+    const path = (this.peerPath = new PeerPath(this.manager.paths));
+    const findPath: Meeting['findPath'] = (own, peer) => path.find(own, peer, signal);
+    return { socket: fd, localAddress: socket.localAddress ?? '', deviceName: name, token, signal, findPath };
   }
 
   /** Owns the endpoint, also if it throws. */
   protected startPathTest(device: Device, endpoint: Endpoint, token: Buffer, terms: Terms): PathTest<Connection> {
-    const { manager, isConnectingSide, remoteAddress, skipped } = this;
+    const { manager, isConnectingSide, remoteAddress, skipped, peerPath } = this;
     if (this.abortion) {
       closeEndpoint(endpoint);
       throw this.abortion;
     }
     // From here on node:net must not read ahead into the link's bytes.
     if (device.takesSocket) this.conversation.socket.destroy();
-    return (this.pathTest = new PathTest(manager.shards.addLink(device, endpoint, terms.peerTimeoutMs), {
+    this.pathTest = new PathTest(manager.shards.addLink(device, endpoint, terms.peerTimeoutMs), {
       isConnectingSide,
       token,
       probeBytes: device.probeBytes,
@@ -70,6 +75,8 @@ export abstract class Handshake {
         this.onConnected(connection);
         return connection;
       },
-    }));
+    });
+    peerPath?.follow(this.pathTest.result);
+    return this.pathTest;
   }
 }

@@ -10,6 +10,7 @@ import type { FragmentId, FragmentPool } from '../memory/pool.js';
 import { unmapAll } from '../memory/shared-file.js';
 import { addon } from '../native/addon.js';
 import type { FieldValues, Frame } from '../wire/handshake.js';
+import type { PathRecord } from '../wire/path-record.js';
 import type { Identity } from '../wire/segment.js';
 
 export interface Device {
@@ -59,6 +60,14 @@ export interface Meeting {
   readonly token: Buffer;
   /** Aborted when either side has given up on the offer. */
   readonly signal: AbortSignal;
+  /** From the engine's cache, which forgets the path if the link then fails. */
+  findPath(own: FabricAddress, peer: FabricAddress): Promise<PathRecord>;
+}
+
+/** On RoCE the LID is 0. */
+export interface FabricAddress {
+  readonly lid: number;
+  readonly gid: string;
 }
 
 export interface Offer {

@@ -1,0 +1,19 @@
+import { InvalidArgumentError } from 'commander';
+import type { Selector } from '../paths/api.js';
+
+export function parseBigInteger(text: string): bigint {
+  if (/^(0x[\da-f]+|\d+)$/i.test(text)) return BigInt(text);
+  throw new InvalidArgumentError('It takes a whole number, in decimal or as 0x and hex digits.');
+}
+
+export function parseInteger(text: string): number {
+  return Number(parseBigInteger(text));
+}
+
+export function parseSelector(text: string): Selector {
+  if (text === 'best') return text;
+  const [, relation, digits] = (/^(>|<|above:|below:)?(\d+(?:\.\d+)?)$/.exec(text) ?? []) as (string | undefined)[];
+  if (digits === undefined) throw new InvalidArgumentError('It takes N, above:N, below:N or best.');
+  if (relation === undefined) return Number(digits);
+  return relation === '>' || relation === 'above:' ? { above: Number(digits) } : { below: Number(digits) };
+}

@@ -1,0 +1,184 @@
+import { checkDeadline, type Deadline, watchDeadline } from '../../shared/base/deadline.js';
+import { invalidArgument, ShardwireError } from '../../shared/base/errors.js';
+import { gidOfIp } from '../../shared/wire/gid.js';
+import type { PathFields, PathRecord } from '../../shared/wire/path-record.js';
+import type { PathSettings } from '../settings.js';
+import type { PathCache, PathQuery, PathStats } from './api.js';
+import { Hosts } from './hosts-file.js';
+import { ListedRoutes } from './listed-routes.js';
+import { choosePort } from './local-port.js';
+import { PortWatch } from './port-watch.js';
+import { checkQuery, describe, keyOf } from './query.js';
+import { RecordStore } from './records.js';
+import { roce } from './roce.js';
+import type { Destination, PathSource } from './source.js';
+import { SubnetAdministrator } from './subnet-administrator.js';
+
+const ignore = (): void => undefined;
+
+/** A lookup finds the destination's GID if it has to, then the local port, then a record or the query under way. */
+export class Paths implements PathCache {
+  hosts = new Hosts();
+  private readonly sources: PathSource[] = [roce, new SubnetAdministrator()];
+  private readonly watch = new PortWatch(() => this.forget(undefined));
+  private readonly records: RecordStore;
+  /** By key. One that has been taken out of here is no longer joined, and its record is not kept. */
+  private readonly queries = new Map<string, Promise<PathRecord>>();
+  private readonly counts = {
+    resolves: 0,
+    noData: 0,
+    errors: 0,
+    addressQueries: 0,
+    addressCacheHits: 0,
+    routeQueries: 0,
+    routeCacheHits: 0,
+  };
+  private isClosed = false;
+
+  /** Without files it touches nothing until the first lookup. */
+  static async open({ routeFile, hostsFile, ttlMs }: PathSettings): Promise<Paths> {
+    const paths = new Paths(ttlMs);
+    if (hostsFile !== undefined) paths.hosts = await Hosts.read(hostsFile);
+    if (routeFile !== undefined) {
+      await paths.watch.refresh(performance.now());
+      const routes = await ListedRoutes.read(routeFile, paths.watch.ports ?? []);
+      paths.sources.unshift(routes);
+      paths.watch.listed = routes.ports;
+    }
+    return paths;
+  }
+
+  private constructor(ttlMs: number) {
+    this.records = new RecordStore(ttlMs);
+  }
+
+  async resolve(query: PathQuery, options?: Deadline & { fresh?: boolean }): Promise<PathRecord> {
+    this.counts.resolves++;
+    try {
+      checkDeadline(options);
+      const fresh = options?.fresh ?? false;
+      if (typeof fresh !== 'boolean') throw invalidArgument('fresh', 'a boolean', fresh);
+      const asked = checkQuery(query);
+      const lookUp = (): PathRecord | Promise<PathRecord> => this.lookUp(asked, fresh, performance.now());
+      const found = this.watch.refresh(performance.now())?.then(lookUp) ?? lookUp();
+      return found instanceof Promise ? await within(options, found, asked) : found;
+    } catch (error) {
+      this.counts[isNoPath(error) ? 'noData' : 'errors']++;
+      throw error;
+    }
+  }
+
+  peek(query: PathQuery): PathRecord | undefined {
+    const asked = checkQuery(query);
+    const nowMs = performance.now();
+    const looking = this.watch.refresh(nowMs);
+    this.counts.resolves++;
+    try {
+      const found = this.watch.ports && this.lookUp(asked, false, nowMs);
+      if (!found) looking?.then(() => this.lookUp(asked, false, performance.now())).catch(ignore);
+      else if (!(found instanceof Promise)) return found;
+    } catch {
+      // `resolve` gives the cause.
+    }
+    this.counts.noData++;
+    return undefined;
+  }
+
+  invalidate(destination?: Pick<PathQuery, 'dlid' | 'dgid'>): void {
+    if (destination === undefined) return this.forget(undefined);
+    const { dlid, dgid } = this.locate(checkQuery(destination));
+    this.forget({ dlid, dgid });
+  }
+
+  stats(): PathStats {
+    return { ...this.counts, entries: this.records.size };
+  }
+
+  async close(): Promise<void> {
+    this.isClosed = true;
+    this.forget(undefined);
+    for (const source of this.sources) await source.close?.();
+  }
+
+  private lookUp(query: PathQuery, fresh: boolean, nowMs: number): PathRecord | Promise<PathRecord> {
+    if (this.isClosed) throw new ShardwireError('ERR_CLOSED', 'Cannot look up a path: the engine was closed.');
+    const ports = this.watch.candidates(fresh);
+    const fields = this.locate(query);
+    const port = choosePort(ports, fields);
+    if (fields.slid === undefined && fields.sgid === undefined) {
+      if (fields.dgid === undefined) fields.slid = port.lid;
+      else fields.sgid = port.gid;
+    }
+    // Ports on different subnets may have the same LID.
+    const key = `${port.name} ${keyOf(fields)}`;
+    const known = fresh ? undefined : (this.records.get(key, nowMs) ?? this.queries.get(key));
+    if (known) {
+      this.counts.routeCacheHits++;
+      return known;
+    }
+    for (const source of this.sources) {
+      const found = source.find(port, fields, fresh);
+      if (found instanceof Promise) return this.share(key, found);
+      if (!found) continue;
+      this.counts.routeCacheHits++;
+      this.records.set(key, Object.freeze(found), nowMs);
+      return found;
+    }
+    const where = port.kind === 'listed' ? 'The route file has' : `The RoCE port ${port.name} has`;
+    throw new ShardwireError('ERR_NO_PATH', `${where} no path for ${describe(fields)}.`);
+  }
+
+  private locate(query: PathQuery): PathFields {
+    if (query.address === undefined) return query;
+    const { address, ...fields } = query;
+    if (fields.dlid !== undefined || fields.dgid !== undefined) return fields;
+    const listed = this.hosts.gidOf(address);
+    this.counts[listed ? 'addressCacheHits' : 'addressQueries']++;
+    const dgid = listed ?? (this.watch.ports?.some(({ kind }) => kind === 'roce') ? gidOfIp(address) : undefined);
+    if (dgid) return { ...fields, dgid };
+    throw new ShardwireError(
+      'ERR_NO_PATH',
+      `The GID of ${JSON.stringify(address)} is unknown. List it in the hosts file.`,
+    );
+  }
+
+  private share(key: string, answer: Promise<PathRecord>): Promise<PathRecord> {
+    const finish = (): boolean => this.queries.get(key) === record && this.queries.delete(key);
+    const record: Promise<PathRecord> = answer.then(
+      (found) => {
+        Object.freeze(found);
+        if (finish()) this.records.set(key, found, performance.now());
+        return found;
+      },
+      (error: unknown) => {
+        finish();
+        // A fresh query has contradicted the cache.
+        const held = isNoPath(error) ? this.records.get(key, performance.now()) : undefined;
+        if (held) this.invalidate({ dlid: held.dlid, dgid: held.dgid });
+        throw error;
+      },
+    );
+    record.catch(ignore);
+    this.counts.routeQueries++;
+    this.queries.set(key, record);
+    return record;
+  }
+
+  private forget(destination: Destination | undefined): void {
+    this.records.drop(destination);
+    // An answer that is on its way may be as old, whichever way its query names the destination.
+    this.queries.clear();
+    for (const source of this.sources) source.doubt?.(destination);
+  }
+}
+
+function isNoPath(error: unknown): boolean {
+  return error instanceof ShardwireError && error.code === 'ERR_NO_PATH';
+}
+
+function within(deadline: Deadline | undefined, found: Promise<PathRecord>, query: PathQuery): Promise<PathRecord> {
+  return new Promise((resolve, reject) => {
+    const stopWatching = watchDeadline(deadline, () => `a path for ${describe(query)}`, reject);
+    found.finally(stopWatching).then(resolve, reject);
+  });
+}

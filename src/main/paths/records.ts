@@ -1,0 +1,41 @@
+import type { PathRecord } from '../../shared/wire/path-record.js';
+import type { Destination } from './source.js';
+
+const MOST_RECORDS = 65_536;
+const MADE_ROOM = 1024;
+
+/** The records that are ready, by their queries' keys. The oldest make way. */
+export class RecordStore {
+  private readonly entries = new Map<string, { readonly record: PathRecord; readonly expiresMs: number }>();
+
+  constructor(private readonly ttlMs: number) {}
+
+  get size(): number {
+    return this.entries.size;
+  }
+
+  get(key: string, nowMs: number): PathRecord | undefined {
+    const entry = this.entries.get(key);
+    if (!entry || nowMs < entry.expiresMs) return entry?.record;
+    this.entries.delete(key);
+    return undefined;
+  }
+
+  set(key: string, record: PathRecord, nowMs: number): void {
+    this.entries.delete(key);
+    this.entries.set(key, { record, expiresMs: nowMs + this.ttlMs });
+    if (this.entries.size <= MOST_RECORDS) return;
+    // Many at once, as finding the oldest means passing all that were deleted before.
+    for (const oldest of this.entries.keys()) {
+      if (this.entries.size === MOST_RECORDS - MADE_ROOM) break;
+      this.entries.delete(oldest);
+    }
+  }
+
+  drop(destination: Destination | undefined): void {
+    if (!destination) return this.entries.clear();
+    for (const [key, { record }] of this.entries) {
+      if (record.dlid === destination.dlid || record.dgid === destination.dgid) this.entries.delete(key);
+    }
+  }
+}

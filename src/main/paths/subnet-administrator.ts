@@ -1,0 +1,89 @@
+import { Deferred } from '../../shared/base/deferred.js';
+import { ShardwireError } from '../../shared/base/errors.js';
+import type { UmadPort } from '../../shared/native/umad.js';
+import type { PathFields, PathRecord } from '../../shared/wire/path-record.js';
+import { recordOf, SaStatus, statusOf } from '../../shared/wire/sa-mad.js';
+import type { LocalPort } from './local-port.js';
+import { describe } from './query.js';
+import { SaAgent, TRY_MS } from './sa-agent.js';
+import type { PathSource } from './source.js';
+
+const TRIES = 3;
+/** For each port. */
+const MOST_IN_FLIGHT = 8;
+const MOST_WAITING = 65_536;
+
+/** Asks the fabric, through each InfiniBand port. */
+export class SubnetAdministrator implements PathSource {
+  private readonly queues = new Map<string, QueryQueue>();
+
+  find(port: LocalPort, query: PathFields): Promise<PathRecord> | undefined {
+    if (port.kind !== 'infiniband') return undefined;
+    const queue = this.queues.get(port.name) ?? new QueryQueue();
+    this.queues.set(port.name, queue);
+    return queue.ask(port.umad, query);
+  }
+
+  async close(): Promise<void> {
+    const cause = new ShardwireError('ERR_CLOSED', 'The engine was closed.');
+    await Promise.all([...this.queues.values()].map(({ agent }) => agent.close(cause)));
+  }
+}
+
+class QueryQueue {
+  readonly agent = new SaAgent();
+  /** Oldest first. Each is told why it is not to be sent, if it is not. */
+  private readonly waiting = new Set<Deferred<ShardwireError | undefined>>();
+  private inFlight = 0;
+  private answers = 0;
+
+  async ask(port: UmadPort, query: PathFields): Promise<PathRecord> {
+    if (this.inFlight < MOST_IN_FLIGHT) this.inFlight++;
+    else await this.awaitTurn();
+    try {
+      return read(await this.insist(port, query), query);
+    } finally {
+      const [next] = this.waiting;
+      if (this.waiting.delete(next)) next.resolve(undefined);
+      else this.inFlight--;
+    }
+  }
+
+  private async awaitTurn(): Promise<void> {
+    if (this.waiting.size === MOST_WAITING) {
+      throw new ShardwireError('ERR_NO_RESOURCES', `${MOST_WAITING} queries are waiting for the subnet administrator.`);
+    }
+    const turn = new Deferred<ShardwireError | undefined>();
+    this.waiting.add(turn);
+    const failure = await turn.promise;
+    if (failure) throw failure;
+  }
+
+  private async insist(port: UmadPort, query: PathFields): Promise<Buffer> {
+    const { answers } = this;
+    for (let tried = 0; tried < TRIES; tried++) {
+      const answer = await this.agent.ask(port, query);
+      if (!answer) continue;
+      this.answers++;
+      return answer;
+    }
+    const silence = new ShardwireError(
+      'ERR_TIMEOUT',
+      `The subnet administrator at LID ${port.managerLid} did not answer ${TRIES} tries of ${TRY_MS} ms. Is the subnet manager running?`,
+    );
+    // If it has answered nobody meanwhile, those in line would each wait as long for the same end.
+    if (answers === this.answers) {
+      for (const turn of this.waiting) turn.resolve(silence);
+      this.waiting.clear();
+    }
+    throw silence;
+  }
+}
+
+function read(answer: Buffer, query: PathFields): PathRecord {
+  const status = statusOf(answer);
+  if (status === SaStatus.Done) return recordOf(answer);
+  const isKnown = status === SaStatus.NoRecords || status === SaStatus.InvalidGid;
+  const detail = isKnown ? '' : `: it refused the query with status 0x${status.toString(16)}`;
+  throw new ShardwireError('ERR_NO_PATH', `The subnet administrator has no path for ${describe(query)}${detail}.`);
+}
