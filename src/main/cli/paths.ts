@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import type { Command } from 'commander';
 import { AcmServer } from '../paths/acm-server.js';
-import type { PathOptions, PathQuery } from '../paths/api.js';
+import type { PathOptions, PathQuery, PathRecord } from '../paths/api.js';
 import { Paths } from '../paths/cache.js';
 import { readPathSettings } from '../settings.js';
 import { parseBigInteger, parseInteger, parseSelector } from './values.js';
@@ -49,9 +49,14 @@ async function resolve({ routeFile, hostsFile, fresh, timeoutMs, json, ...query 
   const paths = await Paths.open(readPathSettings({ routeFile, hostsFile }));
   const record = await paths.resolve(query, { fresh, timeoutMs }).finally(() => paths.close());
   // JSON has no integers of 64 bits.
-  if (json) return console.log(JSON.stringify({ ...record, serviceId: String(record.serviceId) }));
+  console.log(json ? JSON.stringify({ ...record, serviceId: String(record.serviceId) }) : tabulate(record));
+}
+
+function tabulate(record: PathRecord): string {
   const shown = { ...record, serviceId: `0x${record.serviceId.toString(16)}`, pkey: `0x${record.pkey.toString(16)}` };
-  for (const [name, value] of Object.entries(shown)) console.log(`${name.padEnd(16)}${String(value)}`);
+  return Object.entries(shown)
+    .map(([name, value]) => name.padEnd(16) + String(value))
+    .join('\n');
 }
 
 async function serve({ socket, ...options }: PathOptions & { socket: string }): Promise<void> {

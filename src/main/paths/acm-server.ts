@@ -61,7 +61,10 @@ export class AcmServer {
         while (unread.length >= ACM_HEADER_BYTES && !socket.destroyed) {
           const length = requestBytes(unread);
           // Where the next request would start is unknown.
-          if (length === undefined) return void (await send(encodeReply(unread, AcmStatus.Invalid)));
+          if (length === undefined) {
+            await send(encodeReply(unread, AcmStatus.Invalid));
+            return;
+          }
           if (unread.length < length) break;
           clearTimeout(timer);
           timer = undefined;

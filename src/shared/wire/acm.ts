@@ -39,6 +39,7 @@ const enum EntryAt {
 export const enum AcmOperation {
   Resolve = 1,
   Counters = 2,
+  Endpoints = 3,
 }
 
 export const enum AcmStatus {
