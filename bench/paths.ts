@@ -11,7 +11,8 @@ interface Fabric {
   stop(): Promise<void>;
 }
 
-const SIZES = [40, 40_000];
+const FEW = 40;
+const MANY = 40_000;
 /** So that the clock's cost does not count. */
 const PEEKS_PER_TASK = 1000;
 /** A prime: each peek is far from the last, and every entry has its turn. */
@@ -34,18 +35,19 @@ export async function comparePaths(rounds: number, durationMs: number): Promise<
   }
 }
 
-/** Returns a task that peeks. The subnet has few destinations, so the entries differ in their service ids. */
-async function fillCache(size: number): Promise<() => void> {
+/** Returns tasks that peek at `count` of its entries. The subnet has few destinations, so the entries differ in their service ids. */
+async function fillCache(size: number): Promise<(count: number) => () => void> {
   const { paths } = await createEngine();
   const queries = Array.from({ length: size }, (_, index): PathQuery => ({
     dlid: 16 + (index % 8),
     serviceId: BigInt(1e6 + index),
   }));
   await Promise.all(queries.map((query) => paths.resolve(query)));
-  let index = 0;
-  return () => {
-    for (let count = 0; count < PEEKS_PER_TASK; count++) {
-      index = (index + STRIDE) % size;
+  let turn = 0;
+  return (count) => () => {
+    for (let left = PEEKS_PER_TASK; left > 0; left--) {
+      turn = (turn + STRIDE) % count;
+      const index = turn * (size / count);
       const query = { dlid: 16 + (index % 8), serviceId: BigInt(1e6 + index) };
       if (paths.peek(query)?.dlid !== query.dlid) throw new Error('A peek has missed.');
     }
@@ -63,11 +65,9 @@ async function microseconds(task: () => unknown, durationMs: number): Promise<nu
 
 async function measure(rounds: number, durationMs: number): Promise<void> {
   const { paths } = await createEngine();
-  const tasks = [
-    () => paths.resolve({ dlid: 16 }, { fresh: true }),
-    await fillCache(SIZES[0]),
-    await fillCache(SIZES[1]),
-  ];
+  const [small, large] = [await fillCache(FEW), await fillCache(MANY)];
+  const titles = [`${FEW} entries`, `${FEW} of ${MANY} entries`, `all ${MANY} in turn`];
+  const tasks = [() => paths.resolve({ dlid: 16 }, { fresh: true }), small(FEW), large(FEW), large(MANY)];
   const figures = tasks.map((): number[] => []);
   for (let round = 0; round <= rounds; round++) {
     for (const [index, task] of tasks.entries()) {
@@ -77,13 +77,13 @@ async function measure(rounds: number, durationMs: number): Promise<void> {
   }
   const [fresh, few] = figures;
   printTable([
-    ['paths', 'time', 'a fresh query takes', `to ${SIZES[0]} entries`],
+    ['paths', 'time', 'a fresh query takes', `to ${FEW} entries`],
     ['fresh query', withSpread(fresh, ' µs')],
-    ...SIZES.map((size, index) => {
+    ...titles.map((title, index) => {
       const peeks = figures[index + 1];
       const ratios = [peeks.map((each, round) => fresh[round] / each), peeks.map((each, round) => each / few[round])];
       return [
-        `peek, ${size} entries`,
+        `peek, ${title}`,
         `${digits(median(peeks))} µs`,
         withSpread(ratios[0], 'x'),
         index > 0 ? withSpread(ratios[1], 'x') : '',

@@ -110,7 +110,7 @@ export class Paths implements PathCache {
       else fields.sgid = port.gid;
     }
     // Ports on different subnets may have the same LID.
-    const key = `${port.name} ${keyOf(fields)}`;
+    const key = keyOf(port.name, fields);
     const known = fresh ? undefined : (this.records.get(key, nowMs) ?? this.queries.get(key));
     if (known) {
       this.counts.routeCacheHits++;

@@ -96,13 +96,20 @@ export function checkQuery(given: PathQuery): PathQuery {
   return query;
 }
 
-/** The same for queries that ask the same. */
-export function keyOf(query: PathFields): string {
+/** The same for queries that ask the same. `join` gives a flat string, which a large map compares with fewer misses. */
+export function keyOf(portName: string, query: PathFields): string {
   const { dlid, dgid, slid, sgid, pkey, sl, serviceId, flowLabel, hopLimit, trafficClass, qosClass, reversible } =
     query;
-  const { mtuBytes, rateGbps, packetLifetime } = query;
-  const ends = `${dlid ?? ''} ${dgid ?? ''} ${slid ?? ''} ${sgid ?? ''} ${pkey ?? ''}`;
-  const rest = [
+  const selectors = [query.mtuBytes, query.rateGbps, query.packetLifetime].map((selector) =>
+    typeof selector === 'object' ? JSON.stringify(selector) : selector,
+  );
+  return [
+    portName,
+    dlid,
+    dgid,
+    slid,
+    sgid,
+    pkey,
     sl,
     serviceId,
     flowLabel,
@@ -110,12 +117,8 @@ export function keyOf(query: PathFields): string {
     trafficClass,
     qosClass,
     reversible,
-    mtuBytes,
-    rateGbps,
-    packetLifetime,
-  ];
-  if (rest.every((value) => value === undefined)) return ends;
-  return `${ends} ${rest.map((value) => (typeof value === 'object' ? JSON.stringify(value) : value)).join()}`;
+    ...selectors,
+  ].join();
 }
 
 export function describe(query: PathQuery): string {

@@ -23,7 +23,8 @@ export class RecordStore {
 
   set(key: string, record: PathRecord, nowMs: number): void {
     this.entries.delete(key);
-    this.entries.set(key, { record, expiresMs: nowMs + this.ttlMs });
+    // A whole number lies in the entry itself.
+    this.entries.set(key, { record, expiresMs: Math.floor(nowMs + this.ttlMs) });
     if (this.entries.size <= MOST_RECORDS) return;
     // Many at once, as finding the oldest means passing all that were deleted before.
     for (const oldest of this.entries.keys()) {
