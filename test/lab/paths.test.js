@@ -125,6 +125,22 @@ test('1,000 concurrent lookups of one destination send one query', async () => {
   expect(await stats()).toMatchObject({ resolves: 1000, routeQueries: 1, routeCacheHits: 999 });
 });
 
+test('forgetting one destination leaves the queries for others shared, and their records kept', async () => {
+  const { peer, stats } = await startOnFabric();
+  await peer.run(
+    async ({ engine: { paths } }, hosts) => {
+      const [first, lost, other] = hosts.map(({ lid, gid }) => ({ dlid: lid, dgid: gid }));
+      await paths.resolve(first);
+      for (const query of [lost, { dlid: lost.dlid + 1 }]) paths.peek(query);
+      paths.peek(other);
+      paths.invalidate(lost);
+      paths.peek(other);
+    },
+    [h1, h3, h4],
+  );
+  await expect.poll(stats).toMatchObject({ routeQueries: 4, entries: 2 });
+});
+
 test('2,000 different lookups all get their own answer, eight at a time', async () => {
   const { peer } = await startOnFabric();
   const outcome = await peer.run(async ({ engine, load }) => {
@@ -169,6 +185,17 @@ test('an unlinked host has no path, and comes back when it is relinked', async (
     expect(await resolve(query)).toHaveProperty('code', 'ERR_NO_PATH');
   await fabric.setLinked('h3', true);
   expect(await resolve({ dlid: h3.lid })).toEqual(record);
+});
+
+test('a fresh query that finds no path drops what was known of the destination in any other way', async () => {
+  const { resolve, peek } = await startOnFabric({ routeFile: fileWith(ROUTES) });
+  const record = await resolve({ dgid: h3.gid });
+  expect(await resolve({ dlid: h3.lid, mtuBytes: { above: 2048 } }, FRESH)).toHaveProperty('code', 'ERR_NO_PATH');
+  expect(await peek({ dgid: h3.gid })).toEqual(record);
+  await fabric.setLinked('h3', false);
+  expect(await resolve({ dlid: h3.lid }, FRESH)).toHaveProperty('code', 'ERR_NO_PATH');
+  for (const query of [{ dgid: h3.gid }, { dlid: h3.lid }])
+    expect(await resolve(query)).toHaveProperty('code', 'ERR_NO_PATH');
 });
 
 test.each(['SIGSTOP', 'SIGTERM'])(

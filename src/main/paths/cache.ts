@@ -1,6 +1,6 @@
 import { checkDeadline, type Deadline, watchDeadline } from '../../shared/base/deadline.js';
 import { invalidArgument, ShardwireError } from '../../shared/base/errors.js';
-import { gidOfIp } from '../../shared/wire/gid.js';
+import { gidOfIp, NO_GID } from '../../shared/wire/gid.js';
 import type { PathFields, PathRecord } from '../../shared/wire/path-record.js';
 import type { PathSettings } from '../settings.js';
 import type { PathCache, PathQuery, PathStats } from './api.js';
@@ -23,7 +23,7 @@ export class Paths implements PathCache {
   private readonly watch = new PortWatch(() => this.forget(undefined));
   private readonly records: RecordStore;
   /** By key. One that has been taken out of here is no longer joined, and its record is not kept. */
-  private readonly queries = new Map<string, Promise<PathRecord>>();
+  private readonly queries = new Map<string, { readonly fields: PathFields; readonly record: Promise<PathRecord> }>();
   private readonly counts = {
     resolves: 0,
     noData: 0,
@@ -111,14 +111,14 @@ export class Paths implements PathCache {
     }
     // Ports on different subnets may have the same LID.
     const key = keyOf(port.name, fields);
-    const known = fresh ? undefined : (this.records.get(key, nowMs) ?? this.queries.get(key));
+    const known = fresh ? undefined : (this.records.get(key, nowMs) ?? this.queries.get(key)?.record);
     if (known) {
       this.counts.routeCacheHits++;
       return known;
     }
     for (const source of this.sources) {
       const found = source.find(port, fields, fresh);
-      if (found instanceof Promise) return this.share(key, found);
+      if (found instanceof Promise) return this.share(key, fields, fresh, found);
       if (!found) continue;
       this.counts.routeCacheHits++;
       this.records.set(key, Object.freeze(found), nowMs);
@@ -142,8 +142,8 @@ export class Paths implements PathCache {
     );
   }
 
-  private share(key: string, answer: Promise<PathRecord>): Promise<PathRecord> {
-    const finish = (): boolean => this.queries.get(key) === record && this.queries.delete(key);
+  private share(key: string, fields: PathFields, fresh: boolean, answer: Promise<PathRecord>): Promise<PathRecord> {
+    const finish = (): boolean => this.queries.get(key)?.record === record && this.queries.delete(key);
     const record: Promise<PathRecord> = answer.then(
       (found) => {
         Object.freeze(found);
@@ -152,24 +152,37 @@ export class Paths implements PathCache {
       },
       (error: unknown) => {
         finish();
-        // A fresh query has contradicted the cache.
-        const held = isNoPath(error) ? this.records.get(key, performance.now()) : undefined;
-        if (held) this.invalidate({ dlid: held.dlid, dgid: held.dgid });
+        if (fresh && isNoPath(error)) {
+          // A query for a particular kind of path contradicts only its own record.
+          const gone = this.records.get(key, performance.now()) ?? (namesOnlyEnds(fields) ? fields : undefined);
+          if (gone) this.forget({ dlid: gone.dlid, dgid: gone.dgid === NO_GID ? undefined : gone.dgid });
+        }
         throw error;
       },
     );
     record.catch(ignore);
     this.counts.routeQueries++;
-    this.queries.set(key, record);
+    this.queries.set(key, { fields, record });
     return record;
   }
 
   private forget(destination: Destination | undefined): void {
     this.records.drop(destination);
-    // An answer that is on its way may be as old, whichever way its query names the destination.
-    this.queries.clear();
+    // An answer that is on its way may be as old.
+    for (const [key, { fields }] of this.queries) {
+      if (!destination || mayLeadTo(fields, destination)) this.queries.delete(key);
+    }
     for (const source of this.sources) source.doubt?.(destination);
   }
+}
+
+function namesOnlyEnds(query: PathFields): boolean {
+  return Object.keys(query).every((name) => ['dlid', 'dgid', 'slid', 'sgid', 'reversible'].includes(name));
+}
+
+/** What a query leaves out, only its answer tells. */
+function mayLeadTo(query: PathFields, { dlid, dgid }: Destination): boolean {
+  return (dlid !== undefined && (query.dlid ?? dlid) === dlid) || (dgid !== undefined && (query.dgid ?? dgid) === dgid);
 }
 
 function isNoPath(error: unknown): boolean {
