@@ -1,6 +1,6 @@
 import { ShardwireError } from '../../shared/base/errors.js';
 import type { UmadPort } from '../../shared/native/umad.js';
-import { bytesOfGid, GID_BYTES } from '../../shared/wire/gid.js';
+import { bytesOfGid, GID_BYTES, isIpv4Gid } from '../../shared/wire/gid.js';
 import type { PathFields } from '../../shared/wire/path-record.js';
 import { describe, PARTITION_MASK } from './query.js';
 
@@ -65,6 +65,7 @@ function fits(port: LocalPort, { sgid, slid, pkey, dlid }: PathFields): boolean 
 
 /** The bits that the two share at their start. On InfiniBand only the subnet prefix means anything. */
 function nearness(port: LocalPort, dgid: string): number {
+  if (isIpv4Gid(port.gid) !== isIpv4Gid(dgid)) return -1;
   const [own, other] = [bytesOfGid(port.gid), bytesOfGid(dgid)];
   const index = own.findIndex((byte, at) => byte !== other[at]);
   const bits = index < 0 ? 8 * GID_BYTES : 8 * index + Math.clz32(own[index] ^ other[index]) - 24;
