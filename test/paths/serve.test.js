@@ -138,3 +138,15 @@ test("the server takes over a dead server's socket, but no live one and no other
   expect(await successor.exited).toEqual([0, null]);
   expect(existsSync(socket)).toBe(false);
 });
+
+test('a socket that cannot be made is refused with the cause', async () => {
+  for (const [socket, cause] of [
+    [`${fileWith('')}.missing/acm.sock`, /ENOENT/],
+    ['s'.repeat(107), /at most 105 bytes/],
+  ]) {
+    expect(await shardwire('paths', 'serve', '--socket', socket)).toMatchObject({
+      code: 2,
+      stderr: expect.stringMatching(cause),
+    });
+  }
+});

@@ -1,6 +1,7 @@
 import { once } from 'node:events';
-import { lstat, unlink } from 'node:fs/promises';
+import { access, lstat, unlink } from 'node:fs/promises';
 import { connect, createServer, type Socket } from 'node:net';
+import { dirname } from 'node:path';
 import { invalidArgument, messageOf } from '../../shared/base/errors.js';
 import { addon, systemError } from '../../shared/native/addon.js';
 import { ACM_HEADER_BYTES, AcmStatus, encodeReply, requestBytes } from '../../shared/wire/acm.js';
@@ -24,12 +25,15 @@ export class AcmServer {
   }
 
   async listen(path: string): Promise<void> {
-    if (path === '' || Buffer.byteLength(path) > LONGEST_PATH_BYTES) {
-      throw invalidArgument('socket', `a path of at most ${LONGEST_PATH_BYTES} bytes`, path);
-    }
     // Node takes a bare number for a port.
     const file = path.includes('/') ? path : `./${path}`;
+    const mostBytes = LONGEST_PATH_BYTES - (file.length - path.length);
+    if (path === '' || Buffer.byteLength(path) > mostBytes) {
+      throw invalidArgument('socket', `a path of at most ${mostBytes} bytes`, path);
+    }
     try {
+      // libuv would report a missing folder as EACCES.
+      await access(dirname(file));
       if (await isAbandoned(file)) await unlink(file);
       await once(
         this.server.listen({ path: file, backlog: MOST_CLIENTS, readableAll: true, writableAll: true }),
