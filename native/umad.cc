@@ -3,6 +3,7 @@
 #include <endian.h>
 #include <infiniband/umad.h>
 
+#include <cerrno>
 #include <cstring>
 #include <memory>
 
@@ -146,6 +147,8 @@ Napi::Value Receive(const Napi::CallbackInfo& info) {
         Envelope in;
         int length = kMadBytes;
         in.result = umad_recv(agent->port, in.bytes, &length, timeout_ms);
+        // libibumad gives -EIO for a wait that a signal has interrupted.
+        if (in.result == -EIO && errno == EINTR) in.result = -EINTR;
         return in;
       },
       [](Napi::Env env, Envelope& in) -> Napi::Value {
