@@ -1,4 +1,6 @@
+import { throwLater } from '../shared/base/errors.js';
 import type { LinkId } from '../shared/link/link.js';
+import { addon } from '../shared/native/addon.js';
 import type { Driver } from '../shared/shard/driver.js';
 import { Reader } from '../shared/shard/inbox.js';
 import { LinkEnd } from '../shared/shard/link-end.js';
@@ -33,7 +35,7 @@ export class Hubs {
     };
     const end = new LinkEnd(port, link, endpoint, { peerTimeoutMs, finish, drop }, position);
     port.readers[link] = end;
-    this.hubs.set(link, new Hub(end, order));
+    this.hubs.set(link, new Hub(end, order, () => this.runRound()));
     shard.setReader(link, Reader.Worker);
   }
 
@@ -43,5 +45,15 @@ export class Hubs {
     this.hubs.delete(link);
     hub?.abort();
     await hub?.finished;
+  }
+
+  private runRound(): void {
+    try {
+      this.shard.progress(addon.nowUs(), true);
+    } catch (error) {
+      // The shard's fault, and not the connection's: it ends the worker.
+      throwLater(error);
+    }
+    this.driver.cycle.kick();
   }
 }

@@ -195,6 +195,9 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
     return { connection, region, exposure, outcome, thaw: () => writeFileSync(file, '') };
   }
 
+  // A hub goes on with a put while the thread that made it is blocked, unless the region is mapped.
+  const cutsOff = test.runIf(!setup.options.shared || setup.device === 'shm');
+
   test('revoke waits for a put in flight', async () => {
     const { region, exposure, outcome, thaw } = await putInFlight();
     const revoked = exposure.revoke();
@@ -204,7 +207,7 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
     await region.free();
   });
 
-  test('free cuts off a put at its deadline, and a kept view is harmless', async () => {
+  cutsOff('free cuts off a put at its deadline, and a kept view is harmless', async () => {
     const { connection, region, outcome, thaw } = await putInFlight();
     await expect(region.free({ timeoutMs: 50 })).rejects.toEqual(withCode('ERR_TIMEOUT'));
     thaw();
@@ -220,10 +223,12 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
     await connection.closed;
     await region.free({ timeoutMs: 0 });
     thaw();
-    expect(await outcome).toMatch(/^ERR_(ACCESS|PEER_LOST)$/);
+    expect(await outcome).toMatch(
+      setup.options.shared ? /^(ERR_ACCESS|ERR_PEER_LOST|done)$/ : /^ERR_(ACCESS|PEER_LOST)$/,
+    );
   });
 
-  test('after revoke has cut off a put, no more of it lands', async () => {
+  cutsOff('after revoke has cut off a put, no more of it lands', async () => {
     const { region, exposure, outcome, thaw } = await putInFlight();
     await expect(exposure.revoke({ timeoutMs: 50 })).rejects.toEqual(withCode('ERR_TIMEOUT'));
     region.bytes.fill(0);

@@ -25,6 +25,9 @@ export interface HubOrder {
 /** While this much waits for the engine thread, the peer's new streams count against its limit instead. */
 const MOST_UNREAD_ANSWER_BYTES = 64 * 1024;
 
+/** A hub works in its shard's thread, and steps for thousands of streams would hold up the heartbeats. */
+const STEPS_PER_ROUND = 32;
+
 const NO_VALUE: Reply = { status: Status.Done, writable: false, value: 0n };
 
 /**
@@ -50,10 +53,12 @@ export class Hub implements ChannelObserver {
   private readonly cancellable = new Map<string, AbortController>();
   private isClosing = false;
   private isOver = false;
+  private steps = 0;
 
   constructor(
     private readonly transport: Transport & { readonly bytesSent: number },
     { invitation, handover, engineMember }: HubOrder,
+    private readonly runShardRound: () => void,
   ) {
     this.engineMember = engineMember;
     this.members.set(engineMember, new Set());
@@ -70,7 +75,12 @@ export class Hub implements ChannelObserver {
   }
 
   onCreated(stream: ChannelStream): void {
-    const relay = new Relay(this.room, stream, (action) => this.guarded(action));
+    const relay = new Relay(
+      this.room,
+      stream,
+      (action) => this.guarded(action),
+      () => this.step(),
+    );
     this.relays.set(stream.id, relay);
     // After the channel has finished making it.
     queueMicrotask(() => this.guarded(() => this.relays.get(stream.id)?.refresh()));
@@ -112,6 +122,10 @@ export class Hub implements ChannelObserver {
     } catch (error) {
       this.channel.fail(asShardwireError(error));
     }
+  }
+
+  private step(): void {
+    if (++this.steps % STEPS_PER_ROUND === 0) this.runShardRound();
   }
 
   private readNews(): void {

@@ -26,6 +26,8 @@ export class Relay {
     readonly stream: ChannelStream,
     /** Runs an action whose fault is to fail this connection alone. */
     private readonly guarded: (action: () => void) => void,
+    /** To be called for each piece of work, so that the shard gets its rounds. */
+    private readonly step: () => void,
   ) {
     this.outKey = keyOf(stream.id, KeyClass.Outbound);
     this.inKey = keyOf(stream.id, KeyClass.Inbound);
@@ -34,10 +36,11 @@ export class Relay {
       false,
     );
     // A close reaches the stream through its queue, behind what threads have sent.
-    stream.front.afterBuffered = () => undefined;
+    stream.front.afterBuffered = step;
   }
 
   refresh(): void {
+    this.step();
     this.passOn();
     this.takeIn();
   }
@@ -71,6 +74,7 @@ export class Relay {
 
   /** Moves all that has arrived into the mailroom. */
   complete(): void {
+    this.step();
     this.isComplete = true;
     this.takeIn();
   }
@@ -125,6 +129,7 @@ export class Relay {
 
   private finish(cause: ShardwireError | undefined): void {
     const { room, inKey, stream } = this;
+    this.step();
     if (!cause) return room.close(inKey, Ending.Ended, CloseMode.Keep);
     // A failed connection is for the hub to announce.
     if (!stream.receiver.isDiscarding) return;
