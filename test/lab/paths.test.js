@@ -163,6 +163,15 @@ test('2,000 different lookups all get their own answer, eight at a time', async 
   expect(outcome).toEqual({ most: 8, isOwn: true });
 });
 
+test('a flood of peeks leaves room in the line', async () => {
+  const { peer, resolve, countQueries } = await startOnFabric();
+  await resolve({ dlid: h3.lid });
+  await peer.run(({ engine }) => {
+    for (let index = 0n; index < 5000n; index++) engine.paths.peek({ dlid: 20, serviceId: index });
+  });
+  expect(await countQueries()).toBe(1 + 1024);
+});
+
 test('peek starts a lookup, fresh always asks, and a record expires', async () => {
   const { peek, resolve, countQueries } = await startOnFabric({ ttlMs: 2000 });
   expect(await peek({ dlid: h3.lid })).toBeUndefined();

@@ -120,6 +120,13 @@ test('records expire, and can be dropped by destination', async () => {
   expect(lasting.peek({ dlid: 12 })).toBe(other);
 });
 
+test("dropping one of a port's LIDs drops its others", async () => {
+  const paths = await openPaths();
+  const [, alias] = [16, 17].map((dlid) => paths.peek({ dlid }));
+  paths.invalidate({ dlid: 16 });
+  expect(paths.peek({ dlid: 17 })).not.toBe(alias);
+});
+
 test('the cache holds 65,536 records at most', async () => {
   const paths = await openPaths();
   const peek = (index) => paths.peek({ dlid: 16, rateGbps: { below: 200 + index } });

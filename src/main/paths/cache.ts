@@ -14,6 +14,9 @@ import { roce } from './roce.js';
 import type { Destination, PathSource } from './source.js';
 import { SubnetAdministrator } from './subnet-administrator.js';
 
+/** A peek waits for nothing, so nothing else would keep peeks from filling the line ahead of those who do. */
+const MOST_QUERIES_FOR_A_PEEK = 1024;
+
 const ignore = (): void => undefined;
 
 /** A lookup finds the destination's GID if it has to, then the local port, then a record or the query under way. */
@@ -74,8 +77,9 @@ export class Paths implements PathCache {
     const looking = this.watch.refresh(nowMs);
     this.counts.resolves++;
     try {
-      const found = this.watch.ports && this.lookUp(asked, false, nowMs);
-      if (!found) looking?.then(() => this.lookUp(asked, false, performance.now())).catch(ignore);
+      const found = this.watch.ports && this.lookUp(asked, false, nowMs, MOST_QUERIES_FOR_A_PEEK);
+      if (!found)
+        looking?.then(() => this.lookUp(asked, false, performance.now(), MOST_QUERIES_FOR_A_PEEK)).catch(ignore);
       else if (!(found instanceof Promise)) return found;
     } catch {
       // `resolve` gives the cause.
@@ -100,7 +104,12 @@ export class Paths implements PathCache {
     for (const source of this.sources) await source.close?.();
   }
 
-  private lookUp(query: PathQuery, fresh: boolean, nowMs: number): PathRecord | Promise<PathRecord> {
+  private lookUp(
+    query: PathQuery,
+    fresh: boolean,
+    nowMs: number,
+    mostQueries = Infinity,
+  ): PathRecord | Promise<PathRecord> {
     if (this.isClosed) throw new ShardwireError('ERR_CLOSED', 'Cannot look up a path: the engine was closed.');
     const ports = this.watch.candidates(fresh);
     const fields = this.locate(query);
@@ -116,6 +125,8 @@ export class Paths implements PathCache {
       this.counts.routeCacheHits++;
       return known;
     }
+    if (this.queries.size >= mostQueries)
+      throw new ShardwireError('ERR_NO_RESOURCES', 'Too many queries are under way.');
     for (const source of this.sources) {
       const found = source.find(port, fields, fresh);
       if (found instanceof Promise) return this.share(key, fields, fresh, found);

@@ -1,3 +1,4 @@
+import { NO_GID } from '../../shared/wire/gid.js';
 import type { PathRecord } from '../../shared/wire/path-record.js';
 import type { Destination } from './source.js';
 
@@ -35,8 +36,13 @@ export class RecordStore {
 
   drop(destination: Destination | undefined): void {
     if (!destination) return this.entries.clear();
+    // The GID leads to the port's other LIDs.
+    const gids = new Set([destination.dgid]);
+    for (const { record } of this.entries.values()) {
+      if (record.dlid === destination.dlid && record.dgid !== NO_GID) gids.add(record.dgid);
+    }
     for (const [key, { record }] of this.entries) {
-      if (record.dlid === destination.dlid || record.dgid === destination.dgid) this.entries.delete(key);
+      if (record.dlid === destination.dlid || gids.has(record.dgid)) this.entries.delete(key);
     }
   }
 }
