@@ -1,5 +1,5 @@
 {
-  "variables": { "werror%": "false", "umad%": "false" },
+  "variables": { "werror%": "false", "umad%": "false", "verbs%": "false" },
   "target_defaults": {
     "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
     "defines": ["NAPI_VERSION=8", "NAPI_CPP_EXCEPTIONS", "NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS"],
@@ -18,12 +18,25 @@
         "native/loop.cc",
         "native/mailroom.cc",
         "native/memory.cc",
+        "native/sctp.cc",
         "native/sockets.cc",
         "native/threads.cc"
       ]
     }
   ],
   "conditions": [
-    ["umad=='true'", { "targets": [{ "target_name": "umad", "sources": ["native/umad.cc"], "libraries": ["-libumad"] }] }]
+    ["umad=='true'", { "targets": [{ "target_name": "umad", "sources": ["native/umad.cc"], "libraries": ["-libumad"] }] }],
+    [
+      "verbs=='true'",
+      {
+        "targets": [
+          {
+            "target_name": "verbs",
+            "sources": ["native/verbs.cc", "native/verbs-control.cc", "native/verbs-data.cc"],
+            "libraries": ["-libverbs"]
+          }
+        ]
+      }
+    ]
   ]
 }

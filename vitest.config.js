@@ -3,6 +3,10 @@ import { configDefaults, defineConfig } from 'vitest/config';
 const common = {
   testTimeout: 60_000,
   hookTimeout: 60_000,
+  tags: [
+    { name: 'huge', description: 'Needs hundreds of MiB or a million steps.' },
+    { name: 'spawns', description: 'Starts processes of its own.' },
+  ],
   // Node itself loads the build, as it does for users and for the workers.
   server: { deps: { external: [/\/dist\//] } },
 };
@@ -16,11 +20,12 @@ export default defineConfig({
           ...common,
           name: 'suite',
           include: ['test/**/*.test.js'],
-          exclude: [...configDefaults.exclude, 'test/lab', 'test/long'],
+          exclude: [...configDefaults.exclude, 'test/lab', 'test/long', 'test/guest'],
         },
       },
       { test: { ...common, name: 'long', include: ['test/long/*.test.js'] } },
-      { test: { ...common, name: 'lab', fileParallelism: false, include: ['test/lab/*.test.js'] } },
+      { test: { ...common, name: 'guest', testTimeout: 240_000, include: ['test/guest/*.test.js'] } },
+      { test: { ...common, name: 'lab', maxConcurrency: 2, fileParallelism: false, include: ['test/lab/*.test.js'] } },
     ],
   },
 });

@@ -19,6 +19,7 @@ static Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
   shardwire::ExportLoop(exports);
   shardwire::ExportMailroom(exports);
   shardwire::ExportMemory(exports);
+  shardwire::ExportSctp(exports);
   shardwire::ExportSockets(exports);
   shardwire::ExportThreads(exports);
   return exports;

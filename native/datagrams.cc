@@ -59,7 +59,7 @@ Napi::Value CreateDatagrams(const Napi::CallbackInfo& info) {
   return args.NewDescriptor(fd);
 }
 
-Napi::Value BindDatagrams(const Napi::CallbackInfo& info) {
+Napi::Value BindLike(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int fd = args.Index(0);
   Address own;
@@ -72,7 +72,7 @@ Napi::Value BindDatagrams(const Napi::CallbackInfo& info) {
   return args.Result(bind(fd, &own.any, own.length));
 }
 
-Napi::Value ConnectDatagrams(const Napi::CallbackInfo& info) {
+Napi::Value ConnectLike(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int fd = args.Index(0), port = args.Index(2);
   args.Require(port <= UINT16_MAX, "no such port");
@@ -182,8 +182,8 @@ Napi::Value ReceiveTrains(const Napi::CallbackInfo& info) {
 
 void ExportDatagrams(Napi::Object exports) {
   Export<CreateDatagrams>(exports, "createDatagrams");
-  Export<BindDatagrams>(exports, "bindDatagrams");
-  Export<ConnectDatagrams>(exports, "connectDatagrams");
+  Export<BindLike>(exports, "bindLike");
+  Export<ConnectLike>(exports, "connectLike");
   Export<ReceiveBufferBytes>(exports, "receiveBufferBytes");
   Export<LargestDatagram>(exports, "largestDatagram");
   Export<ReceiveFrom>(exports, "receiveFrom");

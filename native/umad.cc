@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "addon.h"
+#include "background.h"
 
 namespace shardwire {
 namespace {
@@ -16,24 +17,6 @@ constexpr size_t kMadBytes = 256;
 constexpr int kSaClass = 3, kSaVersion = 2, kRmppVersion = 1;
 constexpr int kGeneralServicesQp = 1;
 constexpr uint32_t kGeneralServicesKey = 0x80010000;
-
-// Resolves with `describe(env, work())`.
-template <typename Work, typename Describe>
-Napi::Value InBackground(Napi::Env env, Work work, Describe describe) {
-  struct Worker : Napi::AsyncWorker {
-    Worker(Napi::Env env, Work work, Describe describe)
-        : AsyncWorker(env, "shardwire"), work(work), describe(describe), done(env) {}
-    void Execute() override { result = work(); }
-    void OnOK() override { done.Resolve(describe(Env(), result)); }
-    Work work;
-    Describe describe;
-    Napi::Promise::Deferred done;
-    std::invoke_result_t<Work> result;
-  };
-  auto* worker = new Worker(env, work, describe);
-  worker->Queue();
-  return worker->done.Promise();
-}
 
 struct Port {
   umad_port_t facts;

@@ -10,8 +10,11 @@ const tools = [
   { what: 'Python', command: npm_config_python ?? PYTHON ?? 'python3', debian: 'python3', fedora: 'python3' },
 ];
 
-/** Each is built where its library's header is. */
-const OPTIONAL_ADDONS = { umad: 'infiniband/umad.h' };
+/** Each is built where a program can be linked that uses this function of its library. */
+const OPTIONAL_ADDONS = {
+  umad: { header: 'infiniband/umad.h', library: 'ibumad', symbol: 'umad_get_ca' },
+  verbs: { header: 'infiniband/verbs.h', library: 'ibverbs', symbol: 'ibv_query_gid_ex' },
+};
 
 function requireTools() {
   const missing = tools.filter(({ command }) => spawnSync(`${command} --version`, { shell: true }).status !== 0);
@@ -23,20 +26,15 @@ function requireTools() {
   );
 }
 
-/** @param {string} header */
-function hasHeader(header) {
-  return (
-    spawnSync(`${tools[0].command} -E -x c++ -`, {
-      shell: true,
-      input: `#include <${header}>`,
-      stdio: ['pipe', 'ignore', 'ignore'],
-    }).status === 0
-  );
+/** @param {{ header: string, library: string, symbol: string }} needs */
+function canLink({ header, library, symbol }) {
+  const input = `#include <${header}>\nint main() { void* volatile used = (void*)${symbol}; return !used; }`;
+  return spawnSync(`${tools[0].command} -x c++ - -o /dev/null -l${library}`, { shell: true, input }).status === 0;
 }
 
 const werror = process.argv.includes('--werror');
 const sources = ['binding.gyp', ...readdirSync('native').map((name) => `native/${name}`)];
-const optional = Object.keys(OPTIONAL_ADDONS).filter((name) => hasHeader(OPTIONAL_ADDONS[name]));
+const optional = Object.keys(OPTIONAL_ADDONS).filter((name) => canLink(OPTIONAL_ADDONS[name]));
 if (werror || ['shardwire', ...optional].some((name) => isStale(`build/Release/${name}.node`, sources))) {
   requireTools();
   console.error('Building the addon...');

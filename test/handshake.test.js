@@ -177,13 +177,16 @@ describe('device choice', () => {
   });
 
   test('the connecting side decides, and each side says what it passed over', async () => {
-    vi.stubEnv('SHARDWIRE_DEVICES', ' sctp, tcp:nowhere0 ,tcp:lo,shm');
+    vi.stubEnv('SHARDWIRE_DEVICES', ' verbs:nowhere0, tcp:nowhere0 ,tcp:lo,shm');
     onTestFinished(() => vi.unstubAllEnvs());
-    const { engine, address, accepted } = await serve({ server: { devices: ['shm', 'tcp'] }, client: {} });
+    const { engine, address, accepted } = await serve({ server: { devices: ['shm', 'tcp', 'verbs'] }, client: {} });
     const skip = (device, reason) => ({ device, reason: expect.stringMatching(reason) });
     expect(await expectWorking(await engine.connect(address))).toMatchObject({
       device: 'tcp',
-      skipped: [skip('sctp', /no such device/), skip('tcp:nowhere0', /no running network interface named nowhere0/)],
+      skipped: [
+        skip('verbs:nowhere0', /no RDMA device|no nowhere0|without libibverbs/),
+        skip('tcp:nowhere0', /no running network interface named nowhere0/),
+      ],
     });
     expect(accepted[0]).toMatchObject({ device: 'tcp', skipped: [skip('shm', /prefers tcp/)] });
   });

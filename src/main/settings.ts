@@ -1,7 +1,8 @@
 import { checkInteger, checkObject } from '../shared/base/checks.js';
 import { LONGEST_TIMER_MS } from '../shared/base/deadline.js';
 import { invalidArgument } from '../shared/base/errors.js';
-import { DEFAULT_DEVICES, DEVICE_KINDS } from '../shared/devices/index.js';
+import type { Device } from '../shared/devices/device.js';
+import { DEFAULT_DEVICES, DEVICE_KINDS, findDevice } from '../shared/devices/index.js';
 import { LONGEST_MESSAGE_BYTES } from '../shared/wire/record.js';
 import type { EngineOptions } from './api.js';
 import type { PathOptions } from './paths/api.js';
@@ -14,7 +15,7 @@ const LONGEST_SPIN_US = 60_000_000;
 /** One entry of `devices`. */
 export interface DeviceChoice {
   readonly label: string;
-  readonly kind: string;
+  readonly device: Device;
   readonly name: string | undefined;
 }
 
@@ -78,7 +79,8 @@ function parseDevices(source: string, labels: unknown): DeviceChoice[] {
   }
   return Array.from(labels, (label: unknown) => {
     const match = typeof label === 'string' ? /^([^:]+)(?::(.{1,64}))?$/.exec(label) : null;
-    if (match && DEVICE_KINDS.includes(match[1])) return { label: match[0], kind: match[1], name: match[2] };
+    const device = match && findDevice(match[1]);
+    if (match && device) return { label: match[0], device, name: match[2] };
     throw invalidArgument(source, `made of ${DEVICE_KINDS.join(', ')}, each with an optional ":name"`, label);
   });
 }

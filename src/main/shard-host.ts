@@ -1,6 +1,6 @@
 import { randomFillSync } from 'node:crypto';
 import { ShardwireError } from '../shared/base/errors.js';
-import { closeEndpoint, type Device, type Endpoint, type RegionGrant } from '../shared/devices/device.js';
+import { closeEndpoint, type Device, type Endpoint, type RegionGrant, type Station } from '../shared/devices/device.js';
 import { ALARM_TOKEN } from '../shared/devices/poller.js';
 import type { Drops } from '../shared/link/drops.js';
 import type { Patience } from '../shared/link/heartbeat.js';
@@ -26,6 +26,8 @@ export interface HostParts {
   readonly pool: FragmentPool;
   readonly poolBuffer: SharedArrayBuffer;
   readonly drops: Drops;
+  /** The host owns it, once it has been made. */
+  readonly station: Station | undefined;
   readonly owner: number;
 }
 
@@ -52,6 +54,7 @@ export class ShardHost {
   constructor(readonly parts: HostParts) {
     const { device, settings, driver, pool, poolBuffer, drops, owner } = parts;
     const { spinUs } = settings;
+    const station = parts.station?.facts;
     const descriptors: number[] = [];
     const own = (result: number, what: string): number => descriptors[descriptors.push(checked(result, what)) - 1];
     try {
@@ -59,7 +62,17 @@ export class ShardHost {
       const alarm = own(addon.createAlarm(), 'create a timer');
       checked(addon.addToPoller(poller, alarm, ALARM_TOKEN, false), 'poll a timer');
       const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
-      const shardParts = { device, pool, owner, poller, alarm, drops, spinUs, readerDoorbell: driver.doorbell };
+      const shardParts = {
+        device,
+        pool,
+        owner,
+        poller,
+        alarm,
+        drops,
+        station,
+        spinUs,
+        readerDoorbell: driver.doorbell,
+      };
       const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));
       const shard = new Shard(new Layout(shardBuffer), shardParts);
       const readerDoorbell = { fd: driver.doorbell.fd, armed: driver.doorbell.armed };
@@ -71,6 +84,7 @@ export class ShardHost {
         owner,
         poller,
         alarm,
+        station,
         spinUs,
         workerDoorbellFd,
         readerDoorbell,
@@ -94,7 +108,8 @@ export class ShardHost {
   }
 
   /** Owns the endpoint if it returns. */
-  addLink(endpoint: Endpoint, patience: Patience): NewLink {
+  addLink(owned: Endpoint, patience: Patience): NewLink {
+    const endpoint = { ...owned, release: undefined };
     if (this.links.size === MAX_LINKS) {
       throw new ShardwireError('ERR_NO_RESOURCES', `A shard holds ${MAX_LINKS} links. Raise shardsPerDevice.`);
     }
@@ -106,7 +121,7 @@ export class ShardHost {
         this.tell((control) =>
           control.startHub({ link: id, endpoint, peerTimeoutMs: patience.ownMs, position }, order),
         ),
-      drop: () => this.dropLink(id, endpoint),
+      drop: () => this.dropLink(id, owned),
       expose: (grant) => this.expose(id, grant),
     });
     this.freeIds.pop();
@@ -174,16 +189,17 @@ export class ShardHost {
     this.port.readers[id] = undefined;
     this.links.delete(id);
     this.freeIds.push(id);
-    closeEndpoint(endpoint);
+    await closeEndpoint(endpoint);
     this.parts.driver.hold(-1);
   }
 
-  private dismantle(cause: ShardwireError, descriptors: readonly number[]): void {
+  private async dismantle(cause: ShardwireError, descriptors: readonly number[]): Promise<void> {
     this.isStopping = true;
     this.port.stopDriving();
     this.port.deliverAll();
     for (const end of this.links.values()) end.fail(cause);
     this.port.close();
+    if (this.parts.station) await this.parts.station.close();
     this.parts.pool.reclaim(this.parts.owner);
     for (const fd of descriptors) addon.close(fd);
   }

@@ -1,5 +1,5 @@
 import type { MessagePort } from 'node:worker_threads';
-import type { Endpoint } from '../shared/devices/device.js';
+import type { Endpoint, StationFacts } from '../shared/devices/device.js';
 import type { Patience } from '../shared/link/heartbeat.js';
 import type { LinkId } from '../shared/link/link.js';
 import type { LinkPosition } from '../shared/shard/link-end.js';
@@ -15,6 +15,7 @@ export interface ShardTask {
   readonly owner: number;
   readonly poller: number;
   readonly alarm: number;
+  readonly station: StationFacts | undefined;
   readonly spinUs: number;
   readonly workerDoorbellFd: number;
   readonly readerDoorbell: { readonly fd: number; readonly armed: Int32Array };

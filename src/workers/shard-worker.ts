@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { expose } from 'comlink';
 import { findDevice } from '../shared/devices/index.js';
 import { Drops } from '../shared/link/drops.js';
@@ -13,13 +14,23 @@ import { ShardRunner } from './shard-runner.js';
 
 /** piscina's one task. It returns at once, since a pending task would keep the process alive. */
 export default function startShard(task: ShardTask): void {
-  const { deviceKind, owner, poller, alarm, spinUs } = task;
+  const { deviceKind, owner, poller, alarm, station, spinUs } = task;
   const device = findDevice(deviceKind);
   if (!device) throw new Error(`There is no ${deviceKind} device.`);
   if (!device.openMemory) addon.enableFencing();
   const pool = new FragmentPool(new Layout(task.poolBuffer));
   const readerDoorbell = new Doorbell(task.readerDoorbell.fd, task.readerDoorbell.armed);
-  const parts = { device, pool, owner, poller, alarm, drops: new Drops(task.dropsBuffer), spinUs, readerDoorbell };
+  const parts = {
+    device,
+    pool,
+    owner,
+    poller,
+    alarm,
+    station,
+    drops: new Drops(task.dropsBuffer),
+    spinUs,
+    readerDoorbell,
+  };
   const shard = new Shard(new Layout(task.shardBuffer), parts);
   const driver = new Driver(new Doorbell(task.workerDoorbellFd, shard.workerArmed));
   const runner = new ShardRunner(shard, driver);
@@ -29,7 +40,11 @@ export default function startShard(task: ShardTask): void {
     addLink: (link, endpoint, patience) => runner.change(() => shard.addLink(link, endpoint, patience)),
     finishLink: (link) => runner.change(() => shard.finishLink(link)),
     startHub: (link, order) => runner.change(() => hubs.start(link, order)),
-    dropLink: (link) => hubs.stop(link).then(() => runner.change(() => shard.dropLink(link))),
+    async dropLink(link) {
+      await hubs.stop(link);
+      runner.change(() => shard.dropLink(link));
+      while (shard.mustQuiesce && !runner.change(() => shard.quiesceLink(link))) await sleep(1);
+    },
     tryDropExposure: (slot, patient) => runner.change(() => shard.tryDropExposure(slot, patient)),
   };
   expose(control, task.controlPort);

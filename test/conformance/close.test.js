@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { runProgram, SETUPS, sharePair, startPair, startPeer, withCode } from '../support/peer.js';
+import { runProgram, scaled, SETUPS, sharePair, startPair, startPeer, withCode } from '../support/peer.js';
 import { collect, countPatterns, MiB, pattern, sendUntilStalled } from '../support/tools.js';
 
 describe.each(SETUPS)('closing over $device, $way', (setup) => {
@@ -24,7 +24,7 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
     expect(await Promise.all(results)).toEqual(Array(2).fill([2000, undefined, undefined]));
   });
 
-  test('12,000 sends, a close and an exit lose nothing', async () => {
+  test('12,000 sends, a close and an exit lose nothing', { tags: 'spawns' }, async () => {
     const peer = await startPeer().listen(setup.options);
     const program = async ({ createEngine, pattern }, { options, address }) => {
       const connection = await (await createEngine(options)).connect(address);
@@ -52,7 +52,7 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
       state.results.push(Promise.all([collect(connection.stream()), connection.close()]).then(String));
     });
     await connection.closed;
-    for (let round = 0; round < 250; round++) {
+    for (let round = 0; round < scaled(250); round++) {
       const again = await engine.connect(peer.address);
       const sent = again.stream().send('last');
       const [messages] = await Promise.all([collect(again.stream()), again.close()]);
@@ -152,7 +152,7 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
     expect(kept.fill(7).at(-1)).toBe(7);
   });
 
-  test('closing the engine closes its connections gracefully, and then refuses more', async () => {
+  test('closing the engine closes its connections gracefully, and then refuses more', { tags: 'spawns' }, async () => {
     const { peer, engine, connection } = await startPair(setup.options);
     const listener = await engine.listen({}, () => {});
     const count = peer.run(({ connection, countPatterns }) => countPatterns(connection.stream(), 2 ** 20));
@@ -169,7 +169,7 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
     );
   });
 
-  test("the engine's close has a deadline too", async () => {
+  test("the engine's close has a deadline too", { tags: 'spawns' }, async () => {
     const { engine, connection } = await startPair(setup.options);
     connection.stream().send(pattern(20 * MiB));
     await expect(engine.close({ timeoutMs: 100 })).rejects.toEqual(withCode('ERR_TIMEOUT', /still queued/));

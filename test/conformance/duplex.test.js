@@ -32,19 +32,23 @@ describe.each(SETUPS)('toDuplex over $device, $way', (setup) => {
     await connection.close();
   });
 
-  test('a pipeline comes back whole, in chunks of any size whatever the message limit', async () => {
-    const { peer, connection } = await startPair({ ...setup.options, maxMessageBytes: 100_000 });
-    await peer.run(({ connection }) => {
-      const duplex = connection.stream().toDuplex();
-      duplex.pipe(duplex);
-    });
-    const whole = pattern(30 * MiB);
-    const cuts = [0, 0, 1, 2, 100_002, 100_010, 20 * MiB, whole.length];
-    const chunks = cuts.slice(1).map((end, index) => whole.subarray(cuts[index], end));
-    const back = await pipeline(Readable.from(chunks), connection.stream().toDuplex(), buffer);
-    expect(isPattern(back, whole.length)).toBe(true);
-    await connection.close();
-  });
+  test(
+    'a pipeline comes back whole, in chunks of any size whatever the message limit',
+    { tags: 'spawns' },
+    async () => {
+      const { peer, connection } = await startPair({ ...setup.options, maxMessageBytes: 100_000 });
+      await peer.run(({ connection }) => {
+        const duplex = connection.stream().toDuplex();
+        duplex.pipe(duplex);
+      });
+      const whole = pattern(30 * MiB);
+      const cuts = [0, 0, 1, 2, 100_002, 100_010, 20 * MiB, whole.length];
+      const chunks = cuts.slice(1).map((end, index) => whole.subarray(cuts[index], end));
+      const back = await pipeline(Readable.from(chunks), connection.stream().toDuplex(), buffer);
+      expect(isPattern(back, whole.length)).toBe(true);
+      await connection.close();
+    },
+  );
 
   test('it is half-open, and leaves the connection open', async () => {
     const { peer, connection } = await connect();

@@ -25,40 +25,48 @@ describe.each(SETUPS)('flow control over $device, $way', (setup) => {
     expect(await peer.run(({ state }) => state.count)).toBe(count);
   });
 
-  test("unread streams stop at the connection's limit, and still do not stop a stream that is read", async () => {
-    const { peer, connection } = await connect(({ echo }, connection) => echo(connection.stream(0)));
-    const message = pattern(MiB);
-    const unread = Array.from({ length: 45 }, (_, index) => connection.stream(index + 1));
-    const writes = unread.flatMap((stream) => Array.from({ length: 7 }, () => stream.write(message)));
-    const sentBytes = () => connection.stats().links[0].bytesSent;
-    await until(() => sentBytes() > 255.9 * MiB);
+  test(
+    "unread streams stop at the connection's limit, and still do not stop a stream that is read",
+    { tags: 'huge' },
+    async () => {
+      const { peer, connection } = await connect(({ echo }, connection) => echo(connection.stream(0)));
+      const message = pattern(MiB);
+      const unread = Array.from({ length: 45 }, (_, index) => connection.stream(index + 1));
+      const writes = unread.flatMap((stream) => Array.from({ length: 7 }, () => stream.write(message)));
+      const sentBytes = () => connection.stats().links[0].bytesSent;
+      await until(() => sentBytes() > 255.9 * MiB);
 
-    connection.stream(0).send(pattern(300 * KiB));
-    expect(isPattern(await first(connection.stream(0)), 300 * KiB)).toBe(true);
-    expect(sentBytes()).toBeLessThan(257 * MiB);
-    await peer.run(({ connection }) => {
-      for (let id = 1; id <= 45; id++) connection.stream(id).onView(() => {});
-    });
-    await Promise.all(writes);
-  });
-
-  test('empty messages to a reader that is not reading use up credit, and little memory', async () => {
-    const { peer, connection } = await connect();
-    const memory = () =>
-      peer.run(() => {
-        globalThis.gc();
-        const { heapUsed, arrayBuffers } = process.memoryUsage();
-        return heapUsed + arrayBuffers;
+      connection.stream(0).send(pattern(300 * KiB));
+      expect(isPattern(await first(connection.stream(0)), 300 * KiB)).toBe(true);
+      expect(sentBytes()).toBeLessThan(257 * MiB);
+      await peer.run(({ connection }) => {
+        for (let id = 1; id <= 45; id++) connection.stream(id).onView(() => {});
       });
-    const before = await memory();
-    const stream = connection.stream();
-    let count = 0;
-    for (let stalled = false; !stalled; count++) {
-      stalled = !stream.send('') && (await stream.drain({ timeoutMs: 300 }).catch(() => true));
-    }
-    expect(count).toBeLessThan(4e6);
-    expect((await memory()) - before).toBeLessThan(32 * MiB);
-  });
+      await Promise.all(writes);
+    },
+  );
+
+  test(
+    'empty messages to a reader that is not reading use up credit, and little memory',
+    { tags: 'huge' },
+    async () => {
+      const { peer, connection } = await connect();
+      const memory = () =>
+        peer.run(() => {
+          globalThis.gc();
+          const { heapUsed, arrayBuffers } = process.memoryUsage();
+          return heapUsed + arrayBuffers;
+        });
+      const before = await memory();
+      const stream = connection.stream();
+      let count = 0;
+      for (let stalled = false; !stalled; count++) {
+        stalled = !stream.send('') && (await stream.drain({ timeoutMs: 300 }).catch(() => true));
+      }
+      expect(count).toBeLessThan(4e6);
+      expect((await memory()) - before).toBeLessThan(32 * MiB);
+    },
+  );
 
   test('a slow iterator holds the sender back', async () => {
     const { peer, connection } = await connect();
@@ -142,21 +150,25 @@ describe.each(SETUPS)('flow control over $device, $way', (setup) => {
     expect(await write).toEqual(withCode('ERR_INVALID_ARGUMENT', /transferred/));
   });
 
-  test('ignoring back-pressure fails that stream at maxQueuedBytes, beyond one message', async () => {
-    const { peer, connection } = await startPair({ ...setup.options, maxQueuedBytes: MiB });
-    const stream = connection.stream();
-    expect(stream.send(pattern(30 * MiB))).toBe(false);
-    let most = 0;
-    for (let count = 0; stream.queuedBytes > 0; count++) {
-      most = stream.queuedBytes;
-      expect(stream.send(pattern(100 * KiB))).toBe(false);
-    }
-    expect(most).toBeGreaterThan(30.9 * MiB);
-    expect(most).toBeLessThanOrEqual(31 * MiB);
-    await expect(stream.drain()).rejects.toEqual(withCode('ERR_QUEUE_FULL', /maxQueuedBytes/));
-    await expect(stream.flush()).rejects.toEqual(withCode('ERR_QUEUE_FULL'));
-    expect(await peer.run(async ({ connection }) => (await connection.stream().ended).code)).toBe('ERR_RESET');
-    await connection.stream(1).write('the connection goes on');
-    await connection.close();
-  });
+  test(
+    'ignoring back-pressure fails that stream at maxQueuedBytes, beyond one message',
+    { tags: 'spawns' },
+    async () => {
+      const { peer, connection } = await startPair({ ...setup.options, maxQueuedBytes: MiB });
+      const stream = connection.stream();
+      expect(stream.send(pattern(30 * MiB))).toBe(false);
+      let most = 0;
+      for (let count = 0; stream.queuedBytes > 0; count++) {
+        most = stream.queuedBytes;
+        expect(stream.send(pattern(100 * KiB))).toBe(false);
+      }
+      expect(most).toBeGreaterThan(30.9 * MiB);
+      expect(most).toBeLessThanOrEqual(31 * MiB);
+      await expect(stream.drain()).rejects.toEqual(withCode('ERR_QUEUE_FULL', /maxQueuedBytes/));
+      await expect(stream.flush()).rejects.toEqual(withCode('ERR_QUEUE_FULL'));
+      expect(await peer.run(async ({ connection }) => (await connection.stream().ended).code)).toBe('ERR_RESET');
+      await connection.stream(1).write('the connection goes on');
+      await connection.close();
+    },
+  );
 });

@@ -9,7 +9,7 @@ async function expectEcho(peer, connection) {
   expect(String(await first(connection.stream(77)))).toBe('alive');
 }
 
-describe.each(SETUPS)('lost and busy peers over $device, $way', ({ options }) => {
+describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns' }, ({ options }) => {
   test('a killed peer is noticed without any timeout, and only its connection fails', async () => {
     const { peer, engine, connection } = await startPair({ ...options, peerTimeoutMs: 3_600_000 });
     const survivor = await startPeer().listen(options);
@@ -124,7 +124,7 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', ({ options }) =>
         stats: { fragmentsInUse: 0, shards: [] },
       });
       expect(outcome.text).toMatch(
-        how === 'throws' ? /worker of the \w+ shard has crashed: ./ : /worker of the \w+ shard has stopped/,
+        how === 'throws' ? /worker of the \S+ shard has crashed: ./ : /worker of the \S+ shard has stopped/,
       );
       expect(await connection.closed).toEqual(withCode('ERR_PEER_LOST'));
       await expectEcho(peer, await peer.connectFrom(engine));

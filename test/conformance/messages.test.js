@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import { IS_EMULATED, scaled, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { collect, first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
 // Around the sizes of fragments, ring areas, slabs, packing limits and the credit window, less their headers.
@@ -19,7 +19,7 @@ const SIZES = [
     8 * MiB - 8,
     8 * MiB - 7,
     8 * MiB,
-    32 * MiB + 1,
+    IS_EMULATED ? 16 * MiB : 32 * MiB + 1,
   ],
 ];
 
@@ -27,10 +27,11 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
   const connect = sharePair(setup);
 
   test.each([
-    ['send', 'onView'],
-    ['write', 'onMessage'],
-    ['send', 'an iterator'],
-  ])('every size arrives whole and aligned, from %s to %s', async (method, receiver) => {
+    ['send', 'onView', 0],
+    ['write', 'onMessage', 1],
+    ['send', 'an iterator', 2],
+  ])('every size arrives whole and aligned, from %s to %s', async (method, receiver, turn) => {
+    const sizes = SIZES.filter((_, index) => !IS_EMULATED || index % 3 === turn);
     const { peer, connection } = await connect();
     const verdict = peer.run(
       async ({ connection, isPattern }, { sizes, receiver }) => {
@@ -46,20 +47,20 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
         else stream[receiver](check);
         return { ended: await stream.ended, count, bad };
       },
-      { sizes: SIZES, receiver },
+      { sizes, receiver },
     );
     const stream = connection.stream();
-    for (const [index, size] of SIZES.entries()) {
+    for (const [index, size] of sizes.entries()) {
       const message = pattern(size, index);
       if (method === 'write') await stream.write(message);
       else if (!stream.send(message) && index % 3 === 0) await stream.drain();
       message.fill(0xee);
     }
     stream.end();
-    expect(await verdict).toEqual({ ended: undefined, count: SIZES.length, bad: [] });
+    expect(await verdict).toEqual({ ended: undefined, count: sizes.length, bad: [] });
   });
 
-  test('1 GiB arrives whole, and a byte more is refused', async () => {
+  test('1 GiB arrives whole, and a byte more is refused', { tags: 'huge' }, async () => {
     const { peer, connection } = await connect();
     const verdict = peer.run(async ({ connection, first, isPattern }) =>
       isPattern(await first(connection.stream()), 2 ** 30, 5),
@@ -93,7 +94,9 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
 
   test('kept messages stay as they were, and transferring one harms no other', async () => {
     const { connection } = await connect(({ echo }, connection) => echo(connection.stream()));
-    const sizes = Array.from({ length: 3000 }, (_, index) => (index % 100 === 0 ? 64 * KiB : (index * 37) % 6000));
+    const sizes = Array.from({ length: scaled(3000) }, (_, index) =>
+      index % 100 === 0 ? 64 * KiB : (index * 37) % 6000,
+    );
     const stream = connection.stream();
     const kept = [];
     stream.onMessage((message) => kept.push(message));
@@ -113,14 +116,15 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
 
   test('a flood in both directions at once keeps its order, and is counted', async () => {
     const { peer, engine, connection } = await connect();
-    const flood = async ({ connection }) => {
+    const count = scaled(500_000);
+    const flood = async ({ connection }, count) => {
       const stream = connection.stream();
       let received = 0;
       stream.onView((view) => {
         if (view.length === 64 && view[0] + (view[1] << 8) + (view[2] << 16) === received) received++;
       });
       const message = Buffer.alloc(64);
-      for (let index = 0; index < 500_000; index++) {
+      for (let index = 0; index < count; index++) {
         message.writeUInt32LE(index);
         if (!stream.send(message)) await stream.drain();
       }
@@ -129,32 +133,36 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
       return received;
     };
     const before = engine.stats();
-    expect(await Promise.all([peer.run(flood), flood({ connection })])).toEqual([500_000, 500_000]);
-    const traffic = { messagesSent: 500_000, messagesReceived: 500_000, bytesSent: 32e6, bytesReceived: 32e6 };
+    expect(await Promise.all([peer.run(flood, count), flood({ connection }, count)])).toEqual([count, count]);
+    const traffic = { messagesSent: count, messagesReceived: count, bytesSent: 64 * count, bytesReceived: 64 * count };
     expect(connection.stats()).toMatchObject({ ...traffic, links: [{ device: setup.device, up: true }] });
-    expect(connection.stats().links[0].bytesSent).toBeGreaterThan(32e6);
+    expect(connection.stats().links[0].bytesSent).toBeGreaterThan(64 * count);
     await connection.close();
     expect(connection.stats().links[0].up).toBe(false);
-    expect(engine.stats().bytesReceived - before.bytesReceived).toBe(32e6);
+    expect(engine.stats().bytesReceived - before.bytesReceived).toBe(64 * count);
   });
 
-  test.each([0, 50])('no wake-up is lost between bursts and pauses, with spinUs %i', async (spinUs) => {
-    const { peer, connection } = await startPair({ ...setup.options, spinUs });
-    await peer.run(({ connection, echo }) => echo(connection.stream()));
-    const stream = connection.stream();
-    let echoed = 0;
-    let onEcho;
-    stream.onView(() => onEcho(++echoed));
-    const large = pattern(300 * KiB);
-    for (let round = 0, sent = 0; round < 3000; round++) {
-      for (let count = round % 3; count >= 0; count--, sent++) stream.send(round % 97 === 0 ? large : 'ping');
-      await new Promise((resolve) => (onEcho = () => echoed === sent && resolve()));
-      for (const end = performance.now() + (round % 150) / 1000; performance.now() < end;);
-    }
-    expect(echoed).toBe(6000);
-  });
+  test.each([0, 50])(
+    'no wake-up is lost between bursts and pauses, with spinUs %i',
+    { tags: 'spawns' },
+    async (spinUs) => {
+      const { peer, connection } = await startPair({ ...setup.options, spinUs });
+      await peer.run(({ connection, echo }) => echo(connection.stream()));
+      const stream = connection.stream();
+      let echoed = 0;
+      let onEcho;
+      stream.onView(() => onEcho(++echoed));
+      const large = pattern(300 * KiB);
+      for (let round = 0, sent = 0; round < 3000; round++) {
+        for (let count = round % 3; count >= 0; count--, sent++) stream.send(round % 97 === 0 ? large : 'ping');
+        await new Promise((resolve) => (onEcho = () => echoed === sent && resolve()));
+        for (const end = performance.now() + (round % 150) / 1000; performance.now() < end;);
+      }
+      expect(echoed).toBe(6000);
+    },
+  );
 
-  test('the smaller maxMessageBytes of the two sides holds for both', async () => {
+  test('the smaller maxMessageBytes of the two sides holds for both', { tags: 'spawns' }, async () => {
     const { peer, connection } = await startPair(setup.options, { ...setup.options, maxMessageBytes: 100 });
     const stream = connection.stream();
     for (let count = 0; count < 3; count++) stream.send(pattern(100));

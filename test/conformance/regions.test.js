@@ -2,7 +2,16 @@ import { once } from 'node:events';
 import { existsSync, writeFileSync } from 'node:fs';
 import { Worker } from 'node:worker_threads';
 import { describe, expect, test } from 'vitest';
-import { OWN_HOST, SETUPS, sharePair, signalFile, startEngine, startPeer, withCode } from '../support/peer.js';
+import {
+  IS_EMULATED,
+  OWN_HOST,
+  SETUPS,
+  sharePair,
+  signalFile,
+  startEngine,
+  startPeer,
+  withCode,
+} from '../support/peer.js';
 import { first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
 /** The peer allocates `state.region`, fills it with a pattern, and exposes it as `state.exposure`. */
@@ -32,7 +41,7 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
     expect(remote.byteLength).toBe(model.length);
     const sizes = [0, 1, 7, 8, 9, 2047, 2161, 64 * KiB + 113, MiB, MiB + 64, MiB + 65, 4 * MiB + 1, 9 * MiB];
     for (const [seed, size] of sizes.entries()) {
-      for (const offset of [0, 8, 1001, model.length - size]) {
+      for (const offset of [0, 8, 1001, model.length - size].slice(IS_EMULATED ? 3 : 0)) {
         const data = pattern(size + 1, seed + offset).subarray(1);
         model.set(data, offset);
         await remote.put(offset, data);
@@ -58,40 +67,44 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
     expect(await peer.run(({ state }) => [...state.region.bytes.subarray(56)])).toEqual([0, 0, 0, 0, 0, 0, 0, 0x80]);
   });
 
-  test("several processes, the owner and a thread of the owner's add to one word, and the sum is exact", async () => {
-    const engine = await startEngine(setup.options);
-    const region = engine.allocate(8);
-    const { address } = await engine.listen({ host: OWN_HOST }, (connection) =>
-      connection.stream().send(connection.expose(region, 'readwrite').key),
-    );
-    const add = async ({ createEngine, first }, { options, address }) => {
-      const connection = await (await createEngine(options)).connect(address);
-      const remote = await connection.openRegion(await first(connection.stream()));
-      const earlier = [];
-      for (let round = 0; round < 50; round++) {
-        earlier.push(...(await Promise.all(Array.from({ length: 200 }, () => remote.fetchAdd(0, 1n)))));
-      }
-      await connection.close();
-      return earlier;
-    };
-    const thread = new Worker(
-      `import('shardwire').then(({ attach }) => {
+  test(
+    "several processes, the owner and a thread of the owner's add to one word, and the sum is exact",
+    { tags: 'spawns' },
+    async () => {
+      const engine = await startEngine(setup.options);
+      const region = engine.allocate(8);
+      const { address } = await engine.listen({ host: OWN_HOST }, (connection) =>
+        connection.stream().send(connection.expose(region, 'readwrite').key),
+      );
+      const add = async ({ createEngine, first }, { options, address }) => {
+        const connection = await (await createEngine(options)).connect(address);
+        const remote = await connection.openRegion(await first(connection.stream()));
+        const earlier = [];
+        for (let round = 0; round < 50; round++) {
+          earlier.push(...(await Promise.all(Array.from({ length: 200 }, () => remote.fetchAdd(0, 1n)))));
+        }
+        await connection.close();
+        return earlier;
+      };
+      const thread = new Worker(
+        `import('shardwire').then(({ attach }) => {
         const word = new BigUint64Array(attach(require('node:worker_threads').workerData).bytes.buffer);
         while (Atomics.load(word, 0) < 1000n);
         for (let count = 0; count < 200000; count++) Atomics.add(word, 0, 1n);
       })`,
-      { eval: true, workerData: region.share() },
-    );
-    const word = new BigUint64Array(region.bytes.buffer);
-    let own = 0n;
-    const adding = setInterval(() => {
-      for (let count = 0; count < 100; count++, own++) Atomics.add(word, 0, 1n);
-    });
-    const peers = [1, 2].map(() => startPeer().run(add, { options: setup.options, address }));
-    const [, ...seen] = await Promise.all([once(thread, 'exit'), ...peers]).finally(() => clearInterval(adding));
-    expect(word[0]).toBe(own + 220_000n);
-    expect(new Set(seen.flat()).size).toBe(20_000);
-  });
+        { eval: true, workerData: region.share() },
+      );
+      const word = new BigUint64Array(region.bytes.buffer);
+      let own = 0n;
+      const adding = setInterval(() => {
+        for (let count = 0; count < 100; count++, own++) Atomics.add(word, 0, 1n);
+      });
+      const peers = [1, 2].map(() => startPeer().run(add, { options: setup.options, address }));
+      const [, ...seen] = await Promise.all([once(thread, 'exit'), ...peers]).finally(() => clearInterval(adding));
+      expect(word[0]).toBe(own + 220_000n);
+      expect(new Set(seen.flat()).size).toBe(20_000);
+    },
+  );
 
   test("opening and operations complete while the owner's event loop is blocked", async () => {
     const { peer, connection } = await connect();

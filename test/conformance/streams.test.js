@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import { scaled, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { collect, first, isPattern, MiB, pattern, sleep, until } from '../support/tools.js';
 
 const texts = async (stream) => (await collect(stream)).map(String);
@@ -9,7 +9,7 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
 
   test('a thousand interleaved streams each keep their order', async () => {
     const { peer, connection } = await connect();
-    const ids = [...Array(999).keys(), 65_535];
+    const ids = [...Array(scaled(1000) - 1).keys(), 65_535];
     await peer.run(({ connection, echo }, ids) => ids.forEach((id) => echo(connection.stream(id))), ids);
     const streams = ids.map((id) => connection.stream(id));
     const sizeOf = (id, round) => (round === 7 && id % 100 === 0 ? 1.5 * MiB : (id * round) % 3000);
@@ -52,7 +52,7 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
     expect(Math.min(...ids)).toBeGreaterThan(65_535);
   });
 
-  test('65,536 streams may be open at once, and a finished one makes room', async () => {
+  test('65,536 streams may be open at once, and a finished one makes room', { tags: 'huge' }, async () => {
     const { connection } = await connect(({ echo }, connection) => connection.onStream(echo));
     const streams = Array.from({ length: 65_536 }, () => connection.openStream());
     expect(() => connection.openStream()).toThrow(withCode('ERR_NO_RESOURCES', /65536 streams/));
@@ -145,7 +145,7 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
     await connection.close();
   });
 
-  test('destroyed streams give their credit back', async () => {
+  test('destroyed streams give their credit back', { tags: 'huge' }, async () => {
     const { connection } = await connect((_, connection) => connection.onStream(() => {}));
     const message = pattern(6 * MiB);
     // More in all than the connection's window.
@@ -157,7 +157,7 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
     await expect(connection.close()).resolves.toBeUndefined();
   });
 
-  test('streams that were ended and dropped unread give their credit back', async () => {
+  test('streams that were ended and dropped unread give their credit back', { tags: 'huge' }, async () => {
     const { peer, connection } = await connect((_, connection) => connection.onStream((stream) => stream.end()));
     const message = pattern(6 * MiB);
     for (let count = 1; count <= 50; count++) {
@@ -191,25 +191,29 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
     expect(count).toBe(5);
   });
 
-  test('what a handler throws is an uncaught exception, and the next message still comes', async () => {
-    const { peer, connection } = await startPair(setup.options);
-    const outcome = peer.run(async ({ connection, sleep }) => {
-      const caught = [];
-      process.on('uncaughtException', (error) => caught.push(error.message));
-      connection.onStream((stream) => {
-        stream.onView((view) => {
-          throw new Error(Buffer.from(view).toString());
+  test(
+    'what a handler throws is an uncaught exception, and the next message still comes',
+    { tags: 'spawns' },
+    async () => {
+      const { peer, connection } = await startPair(setup.options);
+      const outcome = peer.run(async ({ connection, sleep }) => {
+        const caught = [];
+        process.on('uncaughtException', (error) => caught.push(error.message));
+        connection.onStream((stream) => {
+          stream.onView((view) => {
+            throw new Error(Buffer.from(view).toString());
+          });
+          throw new Error('onStream');
         });
-        throw new Error('onStream');
+        const closed = await connection.closed;
+        await sleep(0);
+        return { caught, closed };
       });
-      const closed = await connection.closed;
-      await sleep(0);
-      return { caught, closed };
-    });
-    const stream = connection.openStream();
-    for (const text of ['a', 'b', 'c']) stream.send(text);
-    await until(() => peer.run(() => process.listenerCount('uncaughtException') > 0));
-    await connection.close();
-    expect(await outcome).toEqual({ caught: ['onStream', 'a', 'b', 'c'], closed: undefined });
-  });
+      const stream = connection.openStream();
+      for (const text of ['a', 'b', 'c']) stream.send(text);
+      await until(() => peer.run(() => process.listenerCount('uncaughtException') > 0));
+      await connection.close();
+      expect(await outcome).toEqual({ caught: ['onStream', 'a', 'b', 'c'], closed: undefined });
+    },
+  );
 });

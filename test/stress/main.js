@@ -9,6 +9,7 @@ const USAGE = `Usage: npm run stress -- [options]
   --operations N      run until this many have completed, instead
   --threads N         1 to 32; default 4
   --device KIND       may be repeated; default shm, tcp and udp
+  --server-device D   the other process's name for it, if that differs
   --calm              close no connection and terminate no thread before the end
   --job-size N        about 300 operations to a unit, at most; default 32
   --host ADDRESS      where the other process listens; default 127.0.0.1
@@ -25,6 +26,7 @@ function readOptions() {
       operations: text('0'),
       threads: text('4'),
       device: { type: 'string', multiple: true, default: ['shm', 'tcp', 'udp'] },
+      'server-device': { type: 'string', multiple: true },
       help: { type: 'boolean', default: false },
       calm: { type: 'boolean', default: false },
       'job-size': text('32'),
@@ -48,6 +50,7 @@ function readOptions() {
     threads: integer('threads', 1, 32),
     jobSize: integer('job-size', 1),
     devices: values.device,
+    serverDevices: values['server-device'] ?? values.device,
     calm: values.calm,
     host: values.host,
     serverPrefix: values['server-prefix'].split(' ').filter(Boolean),

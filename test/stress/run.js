@@ -51,9 +51,14 @@ export class Run {
   }
 
   async run() {
-    const { devices, threads, host, serverPrefix, seconds, operations, calm } = this.options;
+    const { devices, serverDevices, threads, host, serverPrefix, seconds, operations, calm } = this.options;
     const script = fileURLToPath(new URL('server.js', import.meta.url));
-    const [command, ...args] = [...serverPrefix, process.execPath, script, JSON.stringify({ host, devices })];
+    const [command, ...args] = [
+      ...serverPrefix,
+      process.execPath,
+      script,
+      JSON.stringify({ host, devices: serverDevices }),
+    ];
     this.server = spawn(command, args, { stdio: ['ignore', 'inherit', 'inherit', 'ipc'] });
     this.server.on('message', (message) => this.#reports.emit(String(message.id), message));
     this.server.on('exit', (code, signal) => assert.equal(signal ?? code, 0, 'The other process has failed.'));

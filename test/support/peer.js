@@ -9,6 +9,11 @@ import { createEngine } from 'shardwire';
 import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
 
 export const DEVICES = ['shm', 'tcp'];
+/** Set to run the suite between two RDMA adapters. */
+const { OWN_ADAPTER, PEER_ADAPTER } = process.env;
+/** Set in the QEMU guest, where all takes some fifty times as long. */
+export const IS_EMULATED = process.env.EMULATED !== undefined;
+export const scaled = (count) => (IS_EMULATED ? count / 25 : count);
 const WAYS = { auto: { progress: 'auto' }, worker: { progress: 'worker' }, shared: { shared: true } };
 const QUICK = ['shm auto', 'tcp worker', 'udp auto'];
 
@@ -18,7 +23,8 @@ const QUICK = ['shm auto', 'tcp worker', 'udp auto'];
  */
 export const SETUPS = (process.env.SETUPS?.split(',') ?? QUICK).map((name) => {
   const [device, way] = name.split(' ');
-  return { device, way, options: { devices: [device], ...WAYS[way] } };
+  const label = OWN_ADAPTER ? `${device}:${OWN_ADAPTER}` : device;
+  return { device, way, options: { devices: [label], ...WAYS[way] } };
 });
 
 /** Set to run the suite between two hosts: a command that starts a process on the other, and both addresses. */
@@ -53,6 +59,11 @@ export class Peer {
   /** Its context then has `engine`, and `connection`, the latest. `state.onConnection` is called with each. */
   async listen(engineOptions, listenOptions = { host: PEER_HOST }) {
     this.shared = engineOptions?.shared;
+    if (PEER_ADAPTER)
+      engineOptions = {
+        ...engineOptions,
+        devices: engineOptions.devices.map((label) => label.replace(OWN_ADAPTER, PEER_ADAPTER)),
+      };
     this.address = await this.run(
       async (context, [engineOptions, listenOptions]) => {
         context.engine = await context.createEngine(engineOptions);
@@ -108,13 +119,19 @@ export async function startPair(options, peerOptions = options) {
   return { peer, engine, connection: await peer.connectFrom(engine) };
 }
 
+const lastingPairs = new Map();
+
 /** Shares a peer and an engine among a suite's tests. The result gives a test a connection of its own. */
 export function sharePair({ device, options }) {
   let peer, engine;
   beforeAll(async () => {
-    [peer, engine] = await Promise.all([new Peer().listen(options), createEngine(options)]);
+    // In the guest all files run in one process, and a pair lasts as long as that.
+    [peer, engine] =
+      lastingPairs.get(device) ?? (await Promise.all([new Peer().listen(options), createEngine(options)]));
+    if (IS_EMULATED) lastingPairs.set(device, [peer, engine]);
   });
   afterAll(async () => {
+    if (IS_EMULATED) return;
     await peer.kill();
     await closeAndCheck(engine);
   });

@@ -2,12 +2,11 @@ import type { Socket } from 'node:net';
 import { Deferred } from '../../shared/base/deferred.js';
 import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater } from '../../shared/base/errors.js';
 import type { Answer, Device, Reception } from '../../shared/devices/device.js';
-import { findDevice } from '../../shared/devices/index.js';
 import type { Frame } from '../../shared/wire/handshake.js';
 import type { Connection, ListenOptions } from '../api.js';
 import { checkPrivateData, type Manager, readTerms, type Terms, writeTerms } from './agreement.js';
 import { greetConnector } from './greeting.js';
-import { Handshake, NOT_IN_THIS_RELEASE, NOT_LISTED_BY_PEER } from './handshake.js';
+import { Handshake, NOT_LISTED_BY_PEER } from './handshake.js';
 import { TOKEN_BYTES } from './path-test.js';
 
 /** For the client to get as far as its request, and again for all that follows the decision. */
@@ -104,6 +103,7 @@ export class Admission extends Handshake {
   private async receiveLaterOffer(): Promise<Frame> {
     const frame = await this.conversation.receive('offer', 'ping');
     if (frame.type === 'offer') return frame;
+    await this.attaching?.catch(() => undefined);
     void this.conversation.send('pong');
     return this.conversation.receive('offer');
   }
@@ -124,7 +124,7 @@ export class Admission extends Handshake {
     let device: Device;
     let answer: Answer;
     try {
-      [device, answer] = this.findAnswer(kind, offer, token, signal);
+      [device, answer] = await this.findAnswer(kind, offer, token, signal);
     } catch (error) {
       const { code, message } = asShardwireError(error);
       this.failures.set(kind, message);
@@ -141,14 +141,13 @@ export class Admission extends Handshake {
   }
 
   /** From the first of this side's devices of that kind that can serve. */
-  private findAnswer(kind: string, offer: Frame, token: Buffer, signal: AbortSignal): [Device, Answer] {
-    const device = findDevice(kind);
-    const reception = device && this.host.receptions.get(device);
+  private async findAnswer(kind: string, offer: Frame, token: Buffer, signal: AbortSignal): Promise<[Device, Answer]> {
     let failure: unknown = new ShardwireError('ERR_UNSUPPORTED', 'it does not use this device');
     for (const choice of this.manager.settings.devices) {
-      if (!reception || choice.kind !== kind) continue;
+      const reception = this.host.receptions.get(choice.device);
+      if (!reception || choice.device.kind !== kind) continue;
       try {
-        return [device, reception.answer(this.meeting(choice, token, signal), offer)];
+        return [choice.device, await reception.answer(this.meeting(choice, token, signal), offer)];
       } catch (error) {
         failure = error;
       }
@@ -159,12 +158,12 @@ export class Admission extends Handshake {
   /** The devices that this side prefers to the one about to be tested. */
   private listSkipped(chosenKind: string, { deviceKinds }: Terms): void {
     this.skipped.length = 0;
-    for (const { label, kind } of this.manager.settings.devices) {
+    for (const { label, device } of this.manager.settings.devices) {
+      const { kind } = device;
       if (kind === chosenKind) break;
       const rank = deviceKinds.indexOf(kind);
       let reason = this.failures.get(kind) ?? 'the peer could not use it';
-      if (!findDevice(kind)) reason = NOT_IN_THIS_RELEASE;
-      else if (rank < 0) reason = NOT_LISTED_BY_PEER;
+      if (rank < 0) reason = NOT_LISTED_BY_PEER;
       else if (rank > deviceKinds.indexOf(chosenKind)) reason = `the peer prefers ${chosenKind}`;
       this.skipped.push({ device: label, reason });
     }

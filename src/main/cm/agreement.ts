@@ -41,7 +41,13 @@ export interface Agreement {
 }
 
 export function writeTerms({ maxMessageBytes, peerTimeoutMs, devices }: Settings, privateData: Buffer): FieldValues {
-  return { features: FEATURES, privateData, maxMessageBytes, peerTimeoutMs, devices: devices.map(({ kind }) => kind) };
+  return {
+    features: FEATURES,
+    privateData,
+    maxMessageBytes,
+    peerTimeoutMs,
+    devices: devices.map(({ device }) => device.kind),
+  };
 }
 
 export function readTerms(frame: Frame): Terms {

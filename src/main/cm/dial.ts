@@ -3,7 +3,6 @@ import { Socket } from 'node:net';
 import { checkDeadline, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
 import type { Device, Endpoint } from '../../shared/devices/device.js';
-import { findDevice } from '../../shared/devices/index.js';
 import { systemError } from '../../shared/native/addon.js';
 import type { Connection, ConnectOptions } from '../api.js';
 import type { DeviceChoice } from '../settings.js';
@@ -11,7 +10,7 @@ import { parseAddress } from './address.js';
 import { checkPrivateData, type Manager, readPrivateData, readTerms, type Terms, writeTerms } from './agreement.js';
 import { readReason } from './conversation.js';
 import { greetListener } from './greeting.js';
-import { Handshake, NOT_IN_THIS_RELEASE, NOT_LISTED_BY_PEER } from './handshake.js';
+import { Handshake, NOT_LISTED_BY_PEER } from './handshake.js';
 import { TOKEN_BYTES } from './path-test.js';
 
 const CONNECT_TIMEOUT_MS = 10_000;
@@ -105,9 +104,8 @@ export class Dial extends Handshake {
 
   /** Returns why the device cannot serve, or undefined once the connection is made. */
   private async tryDevice(choice: DeviceChoice, terms: Terms): Promise<string | undefined> {
-    const device = findDevice(choice.kind);
-    if (!device) return NOT_IN_THIS_RELEASE;
-    if (!terms.deviceKinds.includes(choice.kind)) return NOT_LISTED_BY_PEER;
+    const { device } = choice;
+    if (!terms.deviceKinds.includes(device.kind)) return NOT_LISTED_BY_PEER;
     const token = randomBytes(TOKEN_BYTES);
     const endpoint = await this.negotiate(choice, device, token);
     if (typeof endpoint === 'string') return endpoint;
@@ -133,13 +131,12 @@ export class Dial extends Handshake {
         this.shortage ||= answer.text('code') === 'ERR_NO_RESOURCES';
         return `the peer says: ${readReason(answer)}`;
       }
-      const complete = async (): Promise<Endpoint> => offer.complete(answer, () => this.ping());
-      if (!device.takesSocket) return await this.attempt(complete);
       // The offer remembers the descriptor's number, which is anyone's once node:net has closed it.
       this.conversation.checkOpen();
-      return await complete();
+      const complete = async (): Promise<Endpoint> => offer.complete(answer, () => this.ping());
+      return await (device.takesSocket ? complete() : this.attempt(complete));
     } finally {
-      offer.close();
+      await offer.close();
     }
   }
 

@@ -7,7 +7,6 @@ import { Conversation } from './conversation.js';
 import { PathTest } from './path-test.js';
 import { PeerPath } from './peer-path.js';
 
-export const NOT_IN_THIS_RELEASE = 'this release has no such device';
 export const NOT_LISTED_BY_PEER = 'the peer does not list it in its devices';
 
 /** What both sides of a handshake do alike. */
@@ -17,6 +16,8 @@ export abstract class Handshake {
   protected remoteAddress = '';
   protected abortion: Error | undefined = undefined;
   protected pathTest: PathTest<Connection> | undefined = undefined;
+  /** Settles when the shard has the latest link. */
+  protected attaching: Promise<void> | undefined = undefined;
   /** Of the latest meeting. */
   private peerPath: PeerPath | undefined = undefined;
 
@@ -39,23 +40,37 @@ export abstract class Handshake {
   /** Called with the new connection, before anything is delivered to it. */
   protected abstract onConnected(connection: Connection): void;
 
-  protected meeting({ name }: DeviceChoice, token: Buffer, signal: AbortSignal): Meeting {
+  protected meeting({ name, device }: DeviceChoice, token: Buffer, signal: AbortSignal): Meeting {
     const { fd, socket } = this.conversation;
     const path = (this.peerPath = new PeerPath(this.manager.paths));
-    const findPath: Meeting['findPath'] = (own, peer) => path.find(own, peer, signal);
-    return { socket: fd, localAddress: socket.localAddress ?? '', deviceName: name, token, signal, findPath };
+    return {
+      socket: fd,
+      localAddress: socket.localAddress ?? '',
+      deviceName: name,
+      token,
+      signal,
+      findPath: (own, peer, pkey) => path.find(own, peer, signal, pkey),
+      findStation: (stationName, open) => this.manager.shards.findStation(device, stationName, open),
+    };
   }
 
   /** Owns the endpoint, also if it throws. */
   protected startPathTest(device: Device, endpoint: Endpoint, token: Buffer, terms: Terms): PathTest<Connection> {
     const { manager, isConnectingSide, remoteAddress, skipped, peerPath } = this;
     if (this.abortion) {
-      closeEndpoint(endpoint);
+      void closeEndpoint(endpoint);
       throw this.abortion;
     }
     // From here on node:net must not read ahead into the link's bytes.
     if (device.takesSocket) this.conversation.socket.destroy();
-    this.pathTest = new PathTest(manager.shards.addLink(device, endpoint, terms.peerTimeoutMs), {
+    const added = manager.shards.addLink(
+      device,
+      endpoint,
+      terms.peerTimeoutMs,
+      isConnectingSide ? device.firstAnswerMs : undefined,
+    );
+    this.attaching = added.attached;
+    this.pathTest = new PathTest(added, {
       isConnectingSide,
       token,
       probeBytes: device.probeBytes,

@@ -5,7 +5,6 @@ import { checkFunction, checkInteger, checkObject } from '../../shared/base/chec
 import { Deferred } from '../../shared/base/deferred.js';
 import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/errors.js';
 import type { Device, Reception } from '../../shared/devices/device.js';
-import { findDevice } from '../../shared/devices/index.js';
 import { addon, systemError } from '../../shared/native/addon.js';
 import type { Connection, Listener, ListenOptions } from '../api.js';
 import { formatAddress, isLoopback, LAST_PORT } from './address.js';
@@ -119,8 +118,8 @@ export class SocketListener {
 
   private openReceptions(): void {
     const { settings, shards } = this.manager;
-    for (const device of new Set(settings.devices.map(({ kind }) => findDevice(kind)))) {
-      if (device) this.receptions.set(device, device.listen(descriptorOf(this.server), shards.drops));
+    for (const device of new Set(settings.devices.map((choice) => choice.device))) {
+      this.receptions.set(device, device.listen(descriptorOf(this.server), shards.drops));
     }
   }
 

@@ -9,8 +9,8 @@ export class PeerPath {
   constructor(private readonly paths: PathCache) {}
 
   /** It asks by both LID and GID, so a record from before either changed is never found. */
-  find(own: FabricAddress, peer: FabricAddress, signal: AbortSignal): Promise<PathRecord> {
-    const query = { sgid: own.gid, slid: own.lid, dgid: peer.gid, dlid: peer.lid, reversible: true };
+  find(own: FabricAddress, peer: FabricAddress, signal: AbortSignal, pkey?: number): Promise<PathRecord> {
+    const query = { sgid: own.gid, slid: own.lid, dgid: peer.gid, dlid: peer.lid, reversible: true, pkey };
     return this.paths.resolve(query, { signal }).then((record) => {
       this.peer = peer;
       return record;

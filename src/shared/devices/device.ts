@@ -11,7 +11,6 @@ import { unmapAll } from '../memory/shared-file.js';
 import { addon } from '../native/addon.js';
 import type { FieldValues, Frame } from '../wire/handshake.js';
 import type { PathRecord } from '../wire/path-record.js';
-import type { Identity } from '../wire/segment.js';
 
 export interface Device {
   readonly kind: string;
@@ -23,9 +22,13 @@ export interface Device {
   readonly offloadsBulk: boolean;
   /** How many fragments of other streams may be delivered ahead of one that was sent before them. */
   readonly mostOvertaking: number;
+  /** For a path that can fail without a word: how long the connecting side waits to hear the peer's shard at all. */
+  readonly firstAnswerMs?: number;
+  /** For what its queue reports as `Loss.Device` plus `detail`. */
+  readonly explainLoss?: (detail: number) => string;
 
   /** The connecting side's first step. It and each later one throws the reason why the device cannot serve. */
-  offer(meeting: Meeting): Offer;
+  offer(meeting: Meeting): Offer | Promise<Offer>;
   /** Called once for each listener, with its TCP socket. */
   listen(socket: number, drops: Drops): Reception;
 
@@ -61,7 +64,26 @@ export interface Meeting {
   /** Aborted when either side has given up on the offer. */
   readonly signal: AbortSignal;
   /** From the engine's cache, which forgets the path if the link then fails. */
-  findPath(own: FabricAddress, peer: FabricAddress): Promise<PathRecord>;
+  findPath(own: FabricAddress, peer: FabricAddress, pkey?: number): Promise<PathRecord>;
+  /** The station of the shard that is to take the link. `open` is called if that is a new shard. */
+  findStation<S extends Station>(name: string, open: () => Promise<S>): Promise<S>;
+}
+
+/** For a device whose links are made from something of their shard's, such as an adapter's queues. */
+export interface Station {
+  readonly name: string;
+  readonly facts: StationFacts;
+  /** Called while it has no link, before the pool's pages go back to the system. */
+  letGoOfPool(): void;
+  /** Afterwards the device touches none of the pool. */
+  close(): Promise<void>;
+}
+
+/** What any thread knows of a station. */
+export interface StationFacts {
+  readonly id: number;
+  /** Once this word is 1, the station takes no new link. */
+  readonly isBroken: Int32Array;
 }
 
 /** On RoCE the LID is 0. */
@@ -72,15 +94,18 @@ export interface FabricAddress {
 
 export interface Offer {
   readonly fields: FieldValues;
-  /** `ping`, which may be called once, resolves when the peer's engine thread has had a turn. */
+  /**
+   * `ping`, which may be called once, resolves when the peer's engine thread has had a turn,
+   * and its shard has the link if it has made one.
+   */
   complete(answer: Frame, ping: () => Promise<void>): Endpoint | Promise<Endpoint>;
   /** Frees what only the offer needed, whether or not it was completed. */
-  close(): void;
+  close(): void | Promise<void>;
 }
 
 /** A device's part in one listener. */
 export interface Reception {
-  answer(meeting: Meeting, offer: Frame): Answer;
+  answer(meeting: Meeting, offer: Frame): Answer | Promise<Answer>;
   /** Call it when no answer is under way. */
   close?(): void;
 }
@@ -97,14 +122,17 @@ export interface Endpoint {
   readonly mappings: readonly number[];
   /** Beside a socket that cannot show the peer's going: one that carries nothing, and does. */
   readonly lifeline?: number;
-  /** Of a link whose segments have to say whose they are. */
-  readonly identity?: Identity;
+  /** The id of the station that it was made from. */
+  readonly station?: number;
+  /** Frees what else the device has put in it. It stays with the engine thread. */
+  readonly release?: () => Promise<void>;
 }
 
-export function closeEndpoint({ socket, mappings, lifeline }: Endpoint): void {
+export async function closeEndpoint({ socket, mappings, lifeline, release }: Endpoint): Promise<void> {
   addon.close(socket);
   if (lifeline !== undefined) addon.close(lifeline);
   unmapAll(mappings);
+  await release?.();
 }
 
 /** Where an application thread finds the fragments that the queue reported. It releases them in that order. */
@@ -130,6 +158,7 @@ export interface QueueContext {
   /** It is in the poller, with ALARM_TOKEN. */
   readonly alarm: number;
   readonly drops: Drops;
+  readonly station: StationFacts | undefined;
   readonly pool: FragmentPool;
   /** The tag of this shard's fragments. */
   readonly owner: number;
@@ -143,6 +172,8 @@ export interface Queue {
   attach(link: LinkId, endpoint: Endpoint): number;
   /** Hangs up, and lets go of every fragment. */
   detach(link: LinkId): void;
+  /** For a detached link, until it returns true: the device then touches nothing of the link's. */
+  quiesce?(link: LinkId, now: number): boolean;
   /** Drops what the calling thread alone keeps for a detached link. */
   forget?(link: LinkId): void;
   /** Absent where the device has memory of its own. */

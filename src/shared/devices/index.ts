@@ -1,12 +1,14 @@
 import type { Device } from './device.js';
+import { sctp } from './sctp/sctp.js';
 import { shm } from './shm/shm.js';
 import { tcp } from './tcp/tcp.js';
 import { udp } from './udp/udp.js';
+import { verbs } from './verbs/verbs.js';
+import { verbsUd } from './verbs/verbs-ud.js';
 
-const DEVICES: readonly Device[] = [shm, tcp, udp];
+const DEVICES: readonly Device[] = [shm, tcp, udp, verbs, verbsUd, sctp];
 
-/** Every kind that `devices` may name. One that is not in this build is skipped, like one that the host lacks. */
-export const DEVICE_KINDS: readonly string[] = ['shm', 'tcp', 'udp', 'verbs', 'verbs-ud', 'sctp'];
+export const DEVICE_KINDS: readonly string[] = DEVICES.map(({ kind }) => kind);
 export const DEFAULT_DEVICES: readonly string[] = ['shm', 'verbs', 'tcp'];
 
 export function findDevice(kind: string): Device | undefined {

@@ -8,11 +8,13 @@ import { elapsedUs } from './time.js';
 export interface Patience {
   readonly ownMs: number;
   readonly peerMs: number;
+  /** Until the peer is first heard. Without it, only the handshake's deadline applies. */
+  readonly firstMs?: number;
 }
 
 export interface HeartbeatActions {
   pulseDue(link: LinkId): void;
-  fellSilent(link: LinkId): void;
+  fellSilent(link: LinkId, wasEverHeard: boolean): void;
 }
 
 const PULSES_PER_TIMEOUT = 4;
@@ -22,6 +24,7 @@ const LONGEST_PERIOD_MS = 100;
 
 const enum Field {
   TimeoutMs,
+  FirstTimeoutMs,
   PulseEveryMs,
   WantedPeriodMs,
   SincePulseMs,
@@ -30,7 +33,7 @@ const enum Field {
 }
 
 const enum Hearing {
-  /** The peer may not have attached its end yet. Until it has, the handshake's deadline applies. */
+  /** The peer may not have attached its end yet. */
   Never,
   SinceLastSweep,
   Earlier,
@@ -58,12 +61,13 @@ export class Heartbeat {
     return this.links.size === 0 ? Infinity : this.words[Word.PeriodMs];
   }
 
-  add(link: LinkId, { ownMs, peerMs }: Patience): void {
+  add(link: LinkId, { ownMs, peerMs, firstMs = 0 }: Patience): void {
     const wantedMs = Math.max(Math.min(ownMs, peerMs) / SWEEPS_PER_TIMEOUT, SHORTEST_PERIOD_MS);
     this.words[Word.PeriodMs] = Math.min(this.periodMs, wantedMs, LONGEST_PERIOD_MS);
     this.records.clear(link);
     this.records.set(link, Field.WantedPeriodMs, wantedMs);
     this.records.set(link, Field.TimeoutMs, ownMs);
+    this.records.set(link, Field.FirstTimeoutMs, firstMs);
     this.records.set(link, Field.PulseEveryMs, peerMs / PULSES_PER_TIMEOUT);
     this.links.add(link);
   }
@@ -91,8 +95,10 @@ export class Heartbeat {
     let nextPeriodMs = LONGEST_PERIOD_MS;
     for (let position = links.size - 1; position >= 0; position--) {
       const link = links.at(position);
-      if (this.silenceOf(link, listenedMs) >= records.get(link, Field.TimeoutMs)) {
-        actions.fellSilent(link);
+      const wasEverHeard = records.get(link, Field.Hearing) !== Hearing.Never;
+      const timeoutMs = records.get(link, wasEverHeard ? Field.TimeoutMs : Field.FirstTimeoutMs);
+      if (timeoutMs > 0 && this.silenceOf(link, listenedMs) >= timeoutMs) {
+        actions.fellSilent(link, wasEverHeard);
         continue;
       }
       nextPeriodMs = Math.min(nextPeriodMs, records.get(link, Field.WantedPeriodMs));
@@ -106,9 +112,8 @@ export class Heartbeat {
 
   private silenceOf(link: LinkId, listenedMs: number): number {
     const hearing: Hearing = this.records.get(link, Field.Hearing);
-    if (hearing === Hearing.Never) return 0;
-    const silentMs = hearing === Hearing.Earlier ? this.records.get(link, Field.SilentMs) + listenedMs : 0;
-    this.records.set(link, Field.Hearing, Hearing.Earlier);
+    const silentMs = hearing === Hearing.SinceLastSweep ? 0 : this.records.get(link, Field.SilentMs) + listenedMs;
+    if (hearing === Hearing.SinceLastSweep) this.records.set(link, Field.Hearing, Hearing.Earlier);
     this.records.set(link, Field.SilentMs, silentMs);
     return silentMs;
   }

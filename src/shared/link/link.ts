@@ -10,4 +10,8 @@ export const enum Loss {
   HungUp,
   Silent,
   Malformed,
+  /** Nothing ever came. */
+  Unanswered,
+  /** This and those above it are for the device to explain. */
+  Device,
 }

@@ -15,6 +15,12 @@ export const enum PollFlag {
   HungUp = 4,
 }
 
+export const enum SctpEvent {
+  Data,
+  Up,
+  Down,
+}
+
 /**
  * Called when a watched descriptor is `readable` (else that is -1) or after a kick, and again for as long as it
  * returns true. When `hurried`, libuv has other work waiting.
@@ -81,9 +87,9 @@ interface Addon {
   /** A UDP socket. In this call and the next two, `like` is a TCP socket whose family and addresses it takes. */
   createDatagrams(like: number): Result;
   /** To `like`'s own port, which this user's other sockets may then `share`, or else to any. */
-  bindDatagrams(fd: number, like: number, share: boolean): Result;
+  bindLike(fd: number, like: number, share: boolean): Result;
   /** A `port` of 0 stands for that of `like`'s peer. */
-  connectDatagrams(fd: number, like: number, port: number): Result;
+  connectLike(fd: number, like: number, port: number): Result;
   /** As the kernel counts: with its own overhead. */
   receiveBufferBytes(fd: number): Result;
   /** What the route of a connected socket takes, as far as the kernel knows. */
@@ -94,6 +100,17 @@ interface Addon {
   sendTrains(fd: number, bytes: Uint8Array, trains: Int32Array, first: number, count: number): Result;
   /** A train to each slot of `bytes`. Fills `sizes` with pairs of a length and a datagram's size, and returns how many. */
   receiveTrains(fd: number, bytes: Uint8Array, sizes: Int32Array, slotBytes: number, most: number): Result;
+
+  /** A one-to-many socket, for `bindLike` and `connectLike`. */
+  createSctp(like: number, streams: number): Result;
+  listenSctp(fd: number): Result;
+  /** Moves an association to a socket of its own. */
+  peelOff(fd: number, association: number): Result;
+  /** One message, of `head` and a range of `bytes`. */
+  sendSctp(fd: number, stream: number, head: Uint8Array, bytes: Uint8Array, offset: number, length: number): Result;
+  /** Fills `about` with an `SctpEvent` and its association. Only data has a length. */
+  receiveSctp(fd: number, bytes: Uint8Array, offset: number, length: number, about: Int32Array): Result;
+  endAssociation(fd: number, association: number, aborts: boolean): void;
 
   /** An anonymous file whose size is sealed. */
   createSharedFile(byteLength: number): Result;

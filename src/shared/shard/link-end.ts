@@ -156,6 +156,14 @@ export class LinkEnd implements Transport, InboxReader {
   private explain(loss: Loss): ShardwireError {
     if (loss === Loss.Malformed)
       return protocolError('a fragment has an impossible length or place, or is a malformed one-sided call');
+    if (loss === Loss.Unanswered) return new ShardwireError('ERR_UNREACHABLE', 'Nothing has come back on this path.');
+    if (loss >= Loss.Device) {
+      const { kind, explainLoss } = this.port.shard.parts.device;
+      return new ShardwireError(
+        'ERR_PEER_LOST',
+        `The ${kind} link has failed: ${explainLoss?.(loss - Loss.Device) ?? 'for no known reason'}.`,
+      );
+    }
     const what =
       loss === Loss.Silent
         ? `has been silent for ${this.control.peerTimeoutMs} ms (peerTimeoutMs)`

@@ -1,4 +1,4 @@
-import type { Device, Endpoint, Queue } from '../devices/device.js';
+import type { Device, Endpoint, Queue, StationFacts } from '../devices/device.js';
 import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
 import { Heartbeat, type HeartbeatActions, type Patience } from '../link/heartbeat.js';
@@ -31,6 +31,7 @@ export interface ShardParts {
   readonly poller: number;
   readonly alarm: number;
   readonly drops: Drops;
+  readonly station: StationFacts | undefined;
   readonly spinUs: number;
   /** Of the engine thread. */
   readonly readerDoorbell: Doorbell;
@@ -74,7 +75,7 @@ export class Shard implements Completions, HeartbeatActions {
     layout: Layout,
     readonly parts: ShardParts,
   ) {
-    const { device, pool, owner, poller, alarm, drops, spinUs } = parts;
+    const { device, pool, owner, poller, alarm, drops, station, spinUs } = parts;
     this.inboxes = [Reader.Engine, Reader.Worker].map(() => new Inbox(layout));
     this.outbox = new Outbox(layout);
     this.handoff = new Handoff(layout);
@@ -86,7 +87,7 @@ export class Shard implements Completions, HeartbeatActions {
     this.owingNotices = new IndexSet(layout, MAX_LINKS);
     this.starved = layout.words(1);
     const linger = new Linger(layout, Math.min(4 * spinUs, LONGEST_LINGER_US));
-    this.queue = device.createQueue(layout, { poller, alarm, drops, pool, owner, linger, completions: this });
+    this.queue = device.createQueue(layout, { poller, alarm, drops, station, pool, owner, linger, completions: this });
     this.exposures = new Exposures(layout);
     const { transmitter } = this.queue;
     this.regionServer = transmitter && new RegionServer(layout, this.exposures, transmitter, parts);
@@ -146,6 +147,15 @@ export class Shard implements Completions, HeartbeatActions {
       this.owingNotices.delete(link);
     });
     this.forget(link);
+  }
+
+  get mustQuiesce(): boolean {
+    return this.queue.quiesce !== undefined;
+  }
+
+  /** For a dropped link, until it returns true. */
+  quiesceLink(link: LinkId): boolean {
+    return this.control(() => this.queue.quiesce?.(link, addon.nowUs()) ?? true);
   }
 
   /** A round that is under way may still report to the earlier reader: see `awaitRound`. */
@@ -269,8 +279,8 @@ export class Shard implements Completions, HeartbeatActions {
     this.owingPulse.add(link);
   }
 
-  fellSilent(link: LinkId): void {
-    this.lost(link, Loss.Silent);
+  fellSilent(link: LinkId, wasEverHeard: boolean): void {
+    this.lost(link, wasEverHeard ? Loss.Silent : Loss.Unanswered);
   }
 
   canReceive(link: LinkId): boolean {

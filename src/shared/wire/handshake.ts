@@ -80,9 +80,10 @@ export class Frame {
     return value;
   }
 
-  integer(name: string, least: number): number {
+  integer(name: string, least: number, most = Infinity): number {
     const value = this.fields[name];
-    if (typeof value !== 'number' || !Number.isSafeInteger(value) || value < least) throw badField(name);
+    if (typeof value !== 'number' || !Number.isSafeInteger(value) || value < least || value > most)
+      throw badField(name);
     return value;
   }
 

@@ -83,6 +83,12 @@ export interface Identity {
 
 export const LAST_GENERATION = 0xffff;
 
+let latestGeneration = 0;
+
+export function nextGeneration(): number {
+  return (latestGeneration = (latestGeneration + 1) & LAST_GENERATION);
+}
+
 /** From the 16 random bytes of an offer. The counts begin at 2^32 or above, so that `unwrap` stays positive. */
 export function identityOf(token: Buffer, generation: number): Identity {
   return {

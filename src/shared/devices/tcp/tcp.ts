@@ -1,7 +1,15 @@
 import { addon, checked } from '../../native/addon.js';
 import type { Device, Endpoint, Meeting } from '../device.js';
 import { checkInterface } from '../network-interface.js';
-import { TcpQueue } from './queue.js';
+import type { SocketProtocol } from '../sockets/protocol.js';
+import { SocketQueue } from '../sockets/queue.js';
+
+const BYTE_STREAM: SocketProtocol = {
+  shortReadEmpties: true,
+  receive: (socket, bytes, at, length) => addon.receive(socket, bytes, at, length),
+  send: (socket, pool, spans, count) => addon.send(socket, pool.bytes, spans, count),
+  shutdown: (socket, bothWays) => addon.shutdown(socket, bothWays),
+};
 
 /** The link is the handshake's own socket, so it takes the one route that is known to reach this peer. */
 export const tcp: Device = {
@@ -24,7 +32,7 @@ export const tcp: Device = {
     },
   }),
 
-  createQueue: (layout, context) => new TcpQueue(layout, context),
+  createQueue: (layout, context) => new SocketQueue(layout, context, BYTE_STREAM),
 };
 
 function takeSocket({ socket }: Meeting): Endpoint {

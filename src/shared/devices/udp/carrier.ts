@@ -5,15 +5,15 @@ import type { Carrier } from '../../link/reliable/surroundings.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { addon, WOULD_BLOCK } from '../../native/addon.js';
-import { isOpen, sealAsWritten } from '../../wire/open-fragment.js';
 import type { QueueContext } from '../device.js';
+import type { Lifelines } from '../lifelines.js';
+import { isSealed } from '../sealing.js';
 
 const { EINVAL, EIO, EMSGSIZE } = constants.errno;
 
 /** Hands the reliable links' segments to their sockets. */
 export class UdpCarrier implements Carrier {
   readonly sockets: Int32Array;
-  readonly lifelines: Int32Array;
   /** 1 for a link whose kernel has refused to cut a train (GSO). */
   private readonly sendsSingly: Int32Array;
   private readonly singles = new Int32Array(MOST_TRAIN_SEGMENTS * Train.Words);
@@ -21,16 +21,15 @@ export class UdpCarrier implements Carrier {
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
+    private readonly lifelines: Lifelines,
     private readonly onTooLarge: (link: LinkId) => void,
   ) {
     this.sockets = layout.words(MAX_LINKS);
-    this.lifelines = layout.words(MAX_LINKS);
     this.sendsSingly = layout.words(MAX_LINKS);
   }
 
-  attach(link: LinkId, socket: number, lifeline: number): void {
+  attach(link: LinkId, socket: number): void {
     this.sockets[link] = socket;
-    this.lifelines[link] = lifeline;
     this.sendsSingly[link] = 0;
     this.context.linger.reset(link);
   }
@@ -53,18 +52,11 @@ export class UdpCarrier implements Carrier {
   }
 
   isSealed(link: LinkId, fragment: FragmentId): boolean {
-    const { pool, linger } = this.context;
-    const at = pool.offsetOf(fragment);
-    if (isOpen(pool.words, at)) {
-      if (!linger.isOver(link, addon.nowUs())) return false;
-      sealAsWritten(pool, at, addon.fenceAllThreads);
-    }
-    linger.reset(link);
-    return true;
+    return isSealed(this.context, link, fragment);
   }
 
   finished(link: LinkId): void {
-    addon.shutdown(this.lifelines[link], false);
+    this.lifelines.finish(link);
   }
 
   /** As `sendTrains`, for one. If only a part of it leaves, the rest is lost. */

@@ -34,7 +34,7 @@ export class Door implements Reception {
   ) {
     this.socket = checked(addon.createDatagrams(listening), 'create a UDP socket');
     try {
-      const result = addon.bindDatagrams(this.socket, listening, true);
+      const result = addon.bindLike(this.socket, listening, true);
       const code = result === -constants.errno.EADDRINUSE ? 'ERR_ADDRESS_IN_USE' : 'ERR_UNSUPPORTED';
       if (result < 0) throw systemError(code, "listen on the port's number for UDP as well", errorName(result));
       this.reader = readHeaders(this.socket, (segment, byteCount, port) => this.onDatagram(segment, byteCount, port));
@@ -46,8 +46,7 @@ export class Door implements Reception {
 
   answer(meeting: Meeting, offer: Frame): Answer {
     checkInterface(meeting);
-    const generation = offer.integer('generation', 0);
-    if (generation > LAST_GENERATION) throw protocolError(`it named the generation ${generation}`);
+    const generation = offer.integer('generation', 0, LAST_GENERATION);
     const endpoint = openEndpoint(meeting.socket, identityOf(meeting.token, generation));
     return { fields: {}, complete: () => this.admit(endpoint, meeting.signal) };
   }
@@ -61,11 +60,11 @@ export class Door implements Reception {
     const { socket, lifeline, identity } = endpoint;
     try {
       const port = await this.awaitKnock(identity, signal);
-      checked(addon.bindDatagrams(socket, lifeline, true), 'bind a UDP socket');
+      checked(addon.bindLike(socket, lifeline, true), 'bind a UDP socket');
       // The address is the handshake's, so no knock can turn the link on a third party.
-      checked(addon.connectDatagrams(socket, lifeline, port), 'connect a UDP socket');
+      checked(addon.connectLike(socket, lifeline, port), 'connect a UDP socket');
     } catch (error) {
-      closeEndpoint(endpoint);
+      await closeEndpoint(endpoint);
       throw error;
     }
     for (let count = 0; count < WELCOMES; count++) greet(endpoint, Flag.Welcome);

@@ -2,16 +2,13 @@ import { Block } from '../../memory/block.js';
 import { addon, checked } from '../../native/addon.js';
 import { Flag, type Identity, Segment, Size } from '../../wire/segment.js';
 import type { Endpoint } from '../device.js';
+import { openLifeline } from '../lifelines.js';
 
-export type UdpEndpoint = Required<Endpoint>;
-
-/** A NAT forgets a connection that carries nothing for some minutes. */
-const LIFELINE_PROBE_SECONDS = 60;
+export type UdpEndpoint = Endpoint & { readonly lifeline: number; readonly identity: Identity };
 
 /** Its socket is neither bound nor connected yet. */
 export function openEndpoint(handshakeSocket: number, identity: Identity): UdpEndpoint {
-  const lifeline = checked(addon.duplicate(handshakeSocket), 'keep the socket');
-  addon.keepAlive(lifeline, LIFELINE_PROBE_SECONDS);
+  const lifeline = openLifeline({ socket: handshakeSocket });
   try {
     return {
       socket: checked(addon.createDatagrams(lifeline), 'create a UDP socket'),

@@ -1,14 +1,15 @@
 import { constants } from 'node:os';
 import { Drop } from '../../link/drops.js';
-import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import { type LinkId, MAX_LINKS } from '../../link/link.js';
 import { ReliableLinks } from '../../link/reliable/reliable-links.js';
 import { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
-import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
+import { addon, WOULD_BLOCK } from '../../native/addon.js';
 import { Alarm } from '../alarm.js';
 import type { Endpoint, Queue, QueueContext, Transmitter } from '../device.js';
+import { Lifelines } from '../lifelines.js';
 import { ALARM_TOKEN, Poller } from '../poller.js';
 import { UdpCarrier } from './carrier.js';
 import type { UdpEndpoint } from './endpoint.js';
@@ -25,9 +26,9 @@ export class UdpQueue implements Queue, Transmitter {
   private readonly carrier: UdpCarrier;
   private readonly alarm: Alarm;
   private readonly poller: Poller;
-  /** The links that may have datagrams in their socket, and those whose peer has hung up. */
+  private readonly lifelines: Lifelines;
+  /** The links that may have datagrams in their socket. */
   private readonly readable: IndexSet;
-  private readonly abandoned: IndexSet;
   private readonly inbound = new Block(new ArrayBuffer(MOST_SLOTS * SLOT_BYTES));
   private readonly sizes = new Int32Array(2 * MOST_SLOTS);
   private slots = MOST_SLOTS;
@@ -36,35 +37,32 @@ export class UdpQueue implements Queue, Transmitter {
     layout: Layout,
     private readonly context: QueueContext,
   ) {
-    this.carrier = new UdpCarrier(layout, context, (link) => this.links.onTooLarge(link));
+    this.lifelines = new Lifelines(layout, context, (link) => !this.readable.has(link) && !this.links.isBackedUp(link));
+    this.carrier = new UdpCarrier(layout, context, this.lifelines, (link) => this.links.onTooLarge(link));
     this.links = new ReliableLinks(layout, context, this.carrier, this.inbound);
     this.alarm = new Alarm(layout, context.alarm);
     this.poller = new Poller(context.poller);
     this.readable = new IndexSet(layout, MAX_LINKS);
-    this.abandoned = new IndexSet(layout, MAX_LINKS);
   }
 
   attach(link: LinkId, endpoint: Endpoint): number {
     const { socket, lifeline, identity } = endpoint as UdpEndpoint;
     const { fd } = this.poller;
-    const result =
-      addon.addToPoller(fd, socket, link, false) || addon.addToPoller(fd, lifeline, MAX_LINKS + link, false);
+    const result = addon.addToPoller(fd, socket, link, false) || this.lifelines.attach(link, lifeline);
     if (result < 0) {
       addon.removeFromPoller(fd, socket);
       return result;
     }
-    this.carrier.attach(link, socket, lifeline);
+    this.carrier.attach(link, socket);
     // The kernel charges a datagram up to twice its size.
     this.links.attach(link, identity, addon.receiveBufferBytes(socket) / 2);
     return 0;
   }
 
-  /** The lifeline is left to be closed, since after a failed path test the handshake goes on over it. */
   detach(link: LinkId): void {
     addon.removeFromPoller(this.poller.fd, this.carrier.sockets[link]);
-    addon.removeFromPoller(this.poller.fd, this.carrier.lifelines[link]);
+    this.lifelines.detach(link);
     this.readable.delete(link);
-    this.abandoned.delete(link);
     this.links.detach(link);
   }
 
@@ -81,17 +79,15 @@ export class UdpQueue implements Queue, Transmitter {
         this.alarm.onRung();
       } else if (token < MAX_LINKS) {
         readable.add(token);
-      } else if (poller.flagsAt(index) & PollFlag.HungUp) {
+      } else {
         readable.add(token - MAX_LINKS);
-        this.abandoned.add(token - MAX_LINKS);
+        this.lifelines.onEvent(token, poller.flagsAt(index));
       }
     }
-    let work = this.links.resume(now) + readable.size;
+    const work = this.links.resume(now) + readable.size;
     readable.rotate();
     for (let position = readable.size - 1; position >= 0; position--) this.read(readable.at(position));
-    for (let position = this.abandoned.size - 1; position >= 0; position--)
-      work += this.giveUp(this.abandoned.at(position));
-    return work;
+    return work + this.lifelines.reportHangUps();
   }
 
   post(link: LinkId, fragment: FragmentId): void {
@@ -136,13 +132,5 @@ export class UdpQueue implements Queue, Transmitter {
       else if (!this.links.receive(link, at, at + sizes[2 * slot], sizes[2 * slot + 1], now)) return;
     }
     if (count > 0) this.slots = Math.min(Math.ceil((BATCH_BYTES * count) / (byteCount + 1)), MOST_SLOTS);
-  }
-
-  /** Once all that the peer sent before it hung up has been delivered. */
-  private giveUp(link: LinkId): number {
-    if (this.readable.has(link) || this.links.isBackedUp(link)) return 0;
-    addon.shutdown(this.carrier.lifelines[link], true);
-    this.context.completions.lost(link, Loss.HungUp);
-    return 1;
   }
 }

@@ -1,13 +1,11 @@
 import { addon, checked } from '../../native/addon.js';
-import { identityOf, LAST_GENERATION } from '../../wire/segment.js';
+import { identityOf, nextGeneration } from '../../wire/segment.js';
 import { closeEndpoint, type Device } from '../device.js';
 import { checkInterface } from '../network-interface.js';
 import { Door } from './door.js';
 import { openEndpoint } from './endpoint.js';
 import { Knocker } from './knocker.js';
 import { UdpQueue } from './queue.js';
-
-let latestGeneration = 0;
 
 /**
  * Each link has a connected socket, so the kernel sorts datagrams to their shards and gives each link a buffer of its
@@ -23,21 +21,19 @@ export const udp: Device = {
 
   offer(meeting) {
     checkInterface(meeting);
-    const generation = (latestGeneration = (latestGeneration + 1) & LAST_GENERATION);
+    const generation = nextGeneration();
     const endpoint = openEndpoint(meeting.socket, identityOf(meeting.token, generation));
     let isTaken = false;
     return {
       fields: { generation },
       async complete(_answer, ping) {
-        checked(addon.bindDatagrams(endpoint.socket, endpoint.lifeline, false), 'bind a UDP socket');
-        checked(addon.connectDatagrams(endpoint.socket, endpoint.lifeline, 0), 'connect a UDP socket');
+        checked(addon.bindLike(endpoint.socket, endpoint.lifeline, false), 'bind a UDP socket');
+        checked(addon.connectLike(endpoint.socket, endpoint.lifeline, 0), 'connect a UDP socket');
         await new Knocker(endpoint, meeting.signal).getIn(ping);
         isTaken = true;
         return endpoint;
       },
-      close() {
-        if (!isTaken) closeEndpoint(endpoint);
-      },
+      close: () => (isTaken ? undefined : closeEndpoint(endpoint)),
     };
   },
 

@@ -57,7 +57,7 @@ export class Flight {
     this.congestion = new Bbr(layout, this.roundTrips, this.mtu);
   }
 
-  attach(link: LinkId, firstNumber: number): void {
+  attach(link: LinkId, firstNumber: number, baseBytes: number): void {
     const { links } = this;
     links.clear(link);
     links.set(link, Field.FirstNumber, firstNumber);
@@ -68,7 +68,7 @@ export class Flight {
     this.roundTrips.attach(link);
     this.reordering.attach(link);
     this.rate.attach(link);
-    this.mtu.reset(link);
+    this.mtu.attach(link, baseBytes);
     this.congestion.attach(link);
   }
 

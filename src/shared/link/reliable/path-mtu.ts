@@ -10,6 +10,8 @@ const SEARCH_AGAIN_US = 30_000_000;
 const BLACK_HOLE_ROUNDS = 6;
 
 const enum Field {
+  /** What the path is known to carry. */
+  BaseBytes,
   SegmentBytes,
   /** The search's upper bound, and the size to try next: 0 if no search is under way. */
   CeilingBytes,
@@ -37,9 +39,18 @@ export class PathMtu {
   }
 
   /** Starts small, and searches as soon as there is a use for more. */
-  reset(link: LinkId): void {
+  attach(link: LinkId, baseBytes: number): void {
     this.links.clear(link);
-    this.links.set(link, Field.SegmentBytes, Size.BaseSegment);
+    this.links.set(link, Field.BaseBytes, baseBytes);
+    this.links.set(link, Field.SegmentBytes, baseBytes);
+  }
+
+  reset(link: LinkId): void {
+    this.attach(link, this.baseBytes(link));
+  }
+
+  baseBytes(link: LinkId): number {
+    return this.links.get(link, Field.BaseBytes);
   }
 
   segmentBytes(link: LinkId): number {
@@ -82,7 +93,7 @@ export class PathMtu {
   /** For a segment that was overtaken by one that arrived. */
   onLost(link: LinkId, segmentBytes: number, number: number, nextNumber: number): void {
     const { links } = this;
-    if (segmentBytes <= Size.BaseSegment || segmentBytes > this.segmentBytes(link)) return;
+    if (segmentBytes <= this.baseBytes(link) || segmentBytes > this.segmentBytes(link)) return;
     if (number < links.get(link, Field.RoundEnd)) return;
     links.set(link, Field.RoundEnd, nextNumber);
     links.set(link, Field.SuspectBytes, Math.max(segmentBytes, links.get(link, Field.SuspectBytes)));

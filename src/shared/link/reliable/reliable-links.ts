@@ -2,7 +2,7 @@ import type { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { NONE, Table } from '../../memory/table.js';
-import { Acknowledgement, Flag, type Identity, Segment } from '../../wire/segment.js';
+import { Acknowledgement, Flag, type Identity, Segment, Size } from '../../wire/segment.js';
 import { Drop } from '../drops.js';
 import { type LinkId, Loss, MAX_LINKS } from '../link.js';
 import { Agenda } from './agenda.js';
@@ -50,14 +50,14 @@ export class ReliableLinks {
     this.ack = new Acknowledgement(inbound.words);
   }
 
-  /** `windowBytes` is what the device can hold for the link while no thread reads it. */
-  attach(link: LinkId, identity: Identity, windowBytes: number): void {
+  /** `windowBytes` is what the device can hold for the link while no thread reads it. The path carries `baseBytes`. */
+  attach(link: LinkId, identity: Identity, windowBytes: number, baseBytes: number = Size.BaseSegment): void {
     const { links } = this;
     links.set(link, Field.TokenLow, identity.tokenLow);
     links.set(link, Field.TokenHigh, identity.tokenHigh);
     links.set(link, Field.Generation, identity.generation);
     links.set(link, Field.IsFinishing, 0);
-    this.sender.attach(link, identity.firstNumber, identity.firstPosition);
+    this.sender.attach(link, identity.firstNumber, identity.firstPosition, baseBytes);
     this.receiver.attach(link, identity.firstNumber, identity.firstPosition, windowBytes);
   }
 

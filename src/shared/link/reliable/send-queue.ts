@@ -4,8 +4,9 @@ import { FRAGMENT_ID_LIMIT, type FragmentId, SMALL_FRAGMENT_BYTES } from '../../
 import { NONE, Table } from '../../memory/table.js';
 import { HEADER_BYTES, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
 import { AFTER_ALL, type ChunkHeader, Size } from '../../wire/segment.js';
+import { Lane, laneOf } from '../lane.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
-import { Lane, laneOf, LaneTails } from './lanes.js';
+import { LaneTails } from './lanes.js';
 import type { Carrier, Surroundings } from './surroundings.js';
 
 /** The queues in which a fragment waits for its first sending. */

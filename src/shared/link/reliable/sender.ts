@@ -38,10 +38,10 @@ export class Sender {
     this.flight = new Flight(layout, this.queue, carrier);
   }
 
-  attach(link: LinkId, firstNumber: number, firstPosition: number): void {
+  attach(link: LinkId, firstNumber: number, firstPosition: number, baseBytes: number): void {
     this.links.clear(link);
     this.queue.attach(link, firstPosition);
-    this.flight.attach(link, firstNumber);
+    this.flight.attach(link, firstNumber, baseBytes);
   }
 
   detach(link: LinkId): void {
@@ -84,7 +84,7 @@ export class Sender {
 
   /** Adds one segment, of a size that passes whatever has become of the path. */
   fillProbe(link: LinkId, now: number): void {
-    if (this.flight.runs.lost.first(link) !== NONE) this.resend(link, 1, Size.BaseSegment, now);
+    if (this.flight.runs.lost.first(link) !== NONE) this.resend(link, 1, this.flight.mtu.baseBytes(link), now);
     this.pingIfOwed(link, now);
     this.batch.askForAck();
   }

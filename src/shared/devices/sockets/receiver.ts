@@ -6,6 +6,7 @@ import { Records } from '../../memory/records.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
 import type { QueueContext } from '../device.js';
+import type { SocketProtocol } from './protocol.js';
 
 /** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
 const READ_AHEAD_BYTES = 32;
@@ -24,7 +25,7 @@ const enum Field {
 }
 
 /** Reads sockets into the pool so that each of the peer's fragments lies in one piece, and reports them in place. */
-export class TcpReceiver {
+export class SocketReceiver {
   private readonly records: Records<Field>;
   /** The links with bytes in their socket, or whole fragments in their landing. */
   private readonly ready: IndexSet;
@@ -32,6 +33,7 @@ export class TcpReceiver {
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
+    private readonly protocol: SocketProtocol,
     private readonly sockets: Int32Array,
   ) {
     this.records = new Records(layout, MAX_LINKS);
@@ -84,7 +86,7 @@ export class TcpReceiver {
         : filled + BATCH_BYTES;
     const room = Math.min(pool.capacityOf(landing), enough) - filled;
 
-    const result = addon.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
+    const result = this.protocol.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
     if (result <= 0 && result !== WOULD_BLOCK) {
       completions.lost(link, Loss.HungUp);
       return false;
@@ -96,7 +98,7 @@ export class TcpReceiver {
     }
     // A short read has emptied the socket, but a hang-up behind it gives no second event.
     const flags = records.get(link, Field.Flags);
-    if (result === WOULD_BLOCK || (result < room && !(flags & PollFlag.HungUp))) {
+    if (result === WOULD_BLOCK || (result < room && this.protocol.shortReadEmpties && !(flags & PollFlag.HungUp))) {
       records.set(link, Field.Flags, flags & ~PollFlag.Readable);
     }
     return true;
@@ -134,6 +136,7 @@ export class TcpReceiver {
     const at = pool.offsetOf(landing) + offset;
     const kind = kindOf(pool.words, at);
     const subject = subjectOf(pool.words, at);
+    if (this.protocol.admits?.(link, pool, at) === false) return true;
     if (kind === Kind.Pulse) {
       completions.acknowledged(link, subject | 0);
       return true;

@@ -5,32 +5,37 @@ import type { FragmentId } from '../../memory/pool.js';
 import { addon, PollFlag } from '../../native/addon.js';
 import type { Endpoint, Queue, QueueContext } from '../device.js';
 import { Poller } from '../poller.js';
-import { TcpReceiver } from './receiver.js';
-import { TcpTransmitter } from './transmitter.js';
+import type { SocketProtocol } from './protocol.js';
+import { SocketReceiver } from './receiver.js';
+import { SocketTransmitter } from './transmitter.js';
 
-export class TcpQueue implements Queue {
-  readonly transmitter: TcpTransmitter;
-  private readonly receiver: TcpReceiver;
+/** Links that are each a kernel socket of a reliable protocol. */
+export class SocketQueue implements Queue {
+  readonly transmitter: SocketTransmitter;
+  private readonly receiver: SocketReceiver;
   private readonly sockets: Int32Array;
   private readonly poller: Poller;
 
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
+    private readonly protocol: SocketProtocol,
   ) {
     this.sockets = layout.words(MAX_LINKS);
-    this.transmitter = new TcpTransmitter(layout, context, this.sockets);
-    this.receiver = new TcpReceiver(layout, context, this.sockets);
+    this.transmitter = new SocketTransmitter(layout, context, protocol, this.sockets);
+    this.receiver = new SocketReceiver(layout, context, protocol, this.sockets);
     this.poller = new Poller(context.poller);
   }
 
   attach(link: LinkId, { socket }: Endpoint): number {
     this.sockets[link] = socket;
+    this.protocol.attach?.(link);
     return addon.addToPoller(this.poller.fd, socket, link, true);
   }
 
   detach(link: LinkId): void {
-    this.poller.hangUp(this.sockets[link]);
+    addon.removeFromPoller(this.poller.fd, this.sockets[link]);
+    this.protocol.shutdown(this.sockets[link], true);
     this.transmitter.detach(link);
     this.receiver.detach(link);
   }

@@ -7,6 +7,7 @@ import { addon, WOULD_BLOCK } from '../../native/addon.js';
 import { HEADER_BYTES, Kind, lengthOf, writeHeader } from '../../wire/fragment.js';
 import { isOpen, sealAsWritten } from '../../wire/open-fragment.js';
 import type { QueueContext, Transmitter } from '../device.js';
+import type { SocketProtocol } from './protocol.js';
 
 /** What one link may send in a round, before the others have their turn. */
 const BATCH_FRAGMENTS = 256;
@@ -23,7 +24,7 @@ const enum Field {
 }
 
 /** Writes each link's fragments to its socket, many to a system call. */
-export class TcpTransmitter implements Transmitter {
+export class SocketTransmitter implements Transmitter {
   private readonly records: Records<Field>;
   /** Chains a link's fragments. */
   private readonly next: Int32Array;
@@ -34,6 +35,7 @@ export class TcpTransmitter implements Transmitter {
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
+    private readonly protocol: SocketProtocol,
     private readonly sockets: Int32Array,
   ) {
     this.records = new Records(layout, MAX_LINKS);
@@ -88,7 +90,7 @@ export class TcpTransmitter implements Transmitter {
       const link = this.ready.at(position);
       work += this.sendBatch(link, now);
       const isEmpty = this.records.get(link, Field.First) === NO_FRAGMENT;
-      if (isEmpty && this.records.get(link, Field.Finishing)) addon.shutdown(this.sockets[link], false);
+      if (isEmpty && this.records.get(link, Field.Finishing)) this.protocol.shutdown(this.sockets[link], false);
       if (isEmpty || this.records.get(link, Field.SocketFull)) this.ready.delete(link);
     }
     return work;
@@ -115,7 +117,7 @@ export class TcpTransmitter implements Transmitter {
     if (count === 0) return 0;
 
     linger.reset(link);
-    const result = addon.send(this.sockets[link], pool.bytes, spans, count);
+    const result = this.protocol.send(this.sockets[link], pool, spans, count, records.get(link, Field.SentBytes));
     if (result < 0 && result !== WOULD_BLOCK) {
       // The receiver reports the loss, after it has read what the peer sent before.
       this.complete(link, Infinity);

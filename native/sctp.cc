@@ -1,0 +1,125 @@
+// One-to-many SCTP sockets, with the kernel's header alone.
+#include <netinet/in.h>
+#include <sys/socket.h>
+// After those, whose types it uses.
+#include <linux/sctp.h>
+
+#include <cstring>
+
+#include "addon.h"
+
+namespace shardwire {
+namespace {
+
+constexpr int kBufferBytes = 1 << 20;
+constexpr int kBacklog = 4096;
+constexpr int32_t kData = 0, kUp = 1, kDown = 2;
+
+template <typename T>
+void Set(int fd, int level, int name, const T& value) {
+  setsockopt(fd, level, name, &value, sizeof value);
+}
+
+Napi::Value CreateSctp(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const uint16_t streams = args.Index(1);
+  int family = 0;
+  socklen_t length = sizeof family;
+  getsockopt(args.Index(0), SOL_SOCKET, SO_DOMAIN, &family, &length);
+  const int fd = socket(family, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, IPPROTO_SCTP);
+  if (fd < 0) return args.Result(-1);
+  sctp_event_subscribe events{};
+  events.sctp_association_event = 1;
+  // Later kernels have made the structure longer, and earlier ones refuse that.
+  setsockopt(fd, IPPROTO_SCTP, SCTP_EVENTS, &events, 2);
+  Set(fd, IPPROTO_SCTP, SCTP_INITMSG, sctp_initmsg{streams, streams, 0, 0});
+  // In milliseconds, as TCP has them. The defaults wait seconds for a lost packet.
+  Set(fd, IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, 250, 0, 200});
+  Set(fd, IPPROTO_SCTP, SCTP_NODELAY, 1);
+  Set(fd, IPPROTO_SCTP, SCTP_RECVRCVINFO, 1);
+  Set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+  Set(fd, SOL_SOCKET, SO_SNDBUF, kBufferBytes);
+  Set(fd, SOL_SOCKET, SO_RCVBUF, kBufferBytes);
+  if (family == AF_INET6) Set(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  return args.NewDescriptor(fd);
+}
+
+Napi::Value ListenSctp(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  return args.Result(listen(args.Index(0), kBacklog));
+}
+
+Napi::Value PeelOff(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  sctp_peeloff_flags_arg_t wish{{args.Index(1), -1}, SOCK_NONBLOCK | SOCK_CLOEXEC};
+  socklen_t length = sizeof wish;
+  const int result =
+      getsockopt(args.Index(0), IPPROTO_SCTP, SCTP_SOCKOPT_PEELOFF_FLAGS, &wish, &length);
+  return args.NewDescriptor(result < 0 ? -1 : wish.p_arg.sd);
+}
+
+ssize_t Send(int fd, const sctp_sndinfo& how, iovec* parts, size_t count) {
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof how)]{};
+  msghdr message{nullptr, 0, parts, count, control, sizeof control, 0};
+  cmsghdr* header = CMSG_FIRSTHDR(&message);
+  *header = {CMSG_LEN(sizeof how), IPPROTO_SCTP, SCTP_SNDINFO};
+  std::memcpy(CMSG_DATA(header), &how, sizeof how);
+  return Uninterrupted([&] { return sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL); });
+}
+
+Napi::Value SendSctp(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const Span<uint8_t> head = args.Bytes(2);
+  const size_t length = args.Index(5);
+  iovec parts[] = {{head.data, head.length},
+                   {args.Within(args.Bytes(3), args.Size(4), length), length}};
+  const sctp_sndinfo how{static_cast<uint16_t>(args.Index(1)), 0, 0, 0, 0};
+  return args.Result(Send(args.Index(0), how, parts, 2));
+}
+
+void EndAssociation(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const uint16_t flags = args.Flag(2) ? SCTP_ABORT : SCTP_EOF;
+  Send(args.Index(0), {0, flags, 0, 0, args.Index(1)}, nullptr, 0);
+}
+
+Napi::Value ReceiveSctp(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const size_t length = args.Index(3);
+  const Span<int32_t> about = args.Words(4);
+  args.Require(about.length >= 2, "no room for an association");
+  iovec part{args.Within(args.Bytes(1), args.Size(2), length), length};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(sctp_rcvinfo))];
+  msghdr message{nullptr, 0, &part, 1, control, sizeof control, 0};
+  const int fd = args.Index(0);
+  const ssize_t count = Uninterrupted([&] { return recvmsg(fd, &message, MSG_DONTWAIT); });
+  if (count < 0) return args.Result(-1);
+  if (message.msg_flags & MSG_NOTIFICATION) {
+    sctp_assoc_change change{};
+    const bool is_whole = static_cast<size_t>(count) >= sizeof change;
+    if (is_whole) std::memcpy(&change, part.iov_base, sizeof change);
+    about.data[0] = is_whole && change.sac_state == SCTP_COMM_UP ? kUp : kDown;
+    about.data[1] = change.sac_assoc_id;
+    return args.Result(0);
+  }
+  sctp_rcvinfo source{};
+  if (const cmsghdr* header = CMSG_FIRSTHDR(&message)) {
+    std::memcpy(&source, CMSG_DATA(header), sizeof source);
+  }
+  about.data[0] = kData;
+  about.data[1] = source.rcv_assoc_id;
+  return args.Result(count);
+}
+
+}  // namespace
+
+void ExportSctp(Napi::Object exports) {
+  Export<CreateSctp>(exports, "createSctp");
+  Export<ListenSctp>(exports, "listenSctp");
+  Export<PeelOff>(exports, "peelOff");
+  Export<SendSctp>(exports, "sendSctp");
+  Export<EndAssociation>(exports, "endAssociation");
+  Export<ReceiveSctp>(exports, "receiveSctp");
+}
+
+}  // namespace shardwire

@@ -1,0 +1,320 @@
+// The verbs that go to the kernel or the firmware, and so run in libuv's thread pool.
+#include <endian.h>
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "background.h"
+#include "verbs.h"
+
+namespace shardwire {
+namespace {
+
+// An object, or the step at which making it failed.
+template <typename T>
+struct Made {
+  Made& Failed(const char* step, int number = errno) {
+    failed = step;
+    error = number;
+    object.reset();
+    return *this;
+  }
+  std::shared_ptr<T> object = std::make_shared<T>();
+  const char* failed = nullptr;
+  int error = 0;
+};
+
+template <typename Work, typename Describe>
+Napi::Value Make(Napi::Env env, Work work, Describe describe) {
+  return InBackground(env, work, [describe](Napi::Env env, auto& made) {
+    auto result = Napi::Object::New(env);
+    if (made.failed) {
+      result.Set("failed", made.failed);
+      result.Set("errno", made.error);
+    } else {
+      describe(result, made.object);
+    }
+    return result;
+  });
+}
+
+int Field(Napi::Value object, const char* name) {
+  return object.As<Napi::Object>().Get(name).As<Napi::Number>().Int32Value();
+}
+
+using DeviceList = Own<ibv_device*, ibv_free_device_list>;
+
+struct Port {
+  std::string adapter;
+  int number;
+  ibv_device_attr device;
+  ibv_port_attr facts;
+  std::vector<ibv_gid_entry> gids;
+  std::vector<uint16_t> pkeys;
+};
+
+void ReadPort(ibv_context* context, Port port, std::vector<Port>& ports) {
+  if (ibv_query_port(context, port.number, &port.facts) != 0) return;
+  for (int index = 0; index < port.facts.gid_tbl_len; index++) {
+    ibv_gid_entry entry;
+    if (ibv_query_gid_ex(context, port.number, index, &entry, 0) == 0) port.gids.push_back(entry);
+  }
+  for (int index = 0; index < port.facts.pkey_tbl_len; index++) {
+    __be16 pkey = 0;
+    ibv_query_pkey(context, port.number, index, &pkey);
+    port.pkeys.push_back(be16toh(pkey));
+  }
+  ports.push_back(port);
+}
+
+Made<std::vector<Port>> ReadPorts() {
+  Made<std::vector<Port>> made;
+  const DeviceList devices(ibv_get_device_list(nullptr));
+  if (!devices) return made.Failed("list the RDMA devices");
+  int refusal = 0;
+  for (ibv_device** device = devices.get(); *device; device++) {
+    // iWARP connects only through its own connection manager.
+    if ((*device)->transport_type != IBV_TRANSPORT_IB) continue;
+    const Own<ibv_context, ibv_close_device> context(ibv_open_device(*device));
+    Port port{ibv_get_device_name(*device), 1, {}, {}, {}, {}};
+    if (!context) refusal = errno;
+    if (!context || ibv_query_device(context.get(), &port.device) != 0) continue;
+    for (; port.number <= port.device.phys_port_cnt; port.number++) {
+      ReadPort(context.get(), port, *made.object);
+    }
+  }
+  return refusal && made.object->empty() ? made.Failed("open an RDMA device", refusal) : made;
+}
+
+Napi::Object DescribePort(Napi::Env env, const Port& port) {
+  const auto& [adapter, number, device, facts, gids, pkeys] = port;
+  auto result = Napi::Object::New(env);
+  auto gid_list = Napi::Array::New(env), pkey_list = Napi::Array::New(env);
+  for (const ibv_gid_entry& entry : gids) {
+    auto gid = Napi::Object::New(env);
+    gid.Set("index", entry.gid_index);
+    gid.Set("type", entry.gid_type);
+    gid.Set("bytes", Napi::Buffer<uint8_t>::Copy(env, entry.gid.raw, sizeof entry.gid));
+    gid_list.Set(gid_list.Length(), gid);
+  }
+  for (uint16_t pkey : pkeys) pkey_list.Set(pkey_list.Length(), pkey);
+  const unsigned windows = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+  result.Set("adapter", adapter);
+  result.Set("number", number);
+  result.Set("isActive", facts.state == IBV_PORT_ACTIVE);
+  result.Set("needsGrh", (facts.flags & IBV_QPF_GRH_REQUIRED) != 0);
+  result.Set("lid", facts.lid);
+  result.Set("lmc", facts.lmc);
+  result.Set("mtuBytes", 128 << facts.active_mtu);
+  result.Set("mostMessageBytes", facts.max_msg_sz);
+  result.Set("mostRequests", device.max_qp_wr);
+  result.Set("mostReceives", device.max_srq ? device.max_srq_wr : 0);
+  result.Set("mostCompletions", device.max_cqe);
+  result.Set("mostReads", std::min(device.max_qp_rd_atom, device.max_qp_init_rd_atom));
+  result.Set("hasWindows", device.max_mw > 0 && (device.device_cap_flags & windows) != 0);
+  result.Set("gids", gid_list);
+  result.Set("pkeys", pkey_list);
+  return result;
+}
+
+Napi::Value ListPorts(const Napi::CallbackInfo& info) {
+  return Make(info.Env(), ReadPorts, [](Napi::Object result, const auto& ports) {
+    auto list = Napi::Array::New(result.Env());
+    for (const Port& port : *ports) list.Set(list.Length(), DescribePort(result.Env(), port));
+    result.Set("ports", list);
+  });
+}
+
+Napi::Value LockedMemoryLimit(const Napi::CallbackInfo& info) {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return Napi::Number::New(info.Env(), static_cast<double>(limit.rlim_cur));
+}
+
+struct Plan {
+  std::string adapter;
+  int slot_bytes, receive_slots, send_slots, completions;
+  bool has_windows;
+};
+
+Made<Station> BuildStation(const Plan& plan) {
+  Made<Station> made;
+  Station& station = *made.object;
+  const DeviceList devices(ibv_get_device_list(nullptr));
+  errno = ENODEV;
+  for (ibv_device** device = devices.get(); device && *device; device++) {
+    if (plan.adapter == (*device)->name) station.context.reset(ibv_open_device(*device));
+  }
+  ibv_context* context = station.context.get();
+  if (!context) return made.Failed("open the device");
+  station.domain.reset(ibv_alloc_pd(context));
+  if (!station.domain) return made.Failed("make a protection domain");
+
+  station.slot_bytes = plan.slot_bytes;
+  station.receive_slots = plan.receive_slots;
+  if (plan.has_windows) station.access |= IBV_ACCESS_MW_BIND;
+  station.slots =
+      std::make_shared<Slots>(station.slot_bytes * (station.receive_slots + plan.send_slots));
+  const Span<uint8_t> bytes = station.slots->bytes;
+  if (bytes.data != MAP_FAILED) station.own_memory = station.Register(bytes.data, bytes.length);
+  if (!station.own_memory) return made.Failed("register memory");
+
+  station.channel.reset(ibv_create_comp_channel(context));
+  if (!station.channel) return made.Failed("make a completion channel");
+  for (int fd : {station.channel->fd, context->async_fd}) {
+    fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK);
+  }
+  station.completions.reset(
+      ibv_create_cq(context, plan.completions, nullptr, station.channel.get(), 0));
+  if (!station.completions) return made.Failed("make a completion queue");
+  ibv_srq_init_attr wanted{nullptr, {static_cast<uint32_t>(plan.receive_slots), 1, 0}};
+  station.receives.reset(ibv_create_srq(station.domain.get(), &wanted));
+  if (!station.receives) return made.Failed("make a shared receive queue");
+  for (size_t slot = 0; slot < station.receive_slots; slot++) {
+    if (const int error = station.PostReceive(slot)) return made.Failed("post receives", error);
+  }
+  return made;
+}
+
+Napi::Value OpenStation(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const Plan plan{args.Text(0),  args.Index(1), args.Index(2),
+                  args.Index(3), args.Index(4), args.Flag(5)};
+  return Make(
+      info.Env(), [plan] { return BuildStation(plan); },
+      [](Napi::Object result, const std::shared_ptr<Station>& station) {
+        result.Set("handle", Handles::Add(result.Env(), station));
+        result.Set("channel", station->channel->fd);
+        result.Set("events", station->context->async_fd);
+      });
+}
+
+Napi::Value CreateQueuePair(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const auto station = Handles::Find<Station>(args, args.Index(0));
+  const auto wanted = std::make_shared<ibv_qp_init_attr>();
+  wanted->qp_type = args.Flag(1) ? IBV_QPT_RC : IBV_QPT_UD;
+  wanted->send_cq = wanted->recv_cq = station->completions.get();
+  wanted->srq = station->receives.get();
+  wanted->cap.max_send_wr = args.Index(2);
+  wanted->cap.max_send_sge = 1;
+  wanted->cap.max_inline_data = args.Index(3);
+  const auto build = [station, wanted, windows = args.Index(4)] {
+    Made<QueuePair> made;
+    made.object->station = station;
+    made.object->pair.reset(ibv_create_qp(station->domain.get(), wanted.get()));
+    if (!made.object->pair) return made.Failed("make a queue pair");
+    for (int count = 0; count < windows; count++) {
+      Window window(ibv_alloc_mw(station->domain.get(), IBV_MW_TYPE_2));
+      if (window) made.object->windows.push_back(std::move(window));
+    }
+    return made;
+  };
+  return Make(info.Env(), build, [wanted](Napi::Object result, const auto& made) {
+    auto keys = Napi::Array::New(result.Env());
+    for (const Window& window : made->windows) keys.Set(keys.Length(), window->rkey);
+    result.Set("handle", Handles::Add(result.Env(), made));
+    result.Set("number", made->pair->qp_num);
+    result.Set("inlineBytes", wanted->cap.max_inline_data);
+    result.Set("windowKeys", keys);
+  });
+}
+
+ibv_ah_attr ReadRoute(const Arguments& args, Napi::Value route) {
+  ibv_ah_attr result{};
+  const auto dgid = route.As<Napi::Object>().Get("dgid").As<Napi::Uint8Array>();
+  args.Require(dgid.ByteLength() == sizeof result.grh.dgid, "not a GID");
+  std::memcpy(result.grh.dgid.raw, dgid.Data(), sizeof result.grh.dgid);
+  result.grh.sgid_index = Field(route, "gidIndex");
+  result.grh.flow_label = Field(route, "flowLabel");
+  result.grh.hop_limit = Field(route, "hopLimit");
+  result.grh.traffic_class = Field(route, "trafficClass");
+  result.is_global = Field(route, "isGlobal");
+  result.dlid = Field(route, "dlid");
+  result.sl = Field(route, "sl");
+  result.src_path_bits = Field(route, "pathBits");
+  result.static_rate = Field(route, "rate");
+  result.port_num = Field(route, "port");
+  return result;
+}
+
+// The mask has a bit for each attribute that is given.
+Napi::Value ModifyQueuePair(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const auto target = Handles::Find<QueuePair>(args, args.Index(0));
+  const auto given = info[1].As<Napi::Object>();
+  ibv_qp_attr wanted{};
+  int mask = 0;
+  const auto take = [&](const char* name, int bit, auto& field) {
+    if (!given.Has(name)) return;
+    field = static_cast<std::remove_reference_t<decltype(field)>>(Field(given, name));
+    mask |= bit;
+  };
+  take("state", IBV_QP_STATE, wanted.qp_state);
+  take("port", IBV_QP_PORT, wanted.port_num);
+  take("pkeyIndex", IBV_QP_PKEY_INDEX, wanted.pkey_index);
+  take("access", IBV_QP_ACCESS_FLAGS, wanted.qp_access_flags);
+  take("qkey", IBV_QP_QKEY, wanted.qkey);
+  take("mtu", IBV_QP_PATH_MTU, wanted.path_mtu);
+  take("peerNumber", IBV_QP_DEST_QPN, wanted.dest_qp_num);
+  take("receivePsn", IBV_QP_RQ_PSN, wanted.rq_psn);
+  take("sendPsn", IBV_QP_SQ_PSN, wanted.sq_psn);
+  take("peersReads", IBV_QP_MAX_DEST_RD_ATOMIC, wanted.max_dest_rd_atomic);
+  take("ownReads", IBV_QP_MAX_QP_RD_ATOMIC, wanted.max_rd_atomic);
+  take("rnrTimer", IBV_QP_MIN_RNR_TIMER, wanted.min_rnr_timer);
+  take("rnrRetries", IBV_QP_RNR_RETRY, wanted.rnr_retry);
+  take("timeout", IBV_QP_TIMEOUT, wanted.timeout);
+  take("retries", IBV_QP_RETRY_CNT, wanted.retry_cnt);
+  if (given.Has("route")) {
+    wanted.ah_attr = ReadRoute(args, given.Get("route"));
+    mask |= IBV_QP_AV;
+  }
+  const auto modify = [target, wanted, mask]() mutable {
+    Made<bool> made;
+    const int error = ibv_modify_qp(target->pair.get(), &wanted, mask);
+    return error ? made.Failed("bring up a queue pair", error) : made;
+  };
+  return Make(info.Env(), modify, [](Napi::Object, const auto&) {});
+}
+
+Napi::Value CreateAddress(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const auto build = [station = Handles::Find<Station>(args, args.Index(0)),
+                      route = ReadRoute(args, info[1])]() mutable {
+    Made<Address> made;
+    made.object->station = station;
+    made.object->handle.reset(ibv_create_ah(station->domain.get(), &route));
+    return made.object->handle ? made : made.Failed("make an address handle");
+  };
+  return Make(info.Env(), build, [](Napi::Object result, const auto& address) {
+    result.Set("handle", Handles::Add(result.Env(), address));
+  });
+}
+
+Napi::Value Destroy(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  // Behind a second pointer, so that the copies of the closure do not keep it.
+  auto last = std::make_shared<std::shared_ptr<void>>(Handles::Take(info.Env(), args.Index(0)));
+  args.Require(*last != nullptr, "not this thread's handle");
+  const auto destroy = [last] {
+    last->reset();
+    return true;
+  };
+  return InBackground(info.Env(), destroy, [](Napi::Env env, bool) { return env.Undefined(); });
+}
+
+}  // namespace
+
+void ExportVerbsControl(Napi::Object exports) {
+  Export<ListPorts>(exports, "listPorts");
+  Export<LockedMemoryLimit>(exports, "lockedMemoryLimit");
+  Export<OpenStation>(exports, "openStation");
+  Export<CreateQueuePair>(exports, "createQueuePair");
+  Export<ModifyQueuePair>(exports, "modifyQueuePair");
+  Export<CreateAddress>(exports, "createAddress");
+  Export<Destroy>(exports, "destroy");
+}
+
+}  // namespace shardwire

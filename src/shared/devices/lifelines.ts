@@ -1,0 +1,65 @@
+import { type LinkId, Loss, MAX_LINKS } from '../link/link.js';
+import { IndexSet } from '../memory/index-set.js';
+import type { Layout } from '../memory/layout.js';
+import { addon, checked, PollFlag } from '../native/addon.js';
+import type { Meeting, QueueContext } from './device.js';
+
+/** A NAT forgets a connection that carries nothing for some minutes. */
+const PROBE_SECONDS = 60;
+
+export function openLifeline({ socket }: Pick<Meeting, 'socket'>): number {
+  const lifeline = checked(addon.duplicate(socket), 'keep the socket');
+  addon.keepAlive(lifeline, PROBE_SECONDS);
+  return lifeline;
+}
+
+/** For a device that cannot show a peer's going: the handshake's socket stays, carries nothing, and shows that. */
+export class Lifelines {
+  private readonly sockets: Int32Array;
+  private readonly abandoned: IndexSet;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    /** Whether all that the peer sent has been delivered. */
+    private readonly isDrained: (link: LinkId) => boolean,
+  ) {
+    this.sockets = layout.words(MAX_LINKS);
+    this.abandoned = new IndexSet(layout, MAX_LINKS);
+  }
+
+  /** Returns -errno on failure. */
+  attach(link: LinkId, socket: number): number {
+    this.sockets[link] = socket;
+    return addon.addToPoller(this.context.poller, socket, MAX_LINKS + link, false);
+  }
+
+  /** The socket is left to be closed, since after a failed path test the handshake goes on over it. */
+  detach(link: LinkId): void {
+    addon.removeFromPoller(this.context.poller, this.sockets[link]);
+    this.abandoned.delete(link);
+  }
+
+  /** Call it once the peer holds everything. */
+  finish(link: LinkId): void {
+    addon.shutdown(this.sockets[link], false);
+  }
+
+  /** For a token of the poller's from MAX_LINKS to twice that. */
+  onEvent(token: number, flags: number): void {
+    if (flags & PollFlag.HungUp) this.abandoned.add(token - MAX_LINKS);
+  }
+
+  /** Call it after reading the device. Returns how many links it has reported lost. */
+  reportHangUps(): number {
+    let count = 0;
+    for (let position = this.abandoned.size - 1; position >= 0; position--) {
+      const link = this.abandoned.at(position);
+      if (!this.isDrained(link)) continue;
+      addon.shutdown(this.sockets[link], true);
+      this.context.completions.lost(link, Loss.HungUp);
+      count++;
+    }
+    return count;
+  }
+}

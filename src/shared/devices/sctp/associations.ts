@@ -1,0 +1,57 @@
+import { addon, checked, errorName, type Loop, SctpEvent, systemError, WOULD_BLOCK } from '../../native/addon.js';
+import { watchSocket } from '../watch.js';
+import { STREAMS } from './streams.js';
+
+const message = Buffer.alloc(256);
+const about = new Int32Array(2);
+
+/** A one-to-many socket, and the news of its associations. */
+export class Associations {
+  readonly socket: number;
+  private readonly reader: Loop;
+
+  /** It is bound to one address, that of `like`, or it would offer the peer every address of the host. */
+  constructor(
+    like: number,
+    onLikesPort: boolean,
+    onNews: (event: SctpEvent, association: number, message: Buffer) => void,
+  ) {
+    const socket = (this.socket = addon.createSctp(like, STREAMS));
+    if (socket < 0) {
+      const isMissing = /NOSUPPORT$/.test(errorName(socket));
+      throw systemError(
+        'ERR_UNSUPPORTED',
+        `use SCTP${isMissing ? ', which this kernel lacks' : ''}`,
+        errorName(socket),
+      );
+    }
+    try {
+      checked(addon.bindLike(socket, like, onLikesPort), 'bind an SCTP socket');
+      this.reader = watchSocket(socket, () => {
+        const result = addon.receiveSctp(socket, message, 0, message.length, about);
+        if (result >= 0) onNews(about[0], about[1], message.subarray(0, result));
+        return result !== WOULD_BLOCK;
+      });
+    } catch (error) {
+      addon.close(socket);
+      throw error;
+    }
+  }
+
+  /**
+   * Associations share their socket's buffers, so one stalled peer would hold up all: a link gets a socket of its own.
+   * Returns -errno on failure.
+   */
+  peelOff(association: number): number {
+    return addon.peelOff(this.socket, association);
+  }
+
+  abort(association: number): void {
+    addon.endAssociation(this.socket, association, true);
+  }
+
+  close(): void {
+    this.reader.close();
+    addon.close(this.socket);
+  }
+}

@@ -1,0 +1,61 @@
+import { constants } from 'node:os';
+import { ShardwireError } from '../../base/errors.js';
+import { addon, checked, SctpEvent } from '../../native/addon.js';
+import type { Device, Endpoint, Meeting } from '../device.js';
+import { checkInterface } from '../network-interface.js';
+import { SocketQueue } from '../sockets/queue.js';
+import { Associations } from './associations.js';
+import { SctpReception } from './reception.js';
+import { CONTROL_STREAM, SctpStreams, STREAMS } from './streams.js';
+
+/** The peer's kernel answers, whatever its event loop does. This is time for three tries. */
+const ASSOCIATE_MS = 900;
+
+/** Kernel SCTP, on the route and the port number of the handshake. */
+export const sctp: Device = {
+  kind: 'sctp',
+  probeBytes: 16 * 1024,
+  takesSocket: false,
+  offloadsBulk: true,
+  // More than a socket's buffer holds.
+  mostOvertaking: 2048 * STREAMS,
+
+  offer(meeting) {
+    checkInterface(meeting);
+    let onChange: (association: number | undefined) => void = () => undefined;
+    const associations = new Associations(meeting.socket, false, (event, association) =>
+      onChange(event === SctpEvent.Up ? association : undefined),
+    );
+    return {
+      fields: {},
+      async complete() {
+        const result = addon.connectLike(associations.socket, meeting.socket, 0);
+        if (result !== -constants.errno.EINPROGRESS) checked(result, 'connect over SCTP');
+        let timer: NodeJS.Timeout | undefined;
+        const association = await new Promise<number | undefined>((resolve) => {
+          onChange = resolve;
+          // Timers run before sockets are read, and this thread may have been blocked.
+          timer = setTimeout(() => setImmediate(resolve, undefined), ASSOCIATE_MS);
+        });
+        clearTimeout(timer);
+        if (association !== undefined) return introduce(associations.peelOff(association), meeting);
+        throw new ShardwireError(
+          'ERR_UNREACHABLE',
+          "no association came about, so SCTP to the listener's port seems to be blocked",
+        );
+      },
+      close: () => associations.close(),
+    };
+  },
+
+  listen: () => new SctpReception(),
+
+  createQueue: (layout, context) => new SocketQueue(layout, context, new SctpStreams(layout)),
+};
+
+function introduce(peeled: number, { token }: Meeting): Endpoint {
+  const socket = checked(peeled, 'give an SCTP association a socket');
+  // If this fails, so does the path test.
+  addon.sendSctp(socket, CONTROL_STREAM, token, token, 0, 0);
+  return { socket, mappings: [] };
+}

@@ -1,0 +1,107 @@
+/*
+ * Fragments on SCTP's streams. Each is a message, or several if it is large, on the stream that its lane maps to.
+ * One that must keep its place among all lanes goes out on every stream, with that stream's number in its header.
+ */
+import { Lane, laneOf } from '../../link/lane.js';
+import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { Block } from '../../memory/block.js';
+import type { Layout } from '../../memory/layout.js';
+import { type FragmentPool, MEDIUM_FRAGMENT_BYTES } from '../../memory/pool.js';
+import { addon, errorName, WOULD_BLOCK } from '../../native/addon.js';
+import { HEADER_BYTES, HeaderField, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
+import type { SocketProtocol } from '../sockets/protocol.js';
+
+export const STREAMS = 8;
+/** For what belongs to no stream of the application's. */
+export const CONTROL_STREAM = 0;
+/** A message must fit the socket's buffer. */
+const PIECE_BYTES = MEDIUM_FRAGMENT_BYTES - HEADER_BYTES;
+/** What each copy of a fence counts for, so that all of them come to its size. */
+const COPY_BYTES = HEADER_BYTES / STREAMS;
+
+export class SctpStreams implements SocketProtocol {
+  readonly shortReadEmpties = false;
+  /** For each link and stream, how many fences have come. */
+  private readonly fences: Int32Array;
+  private readonly header = new Block(new ArrayBuffer(HEADER_BYTES));
+  private readonly about = new Int32Array(2);
+
+  constructor(layout: Layout) {
+    this.fences = layout.words(MAX_LINKS * STREAMS);
+  }
+
+  attach(link: LinkId): void {
+    this.fences.fill(0, link * STREAMS, (link + 1) * STREAMS);
+  }
+
+  /** The only notice that can still come is of the association's end, and it reads as 0 bytes. */
+  receive(socket: number, bytes: Uint8Array, at: number, length: number): number {
+    return addon.receiveSctp(socket, bytes, at, length, this.about);
+  }
+
+  send(socket: number, pool: FragmentPool, spans: Int32Array, count: number, sentBytes: number): number {
+    let total = 0;
+    for (let index = 0, sent = sentBytes; index < count; index++, sent = 0) {
+      const at = spans[2 * index] - sent;
+      for (const size = sent + spans[2 * index + 1]; sent < size;) {
+        const result = this.sendNext(socket, pool, at, sent);
+        if (result < 0) return this.onRefused(socket, result, total);
+        sent += result;
+        total += result;
+      }
+    }
+    return total;
+  }
+
+  /** SCTP has no half-open state. What the peer has sent still arrives. */
+  shutdown(socket: number): void {
+    addon.endAssociation(socket, 0, false);
+  }
+
+  /** Ready counts with its first copy, since all else is to follow it. Other fences count with their last. */
+  admits(link: LinkId, { words, halves }: FragmentPool, at: number): boolean {
+    const kind = kindOf(words, at);
+    if (!isFence(kind)) return true;
+    const { fences } = this;
+    const own = link * STREAMS + (halves[(at + HeaderField.Written) >> 1] % STREAMS);
+    const count = ++fences[own];
+    let level = 0;
+    for (let index = link * STREAMS; index < (link + 1) * STREAMS; index++)
+      if (((fences[index] - count) | 0) >= 0) level++;
+    return level === (kind === Kind.Ready ? 1 : STREAMS);
+  }
+
+  /** Returns how many of the fragment's bytes that message counts for. */
+  private sendNext(socket: number, { words, bytes }: FragmentPool, at: number, sent: number): number {
+    const { header } = this;
+    const kind = kindOf(words, at);
+    const subject = subjectOf(words, at);
+    const rest = isFence(kind) ? 0 : lengthOf(words, at) - sent;
+    const length = Math.min(rest, PIECE_BYTES);
+    const stream = isFence(kind) ? sent / COPY_BYTES : streamOf(kind, subject);
+    writeHeader(header.words, 0, kind, subject, length);
+    header.halves[HeaderField.Written >> 1] = stream;
+    const result = addon.sendSctp(socket, stream, header.bytes, bytes, at + HEADER_BYTES + (length && sent), length);
+    if (result < 0) return result;
+    return isFence(kind) ? COPY_BYTES : length + (length === rest ? HEADER_BYTES : 0);
+  }
+
+  private onRefused(socket: number, result: number, total: number): number {
+    if (result === WOULD_BLOCK) return total;
+    // Nothing may follow a gap. An association that is ending anyway still has to deliver what it holds.
+    if (!['EPIPE', 'ESHUTDOWN'].includes(errorName(result))) addon.endAssociation(socket, 0, true);
+    return result;
+  }
+}
+
+function isFence(kind: Kind): boolean {
+  return kind === Kind.Mark || kind === Kind.Close || kind === Kind.Done || kind === Kind.Ready;
+}
+
+function streamOf(kind: Kind, subject: number): number {
+  const lane = kind === Kind.Pulse ? Lane.Unordered : laneOf(kind, subject);
+  // An odd count, as the ids of opened streams go in twos.
+  return lane === Lane.Unordered || lane === Lane.PathTest
+    ? CONTROL_STREAM
+    : 1 + ((lane + STREAMS - 1) % (STREAMS - 1));
+}

@@ -1,0 +1,16 @@
+import type { LinkId } from '../link/link.js';
+import type { FragmentId } from '../memory/pool.js';
+import { addon } from '../native/addon.js';
+import { isOpen, sealAsWritten } from '../wire/open-fragment.js';
+import type { QueueContext } from './device.js';
+
+/** For a link's next fragment. False while its sender may still fill it; after that it is sealed here. */
+export function isSealed({ pool, linger }: QueueContext, link: LinkId, fragment: FragmentId): boolean {
+  const at = pool.offsetOf(fragment);
+  if (isOpen(pool.words, at)) {
+    if (!linger.isOver(link, addon.nowUs())) return false;
+    sealAsWritten(pool, at, addon.fenceAllThreads);
+  }
+  linger.reset(link);
+  return true;
+}

@@ -1,0 +1,20 @@
+import type { LinkId } from '../../link/link.js';
+import type { FragmentPool } from '../../memory/pool.js';
+
+/** How a kernel's reliable protocol carries fragments. A result that is negative is -errno. */
+export interface SocketProtocol {
+  /** Whether a read that brings less than it had room for has emptied the socket. */
+  readonly shortReadEmpties: boolean;
+  /** The bytes of whole fragments, one after the other. 0 after the peer's last. */
+  receive(socket: number, bytes: Uint8Array, at: number, length: number): number;
+  /**
+   * `spans` holds each fragment's offset and size, less the `sentBytes` of the first that earlier calls have returned.
+   * Returns how many more count as sent.
+   */
+  send(socket: number, pool: FragmentPool, spans: Int32Array, count: number, sentBytes: number): number;
+  /** The peer gets what has been sent, and then the end. */
+  shutdown(socket: number, bothWays: boolean): void;
+  attach?(link: LinkId): void;
+  /** False for a fragment that is not to be reported. */
+  admits?(link: LinkId, pool: FragmentPool, at: number): boolean;
+}

@@ -1,0 +1,176 @@
+import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { Block } from '../../memory/block.js';
+import { IndexSet } from '../../memory/index-set.js';
+import type { Layout } from '../../memory/layout.js';
+import { addon, checked } from '../../native/addon.js';
+import { AsyncEvent, CompletionField, MOST_AT_ONCE, verbs } from '../../native/verbs.js';
+import { Alarm } from '../alarm.js';
+import type { QueueContext } from '../device.js';
+import { Lifelines } from '../lifelines.js';
+import { ALARM_TOKEN, Poller } from '../poller.js';
+import { Fault, lossOf } from './failures.js';
+import type { VerbsFacts } from './station.js';
+
+const CHANNEL_TOKEN = ALARM_TOKEN + 1;
+const EVENTS_TOKEN = ALARM_TOKEN + 2;
+/** Polling for completions needs no system call, so a busy shard looks at its descriptors only this often. */
+const DESCRIPTORS_EVERY_US = 200;
+/** The ids of sends have this bit, and those of receives are their slots. */
+export const SEND_ID = 1 << 30;
+
+const enum Word {
+  IsWatched,
+  IsArmed,
+  LookedUs,
+}
+
+export interface AdapterListener {
+  onReceived(slot: number, pair: number, length: number, flags: number, key: number): void;
+  /** For the signalled send with this id, and all before it on its queue pair. */
+  onSent(pair: number, id: number): void;
+  onPairFailed(pair: number, statusOrFault: number): void;
+  onLastReceiveTaken?(pair: number): void;
+  /** Whether all that has come for the link has been delivered. */
+  isDrained(link: LinkId): boolean;
+}
+
+/** A thread's side of a station: it polls the completion queue, sleeps on its channel, and hears of port events. */
+export class Adapter {
+  readonly facts: VerbsFacts;
+  readonly slots: Block;
+  readonly links: IndexSet;
+  readonly lifelines: Lifelines;
+  readonly alarm: Alarm;
+  private readonly poller: Poller;
+  private readonly words: Int32Array;
+  private readonly completions = new Int32Array(MOST_AT_ONCE * CompletionField.Width);
+  private readonly event = new Int32Array(2);
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    private readonly listener: AdapterListener,
+  ) {
+    this.facts = context.station as VerbsFacts;
+    this.slots = new Block(verbs().viewSlots(this.facts.handle));
+    this.links = new IndexSet(layout, MAX_LINKS);
+    this.lifelines = new Lifelines(layout, context, (link) => listener.isDrained(link));
+    this.alarm = new Alarm(layout, context.alarm);
+    this.poller = new Poller(context.poller);
+    this.words = layout.words(3);
+  }
+
+  /** Returns -errno on failure. */
+  attach(link: LinkId, lifeline: number): number {
+    if (!this.words[Word.IsWatched]) {
+      checked(addon.addToPoller(this.poller.fd, this.facts.channel, CHANNEL_TOKEN, false), 'poll a completion channel');
+      checked(addon.addToPoller(this.poller.fd, this.facts.events, EVENTS_TOKEN, false), "poll an adapter's events");
+      this.words[Word.IsWatched] = 1;
+    }
+    // Those from before the link are not to be taken for news of it.
+    this.takeEvents();
+    const result = this.lifelines.attach(link, lifeline);
+    if (result === 0) this.links.add(link);
+    return result;
+  }
+
+  detach(link: LinkId): void {
+    this.lifelines.detach(link);
+    this.links.delete(link);
+  }
+
+  /** Returns how many completions there were. Fewer than MOST_AT_ONCE have emptied the queue. */
+  poll(now: number, signalled: boolean): number {
+    const { completions, listener, words } = this;
+    if (signalled || Math.abs((now - words[Word.LookedUs]) | 0) >= DESCRIPTORS_EVERY_US) {
+      words[Word.LookedUs] = now;
+      this.lookAtDescriptors();
+    }
+    const count = verbs().poll(this.facts.handle, completions);
+    if (count < 0) this.break(Fault.AdapterBroken);
+    for (let at = 0; at < count * CompletionField.Width; at += CompletionField.Width) {
+      const id = completions[at + CompletionField.Id];
+      const pair = completions[at + CompletionField.Pair];
+      const status = completions[at + CompletionField.Status];
+      if (status !== 0) {
+        if (!(id & SEND_ID)) this.repost(id);
+        listener.onPairFailed(pair, status);
+      } else if (id & SEND_ID) {
+        listener.onSent(pair, id & ~SEND_ID);
+      } else {
+        const length = completions[at + CompletionField.Length];
+        listener.onReceived(
+          id,
+          pair,
+          length,
+          completions[at + CompletionField.Flags],
+          completions[at + CompletionField.Key],
+        );
+      }
+    }
+    return Math.max(count, 0);
+  }
+
+  repost(slot: number): void {
+    if (verbs().postReceive(this.facts.handle, slot) < 0) this.facts.isBroken[0] = 1;
+  }
+
+  /** False if it has only now been armed: a completion that came just before wakes nobody, so a round must follow. */
+  rest(): boolean {
+    if (this.words[Word.IsArmed]) return true;
+    this.words[Word.IsArmed] = 1;
+    if (verbs().arm(this.facts.handle) < 0) this.break(Fault.AdapterBroken);
+    return false;
+  }
+
+  /** New links get another station. */
+  break(statusOrFault: number): void {
+    Atomics.store(this.facts.isBroken, 0, 1);
+    this.loseAll(statusOrFault);
+  }
+
+  private loseAll(statusOrFault: number): void {
+    while (this.links.size > 0) this.context.completions.lost(this.links.at(0), lossOf(statusOrFault));
+  }
+
+  private lookAtDescriptors(): void {
+    const { poller } = this;
+    for (let index = 0, count = poller.poll(); index < count; index++) {
+      const token = poller.linkAt(index);
+      if (token === ALARM_TOKEN) {
+        this.alarm.onRung();
+      } else if (token === CHANNEL_TOKEN) {
+        verbs().takeWakeUps(this.facts.handle);
+        this.words[Word.IsArmed] = 0;
+      } else if (token === EVENTS_TOKEN) {
+        this.takeEvents();
+      } else if (this.links.has(token - MAX_LINKS)) {
+        this.lifelines.onEvent(token, poller.flagsAt(index));
+      }
+    }
+  }
+
+  private takeEvents(): void {
+    while (verbs().takeEvent(this.facts.handle, this.event)) this.onEvent(this.event[0], this.event[1]);
+  }
+
+  private onEvent(event: AsyncEvent, subject: number): void {
+    switch (event) {
+      case AsyncEvent.PortError:
+      case AsyncEvent.LidChange:
+        if (subject === this.facts.port)
+          this.loseAll(event === AsyncEvent.PortError ? Fault.PortDown : Fault.Renumbered);
+        return;
+      case AsyncEvent.PairFatal:
+      case AsyncEvent.PairRequestError:
+      case AsyncEvent.PairAccessError:
+        return this.listener.onPairFailed(subject, Fault.PairBroken);
+      case AsyncEvent.LastReceiveTaken:
+        return this.listener.onLastReceiveTaken?.(subject);
+      case AsyncEvent.DeviceFatal:
+      case AsyncEvent.CompletionQueueError:
+      case AsyncEvent.ReceiveQueueError:
+        return this.break(Fault.AdapterBroken);
+    }
+  }
+}

@@ -1,0 +1,102 @@
+import { constants } from 'node:os';
+import { ShardwireError } from '../../base/errors.js';
+import { GidType, verbs, type VerbsPort } from '../../native/verbs.js';
+import { gidOfIp, isIpv4Gid, NO_GID, readGid } from '../../wire/gid.js';
+import type { Meeting } from '../device.js';
+import { made } from './failures.js';
+
+/** A port, with one of its GIDs. */
+export interface Origin {
+  readonly name: string;
+  readonly port: VerbsPort;
+  readonly gid: string;
+  readonly gidIndex: number;
+  readonly gidType: GidType;
+}
+
+type Peer = Pick<Origin, 'gid' | 'gidType'>;
+
+let listing: Promise<VerbsPort[]> | undefined;
+
+async function readPorts(): Promise<VerbsPort[]> {
+  const listed = await verbs().listPorts();
+  const kernelHasNoRdma = 'errno' in listed && listed.errno === constants.errno.ENOSYS;
+  return kernelHasNoRdma ? [] : (await made(listed, '')).ports;
+}
+
+/** Those who ask at the same time share one look. */
+function listPorts(): Promise<VerbsPort[]> {
+  return (listing ??= readPorts().finally(() => (listing = undefined)));
+}
+
+/** The best that `deviceName` allows, which is `adapter[:port[:GID index]]`, and that could reach `peer`. */
+export async function chooseOrigin(
+  { deviceName, localAddress }: Pick<Meeting, 'deviceName' | 'localAddress'>,
+  peer?: Peer,
+): Promise<Origin> {
+  const all = await listPorts();
+  const named = deviceName?.split(':') ?? [];
+  const origins = all.flatMap(originsOf).filter(({ port, gidIndex }) => {
+    const parts = [port.adapter, String(port.number), String(gidIndex)];
+    return named.every((part, index) => part === parts[index]);
+  });
+  const active = origins.filter(({ port }) => port.isActive);
+  const fitting = active.filter(
+    (origin) => !peer || (origin.gidType === peer.gidType && familyOf(origin) === familyOf(peer)),
+  );
+  const handshakeGid = gidOfIp(localAddress.replace(/%.*/, ''));
+  const best = fitting.toSorted((a, b) => rank(b, handshakeGid, peer) - rank(a, handshakeGid, peer)).at(0);
+  if (best) return best;
+
+  const shown = (list: readonly Origin[]): string => [...new Set(list.map(({ name }) => name))].join(', ');
+  let reason = 'this host has no RDMA device';
+  if (peer && active.length > 0) reason = `no GID of ${shown(active)} is of the same kind as ${peer.gid}`;
+  else if (origins.length > 0) reason = `${shown(origins)} is not active`;
+  else if (all.length > 0)
+    reason = `there is no ${deviceName ?? 'GID'} among the RDMA ports ${all.map(nameOf).join(', ')}`;
+  throw new ShardwireError('ERR_UNSUPPORTED', reason);
+}
+
+function nameOf({ adapter, number }: VerbsPort): string {
+  return `${adapter}:${number}`;
+}
+
+function originsOf(port: VerbsPort): Origin[] {
+  return port.gids
+    .map(({ index, type, bytes }) => ({
+      name: nameOf(port),
+      port,
+      gid: readGid(bytes, 0),
+      gidIndex: index,
+      gidType: type,
+    }))
+    .filter(({ gid }) => gid !== NO_GID && !gid.endsWith('::'));
+}
+
+const enum Family {
+  LinkLocal,
+  Ipv6,
+  Ipv4,
+  Infiniband,
+}
+
+function familyOf({ gid, gidType }: Peer): Family {
+  if (gidType === GidType.Infiniband) return Family.Infiniband;
+  if (isIpv4Gid(gid)) return Family.Ipv4;
+  return gid.startsWith('fe80:') ? Family.LinkLocal : Family.Ipv6;
+}
+
+/** InfiniBand; then RoCE v2, which routers pass; the handshake's own address; IPv4; and the peer's neighbourhood. */
+function rank(origin: Origin, handshakeGid: string | undefined, peer: Peer | undefined): number {
+  const { gid, gidType } = origin;
+  let shared = 0;
+  while (peer && shared < gid.length && gid[shared] === peer.gid[shared]) shared++;
+  const merits = [
+    gidType === GidType.Infiniband,
+    gidType === GidType.RoceV2,
+    gid === handshakeGid,
+    familyOf(origin),
+    shared,
+  ];
+  return merits.reduce<number>((sum, merit) => 64 * sum + Number(merit), 0);
+}
