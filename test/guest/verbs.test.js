@@ -215,6 +215,7 @@ test('a GID can be named, and one that does not exist is explained', async () =>
     'there is no rxe0:1:9 among the RDMA ports rxe0:1, rxe1:1',
   ]);
   await expectEcho(connection);
+  await connection.close();
 });
 
 test.each([
