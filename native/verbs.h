@@ -59,8 +59,9 @@ struct Station {
 
 struct QueuePair {
   std::shared_ptr<Station> station;
-  std::vector<Window> windows;
   Own<ibv_qp, ibv_destroy_qp> pair;
+  // They go first: one that is still bound can keep its queue pair from being destroyed.
+  std::vector<Window> windows;
 };
 
 struct Address {
