@@ -1,9 +1,13 @@
 // The verbs that go to the kernel or the firmware, and so run in libuv's thread pool.
+#include <dlfcn.h>
 #include <endian.h>
 #include <fcntl.h>
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "background.h"
@@ -88,6 +92,27 @@ Made<std::vector<Port>> ReadPorts() {
   return refusal && made.object->empty() ? made.Failed("open an RDMA device", refusal) : made;
 }
 
+// Only the library's file name tells it, as in libibverbs.so.1.14.44.0. 0 if that does not.
+int ReadRdmaCoreRelease() {
+  Dl_info library;
+  char path[PATH_MAX];
+  int release = 0;
+  if (dladdr(reinterpret_cast<void*>(ibv_open_device), &library) &&
+      realpath(library.dli_fname, path)) {
+    std::sscanf(std::strrchr(path, '/'), "/libibverbs.so.1.%*d.%d", &release);
+  }
+  return release;
+}
+
+bool HasWindows(const ibv_device_attr& device) {
+  constexpr uint32_t kMellanox = 0x02c9;
+  constexpr unsigned kType2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+  // Until 2022, mlx5 wrote past the send queue when a bind wrapped around its end.
+  static const bool mlx5_can_bind = ReadRdmaCoreRelease() >= 42;
+  if (device.vendor_id == kMellanox && !mlx5_can_bind) return false;
+  return device.max_mw > 0 && (device.device_cap_flags & kType2) != 0;
+}
+
 Napi::Object DescribePort(Napi::Env env, const Port& port) {
   const auto& [adapter, number, device, facts, gids, pkeys] = port;
   auto result = Napi::Object::New(env);
@@ -100,7 +125,6 @@ Napi::Object DescribePort(Napi::Env env, const Port& port) {
     gid_list.Set(gid_list.Length(), gid);
   }
   for (uint16_t pkey : pkeys) pkey_list.Set(pkey_list.Length(), pkey);
-  const unsigned windows = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
   result.Set("adapter", adapter);
   result.Set("number", number);
   result.Set("isActive", facts.state == IBV_PORT_ACTIVE);
@@ -113,7 +137,7 @@ Napi::Object DescribePort(Napi::Env env, const Port& port) {
   result.Set("mostReceives", device.max_srq ? device.max_srq_wr : 0);
   result.Set("mostCompletions", device.max_cqe);
   result.Set("mostReads", std::min(device.max_qp_rd_atom, device.max_qp_init_rd_atom));
-  result.Set("hasWindows", device.max_mw > 0 && (device.device_cap_flags & windows) != 0);
+  result.Set("hasWindows", HasWindows(device));
   result.Set("gids", gid_list);
   result.Set("pkeys", pkey_list);
   return result;
