@@ -6,7 +6,7 @@ import { type PathRecord, SCALES } from '../../wire/path-record.js';
 import type { Meeting } from '../device.js';
 import type { Origin } from './ports.js';
 
-const PARTITION_MASK = 0x7fff;
+const FULL_MEMBER = 0x8000;
 export const LAST_24_BITS = 0xff_ffff;
 
 /** What each side says of its port. */
@@ -58,7 +58,9 @@ export async function findWay(
     if (!cannotAsk || !isInfiniband) throw error;
     return plainPath(origin, peer);
   });
-  const pkeyIndex = port.pkeys.findIndex((own) => ((own ^ path.pkey) & PARTITION_MASK) === 0);
+  // A port may have both memberships, and two limited members cannot talk.
+  const fullIndex = port.pkeys.indexOf(path.pkey | FULL_MEMBER);
+  const pkeyIndex = fullIndex >= 0 ? fullIndex : port.pkeys.indexOf(path.pkey & ~FULL_MEMBER);
   if (pkeyIndex < 0)
     throw new ShardwireError('ERR_NO_PATH', `${origin.name} is not in the partition 0x${path.pkey.toString(16)}`);
   const { dlid, sl, flowLabel, hopLimit, trafficClass, packetLifetime } = path;
