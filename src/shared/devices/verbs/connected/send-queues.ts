@@ -51,6 +51,7 @@ export class SendQueues {
   private readonly slots: Slab<Staged>;
   private readonly staged: Lists;
   private readonly underWay: Int32Array;
+  private readonly borrowed: Int32Array;
 
   constructor(
     layout: Layout,
@@ -60,6 +61,7 @@ export class SendQueues {
     this.slots = new Slab(layout, adapter.facts.sendSlots, Staged.Width);
     this.staged = new Lists(layout, MAX_LINKS, adapter.facts.sendSlots);
     this.underWay = layout.words(1);
+    this.borrowed = layout.words(1);
   }
 
   attach(link: LinkId, { pair, depth }: PairFacts): void {
@@ -157,10 +159,18 @@ export class SendQueues {
 
   /** A slot for the peer's bytes to land in, or NONE. It leaves some for sending, which these may wait for. */
   borrowSlot(): number {
-    return this.slots.isHalfTaken ? NONE : this.slots.take();
+    const { slots, borrowed } = this;
+    if (slots.isFull || borrowed[0] >= this.adapter.facts.sendSlots >> 1) return NONE;
+    const slot = slots.take();
+    borrowed[0]++;
+    // The caller's Grant may need the last.
+    if (!this.slots.isFull) return slot;
+    this.returnSlot(slot);
+    return NONE;
   }
 
   returnSlot(slot: number): void {
+    this.borrowed[0]--;
     this.slots.giveBack(slot);
   }
 
