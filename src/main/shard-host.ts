@@ -187,9 +187,10 @@ export class ShardHost {
     this.port.shard.forget(id);
     this.port.reclaim(id);
     this.port.readers[id] = undefined;
+    // It counts until then: memory that a window of its queue pair is bound to cannot be deregistered.
+    await closeEndpoint(endpoint);
     this.links.delete(id);
     this.freeIds.push(id);
-    await closeEndpoint(endpoint);
     this.parts.driver.hold(-1);
   }
 
