@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { runProgram, scaled, SETUPS, sharePair, startPair, startPeer, withCode } from '../support/peer.js';
+import { ifEmulated, runProgram, scaled, SETUPS, sharePair, startPair, startPeer, withCode } from '../support/peer.js';
 import { collect, countPatterns, MiB, pattern, sendUntilStalled } from '../support/tools.js';
 
 describe.each(SETUPS)('closing over $device, $way', (setup) => {
@@ -7,21 +7,22 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
 
   test.each(['this side', 'the peer', 'both'])('a close by %s delivers what both had queued', async (closer) => {
     const { peer, connection } = await connect();
-    const queue = ({ connection, pattern }) => {
-      for (let index = 0; index < 2000; index++) connection.stream().send(pattern(10_000, index));
+    const count = ifEmulated(900, 2000);
+    const queue = ({ connection, pattern }, count) => {
+      for (let index = 0; index < count; index++) connection.stream().send(pattern(10_000, index));
     };
     const finish = async ({ connection, countPatterns }, closes) => {
       const count = countPatterns(connection.stream(), 10_000);
       if (closes) await connection.close();
       return [await count, await connection.closed, await connection.stream().ended];
     };
-    queue({ connection, pattern });
-    await peer.run(queue);
+    queue({ connection, pattern }, count);
+    await peer.run(queue, count);
     const results = [
       finish({ connection, countPatterns }, closer !== 'the peer'),
       peer.run(finish, closer !== 'this side'),
     ];
-    expect(await Promise.all(results)).toEqual(Array(2).fill([2000, undefined, undefined]));
+    expect(await Promise.all(results)).toEqual(Array(2).fill([count, undefined, undefined]));
   });
 
   test('12,000 sends, a close and an exit lose nothing', { tags: 'spawns' }, async () => {

@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { IS_EMULATED, scaled, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import { ifEmulated, IS_EMULATED, scaled, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { collect, first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
 // Around the sizes of fragments, ring areas, slabs, packing limits and the credit window, less their headers.
@@ -19,7 +19,7 @@ const SIZES = [
     8 * MiB - 8,
     8 * MiB - 7,
     8 * MiB,
-    IS_EMULATED ? 16 * MiB : 32 * MiB + 1,
+    ifEmulated(16 * MiB, 32 * MiB + 1),
   ],
 ];
 

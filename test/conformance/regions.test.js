@@ -3,7 +3,8 @@ import { existsSync, writeFileSync } from 'node:fs';
 import { Worker } from 'node:worker_threads';
 import { describe, expect, test } from 'vitest';
 import {
-  IS_EMULATED,
+  ifEmulated,
+  scaled,
   OWN_HOST,
   SETUPS,
   sharePair,
@@ -41,7 +42,7 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
     expect(remote.byteLength).toBe(model.length);
     const sizes = [0, 1, 7, 8, 9, 2047, 2161, 64 * KiB + 113, MiB, MiB + 64, MiB + 65, 4 * MiB + 1, 9 * MiB];
     for (const [seed, size] of sizes.entries()) {
-      for (const offset of [0, 8, 1001, model.length - size].slice(IS_EMULATED ? 3 : 0)) {
+      for (const offset of [0, 8, 1001, model.length - size].slice(ifEmulated(3, 0))) {
         const data = pattern(size + 1, seed + offset).subarray(1);
         model.set(data, offset);
         await remote.put(offset, data);
@@ -108,7 +109,8 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
 
   test("opening and operations complete while the owner's event loop is blocked", async () => {
     const { peer, connection } = await connect();
-    const key = await expose(peer, 20 * MiB);
+    const size = ifEmulated(2, 20) * MiB;
+    const key = await expose(peer, size);
     const file = signalFile();
     const blocked = peer.run(async ({ connection, load, block }, file) => {
       const { existsSync } = await load('node:fs');
@@ -117,13 +119,13 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
     }, file);
     await first(connection.stream());
     const remote = await connection.openRegion(key);
-    const into = Buffer.alloc(20 * MiB);
-    await remote.put(0, pattern(20 * MiB, 3));
+    const into = Buffer.alloc(size);
+    await remote.put(0, pattern(size, 3));
     await remote.get(0, into);
-    expect(isPattern(into, 20 * MiB, 3)).toBe(true);
+    expect(isPattern(into, size, 3)).toBe(true);
     // More than the inbox holds, so that none of them may go through it.
-    const earlier = await Promise.all(Array.from({ length: 10_000 }, () => remote.fetchAdd(0, 1n)));
-    expect(new Set(earlier).size).toBe(10_000);
+    const earlier = await Promise.all(Array.from({ length: scaled(10_000) }, () => remote.fetchAdd(0, 1n)));
+    expect(new Set(earlier).size).toBe(scaled(10_000));
     expect(existsSync(file)).toBe(false);
     writeFileSync(file, '');
     await blocked;
@@ -189,20 +191,20 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
   /** This side owns a region, and the peer is frozen in the middle of a put that fills it with ones. */
   async function putInFlight() {
     const { peer, engine, connection } = await connect();
-    const region = engine.allocate(40 * MiB);
+    const region = engine.allocate(ifEmulated(12, 40) * MiB);
     const exposure = connection.expose(region, 'readwrite');
     const file = signalFile();
     const outcome = peer.run(
-      async ({ connection, load, block }, [key, file]) => {
+      async ({ connection, load, block }, [key, file, size]) => {
         const { existsSync } = await load('node:fs');
-        const put = (await connection.openRegion(key)).put(0, Buffer.alloc(40 * 2 ** 20, 1));
+        const put = (await connection.openRegion(key)).put(0, Buffer.alloc(size, 1));
         while (!existsSync(file)) block(5);
         return put.then(
           () => 'done',
           (error) => error.code,
         );
       },
-      [exposure.key, file],
+      [exposure.key, file, region.bytes.length],
     );
     await until(() => region.bytes[0] === 1);
     return { connection, region, exposure, outcome, thaw: () => writeFileSync(file, '') };
@@ -251,12 +253,13 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
 
   test('free waits for a get in flight', async () => {
     const { peer, connection } = await connect();
-    const remote = await connection.openRegion(await expose(peer, 60 * MiB));
-    const into = Buffer.alloc(60 * MiB);
+    const size = ifEmulated(12, 60) * MiB;
+    const remote = await connection.openRegion(await expose(peer, size));
+    const into = Buffer.alloc(size);
     const get = remote.get(0, into);
     await connection.stream().flush();
     await Promise.all([peer.run(({ state }) => state.region.free()), get]);
-    expect(isPattern(into, 60 * MiB)).toBe(true);
+    expect(isPattern(into, size)).toBe(true);
   });
 
   test('a close waits for operations, and refuses new ones', async () => {

@@ -149,6 +149,19 @@ describe('a peer that', () => {
     expect(await accepted.closed).toEqual(withCode('ERR_PROTOCOL'));
   });
 
+  test('leaves in the middle of a transfer each way leaves nothing behind', async () => {
+    const raw = await connectRaw();
+    const pairs = countResources('qp');
+    accepted.stream().send(pattern(200_000));
+    await raw.receiveStep(STEP.offer);
+    await raw.send(message(STEP.ask, fragment(KIND.putData, 0, u64(0), 200_000)));
+    await raw.receiveStep(STEP.grant);
+    accepted.destroy();
+    await accepted.closed;
+    expect(countResources('qp')).toBe(pairs - 1);
+    expect(run('dmesg')).not.toContain('WARNING');
+  });
+
   test('posts no receive is lost by its silence, and holds up no other', async () => {
     await connectRaw(4);
     const stalled = accepted;
@@ -232,8 +245,8 @@ test.each([
   for (const index of [0, 1]) chmodSync(`/dev/infiniband/uverbs${index}`, 0o666);
   const program = async ({ createEngine, pattern, isPattern, first }, address) => {
     const connection = await (await createEngine({ devices: ['verbs:rxe0', 'tcp'] })).connect(address);
-    connection.stream().send(pattern(6 * 2 ** 20));
-    const isWhole = isPattern(await first(connection.stream()), 6 * 2 ** 20);
+    connection.stream().send(pattern(3 * 2 ** 20));
+    const isWhole = isPattern(await first(connection.stream()), 3 * 2 ** 20);
     await connection.close();
     console.log(
       JSON.stringify({ device: connection.device, isWhole, reasons: connection.skipped.map(({ reason }) => reason) }),

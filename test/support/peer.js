@@ -14,6 +14,7 @@ const { OWN_ADAPTER, PEER_ADAPTER } = process.env;
 /** Set in the QEMU guest, where all takes some fifty times as long. */
 export const IS_EMULATED = process.env.EMULATED !== undefined;
 export const scaled = (count) => (IS_EMULATED ? count / 25 : count);
+export const ifEmulated = (emulated, amount) => (IS_EMULATED ? emulated : amount);
 const WAYS = { auto: { progress: 'auto' }, worker: { progress: 'worker' }, shared: { shared: true } };
 const QUICK = ['shm auto', 'tcp worker', 'udp auto'];
 

@@ -22,6 +22,7 @@ const enum Word {
   IsWatched,
   IsArmed,
   LookedUs,
+  HasLostSlot,
 }
 
 export interface AdapterListener {
@@ -57,7 +58,7 @@ export class Adapter {
     this.lifelines = new Lifelines(layout, context, (link) => listener.isDrained(link));
     this.alarm = new Alarm(layout, context.alarm);
     this.poller = new Poller(context.poller);
-    this.words = layout.words(3);
+    this.words = layout.words(4);
   }
 
   /** Returns -errno on failure. */
@@ -87,7 +88,7 @@ export class Adapter {
       this.lookAtDescriptors();
     }
     const count = verbs().poll(this.facts.handle, completions);
-    if (count < 0) this.break(Fault.AdapterBroken);
+    if (count < 0 || words[Word.HasLostSlot]) this.break(Fault.AdapterBroken);
     for (let at = 0; at < count * CompletionField.Width; at += CompletionField.Width) {
       const id = completions[at + CompletionField.Id];
       const pair = completions[at + CompletionField.Pair];
@@ -112,7 +113,7 @@ export class Adapter {
   }
 
   repost(slot: number): void {
-    if (verbs().postReceive(this.facts.handle, slot) < 0) this.facts.isBroken[0] = 1;
+    if (verbs().postReceive(this.facts.handle, slot) < 0) this.words[Word.HasLostSlot] = 1;
   }
 
   /** False if it has only now been armed: a completion that came just before wakes nobody, so a round must follow. */

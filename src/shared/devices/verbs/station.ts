@@ -43,8 +43,8 @@ export class VerbsStation implements Station {
     const byteCount = slotBytes * (receiveSlots + sendSlots);
     const opening = verbs().openStation(port.adapter, slotBytes, receiveSlots, sendSlots, completions, port.hasWindows);
     const opened = await made(opening, name, byteCount);
-    // A quarter of the limit stays for queue pairs, which a real adapter pins too.
-    const mostPieces = Math.min(Math.max(Math.floor((0.75 * limit - byteCount) / LARGE_FRAGMENT_BYTES), 0), 1024);
+    // Half of the limit stays for a second shard, and for queue pairs, which a real adapter pins too.
+    const mostPieces = Math.min(Math.max(Math.floor((limit / 2 - byteCount) / LARGE_FRAGMENT_BYTES), 0), 1024);
     const isBroken = new Int32Array(new SharedArrayBuffer(4));
     const sizes = { slotBytes, receiveSlots, sendSlots, mostRequests: completions - receiveSlots, mostPieces };
     return new VerbsStation(name, { ...opened, ...sizes, id: opened.handle, port: port.number, isBroken });
