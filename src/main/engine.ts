@@ -22,9 +22,6 @@ import { OwnedRegion } from './region.js';
 import { readSettings, type Settings } from './settings.js';
 import { ShardSet } from './shard-set.js';
 
-/** How long after the last connection the pool's pages go back to the system. */
-const TRIM_DELAY_MS = 500;
-
 /**
  * Shard workers start when a device is first used. Listeners, open connections and pending operations keep the
  * process alive; an engine with none of them does not.
@@ -41,7 +38,6 @@ class ShardedEngine implements Engine {
   readonly #connections = new Set<Connection>();
   readonly #regions = new Set<OwnedRegion>();
   readonly #pastTraffic = noTraffic();
-  #trimTimer: NodeJS.Timeout | undefined;
   /** Set by the first `close`. It resolves when the workers have stopped. */
   #stopped: Promise<void> | undefined;
 
@@ -124,7 +120,6 @@ class ShardedEngine implements Engine {
     ]);
     // These include any whose handshake was too far along to be stopped.
     await Promise.allSettled([...this.#connections].map((connection) => connection.close({ timeoutMs: Infinity })));
-    clearTimeout(this.#trimTimer);
     await this.#manager.shards.stop();
     for (const region of this.#regions) region.orphan();
   }
@@ -135,13 +130,10 @@ class ShardedEngine implements Engine {
   }
 
   #adopt(agreement: Agreement): Connection {
-    const { settings, shards } = this.#manager;
+    const { settings } = this.#manager;
     const connection = new EngineConnection(agreement, settings.maxQueuedBytes, (traffic) => {
       this.#connections.delete(connection);
       addTraffic(this.#pastTraffic, traffic);
-      if (this.#connections.size > 0) return;
-      this.#trimTimer ??= setTimeout(() => shards.trimIfIdle(), TRIM_DELAY_MS).unref();
-      this.#trimTimer.refresh();
     });
     this.#connections.add(connection);
     return connection;

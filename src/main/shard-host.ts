@@ -29,6 +29,8 @@ export interface HostParts {
   /** The host owns it, once it has been made. */
   readonly station: Station | undefined;
   readonly owner: number;
+  /** Called when its last link has gone. */
+  readonly onIdle: () => void;
 }
 
 /** A link that has just been made. Its listener may hear from it before `attached` resolves, and may then send. */
@@ -192,6 +194,7 @@ export class ShardHost {
     this.links.delete(id);
     this.freeIds.push(id);
     this.parts.driver.hold(-1);
+    if (this.links.size === 0) this.parts.onIdle();
   }
 
   private async dismantle(cause: ShardwireError, descriptors: readonly number[]): Promise<void> {

@@ -7,6 +7,9 @@ import { Driver } from '../shared/shard/driver.js';
 import type { Settings } from './settings.js';
 import { type NewLink, ShardHost } from './shard-host.js';
 
+/** How long after the last link the pool's pages go back to the system. */
+const TRIM_DELAY_MS = 500;
+
 /** An engine's shards and the pool that they share. A shard starts when its device is first used. */
 export class ShardSet {
   readonly drops = new Drops();
@@ -16,6 +19,7 @@ export class ShardSet {
   private readonly hosts = new Set<ShardHost>();
   /** Stations are looked for one at a time, so that those who come together share a new one. */
   private latestSearch: Promise<unknown> = Promise.resolve();
+  private trimTimer: NodeJS.Timeout | undefined = undefined;
 
   constructor(private readonly settings: Settings) {}
 
@@ -54,17 +58,23 @@ export class ShardSet {
     }
   }
 
+  async stop(): Promise<void> {
+    await Promise.all([...this.hosts].map((host) => host.stop()));
+    clearTimeout(this.trimTimer);
+    this.pool.trim();
+    this.driver.release();
+  }
+
+  private trimLater(): void {
+    this.trimTimer ??= setTimeout(() => this.trimIfIdle(), TRIM_DELAY_MS).unref();
+    this.trimTimer.refresh();
+  }
+
   /** Without links no thread touches the pool, so the pages that traffic has touched can go back. */
-  trimIfIdle(): void {
+  private trimIfIdle(): void {
     if ([...this.hosts].some((host) => host.linkCount > 0 || host.isStopping)) return;
     for (const host of this.hosts) host.parts.station?.letGoOfPool();
     this.pool.trim();
-  }
-
-  async stop(): Promise<void> {
-    await Promise.all([...this.hosts].map((host) => host.stop()));
-    this.pool.trim();
-    this.driver.release();
   }
 
   private hostFor(device: Device, { station }: Endpoint): ShardHost {
@@ -86,9 +96,22 @@ export class ShardSet {
 
   private startHost(device: Device, station?: Station): ShardHost {
     const { settings, driver, pool, poolBuffer, drops } = this;
-    const host = new ShardHost({ device, settings, driver, pool, poolBuffer, drops, station, owner: this.nextOwner() });
+    const host = new ShardHost({
+      device,
+      settings,
+      driver,
+      pool,
+      poolBuffer,
+      drops,
+      station,
+      owner: this.nextOwner(),
+      onIdle: () => this.trimLater(),
+    });
     this.hosts.add(host);
-    void host.finished.then(() => this.hosts.delete(host));
+    void host.finished.then(() => {
+      this.hosts.delete(host);
+      this.trimLater();
+    });
     return host;
   }
 
