@@ -293,6 +293,23 @@ test('the credit that share() returns for finished streams may overtake their En
   expect(await accepted[0].closed).toBeUndefined();
 });
 
+test('a flush does not succeed on credit for discarded bytes, which may overtake the Reset', async () => {
+  const { connection, accepted, toListener, toConnector } = await connectThroughMiddlebox();
+  await expectEcho(connection);
+  toListener.edit = (datagram) => (kindsIn(datagram).includes(KIND.reset) ? [] : [datagram]);
+  connection.stream(1).destroy();
+  await until(() => connection.stats().links[0].retransmits > 0);
+  accepted[0].stream(1).send(pattern(9 * MiB));
+  const flushed = accepted[0]
+    .stream(1)
+    .flush()
+    .catch((error) => error);
+  await untilQuiet(toConnector);
+  toListener.edit = (datagram) => [datagram];
+  expect(await flushed).toEqual(withCode('ERR_RESET'));
+  await expectEcho(connection);
+});
+
 describe('on a poorer kernel', () => {
   let folder;
   beforeAll(() => {

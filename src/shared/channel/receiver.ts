@@ -155,7 +155,7 @@ export class Receiver implements MessageSource {
   /** Drops what waits and all that follows, and gives its credit back. */
   discard(cause: ShardwireError): void {
     const losesMessages = this.backlog.first !== undefined || this.delivering;
-    this.isDiscarding = true;
+    this.isDiscarding = this.account.isClosed = true;
     this.role.stop();
     while (this.backlog.shift());
     this.consumeAll();
