@@ -79,6 +79,8 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
     expect(accepted).toBeGreaterThan(2);
     for (let waited = 0; waited < 20_000 && !existsSync(`${file}-${accepted}`); waited += 5) block(5);
     expect(existsSync(`${file}-${accepted}`)).toBe(true);
+    // The message that got false is still sent, and must not add a file while the folder is being removed.
+    await peer.run(({ connection }) => connection.stream().pause());
   });
 
   test("flush completes while the peer's event loop is blocked", async () => {
