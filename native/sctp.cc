@@ -4,6 +4,7 @@
 // After those, whose types it uses.
 #include <linux/sctp.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "addon.h"
@@ -13,11 +14,18 @@ namespace {
 
 constexpr int kBufferBytes = 1 << 20;
 constexpr int kBacklog = 4096;
+// As TCP has them. The defaults wait seconds for a lost packet.
+constexpr uint32_t kFirstRtoMs = 250, kLeastRtoMs = 200, kMostRtoMs = 60000;
+constexpr uint16_t kDefaultRetries = 10;
 constexpr int32_t kData = 0, kUp = 1, kDown = 2;
 
 template <typename T>
 void Set(int fd, int level, int name, const T& value) {
   setsockopt(fd, level, name, &value, sizeof value);
+}
+
+void SetRetries(int fd, sctp_assoc_t association, uint16_t count) {
+  Set(fd, IPPROTO_SCTP, SCTP_ASSOCINFO, sctp_assocparams{association, count, 0, 0, 0, 0});
 }
 
 Napi::Value CreateSctp(const Napi::CallbackInfo& info) {
@@ -33,8 +41,7 @@ Napi::Value CreateSctp(const Napi::CallbackInfo& info) {
   // Later kernels have made the structure longer, and earlier ones refuse that.
   setsockopt(fd, IPPROTO_SCTP, SCTP_EVENTS, &events, 2);
   Set(fd, IPPROTO_SCTP, SCTP_INITMSG, sctp_initmsg{streams, streams, 0, 0});
-  // In milliseconds, as TCP has them. The defaults wait seconds for a lost packet.
-  Set(fd, IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, 250, 0, 200});
+  Set(fd, IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, kFirstRtoMs, 0, kLeastRtoMs});
   Set(fd, IPPROTO_SCTP, SCTP_NODELAY, 1);
   Set(fd, IPPROTO_SCTP, SCTP_RECVRCVINFO, 1);
   Set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
@@ -47,6 +54,15 @@ Napi::Value CreateSctp(const Napi::CallbackInfo& info) {
 Napi::Value ListenSctp(const Napi::CallbackInfo& info) {
   Arguments args(info);
   return args.Result(listen(args.Index(0), kBacklog));
+}
+
+void LimitSctpBackOff(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const uint32_t most = std::min<uint32_t>(args.Index(1), kMostRtoMs);
+  const uint32_t least = std::min(kLeastRtoMs, most);
+  Set(args.Index(0), IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, 0, most, least});
+  // What a full reader drops counts as a failed try. Heartbeats tell whether the peer is there.
+  SetRetries(args.Index(0), 0, UINT16_MAX);
 }
 
 Napi::Value PeelOff(const Napi::CallbackInfo& info) {
@@ -80,6 +96,8 @@ Napi::Value SendSctp(const Napi::CallbackInfo& info) {
 void EndAssociation(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const uint16_t flags = args.Flag(2) ? SCTP_ABORT : SCTP_EOF;
+  // From here on only the kernel can give up on the peer.
+  SetRetries(args.Index(0), args.Index(1), kDefaultRetries);
   Send(args.Index(0), {0, flags, 0, 0, args.Index(1)}, nullptr, 0);
 }
 
@@ -116,6 +134,7 @@ Napi::Value ReceiveSctp(const Napi::CallbackInfo& info) {
 void ExportSctp(Napi::Object exports) {
   Export<CreateSctp>(exports, "createSctp");
   Export<ListenSctp>(exports, "listenSctp");
+  Export<LimitSctpBackOff>(exports, "limitSctpBackOff");
   Export<PeelOff>(exports, "peelOff");
   Export<SendSctp>(exports, "sendSctp");
   Export<EndAssociation>(exports, "endAssociation");

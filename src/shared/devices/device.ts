@@ -1,5 +1,6 @@
 import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
+import type { Patience } from '../link/heartbeat.js';
 import type { LinkId } from '../link/link.js';
 import type { Linger } from '../link/linger.js';
 import type { ExpectRegion, PeerMemory } from '../link/peer-memory.js';
@@ -169,7 +170,7 @@ export interface QueueContext {
 /** A device's data half. Every call but `forget` and `retransmitsOf` is made under the shard's lock, and does bounded work. */
 export interface Queue {
   /** Returns -errno on failure. */
-  attach(link: LinkId, endpoint: Endpoint): number;
+  attach(link: LinkId, endpoint: Endpoint, patience: Patience): number;
   /** Hangs up, and lets go of every fragment. */
   detach(link: LinkId): void;
   /** For a detached link, until it returns true: the device then touches nothing of the link's. */

@@ -104,6 +104,8 @@ interface Addon {
   /** A one-to-many socket, for `bindLike` and `connectLike`. */
   createSctp(like: number, streams: number): Result;
   listenSctp(fd: number): Result;
+  /** The longest that the kernel waits before it sends a lost packet again, which it then keeps doing. */
+  limitSctpBackOff(fd: number, ms: number): void;
   /** Moves an association to a socket of its own. */
   peelOff(fd: number, association: number): Result;
   /** One message, of `head` and a range of `bytes`. */

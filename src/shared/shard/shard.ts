@@ -125,7 +125,7 @@ export class Shard implements Completions, HeartbeatActions {
   /** Returns -errno on failure. This, and all else that uses `control`, waits for the lock: only the worker calls it. */
   addLink(link: LinkId, endpoint: Endpoint, patience: Patience): number {
     return this.control(() => {
-      const result = this.queue.attach(link, endpoint);
+      const result = this.queue.attach(link, endpoint, patience);
       if (result < 0) return result;
       this.links.clear(link);
       this.links.set(link, Field.Up, 1);

@@ -2,6 +2,7 @@
  * Fragments on SCTP's streams. Each is a message, or several if it is large, on the stream that its lane maps to.
  * One that must keep its place among all lanes goes out on every stream, with that stream's number in its header.
  */
+import type { Patience } from '../../link/heartbeat.js';
 import { Lane, laneOf } from '../../link/lane.js';
 import { type LinkId, MAX_LINKS } from '../../link/link.js';
 import { Block } from '../../memory/block.js';
@@ -18,6 +19,7 @@ export const CONTROL_STREAM = 0;
 const PIECE_BYTES = MEDIUM_FRAGMENT_BYTES - HEADER_BYTES;
 /** What each copy of a fence counts for, so that all of them come to its size. */
 const COPY_BYTES = HEADER_BYTES / STREAMS;
+const RETRIES_PER_TIMEOUT = 4;
 
 export class SctpStreams implements SocketProtocol {
   readonly shortReadEmpties = false;
@@ -30,8 +32,10 @@ export class SctpStreams implements SocketProtocol {
     this.fences = layout.words(MAX_LINKS * STREAMS);
   }
 
-  attach(link: LinkId): void {
+  attach(link: LinkId, socket: number, { peerMs }: Patience): void {
     this.fences.fill(0, link * STREAMS, (link + 1) * STREAMS);
+    // The kernel drops what a slow reader has no room for, and heartbeats then wait behind its doubling timer.
+    addon.limitSctpBackOff(socket, Math.ceil(peerMs / RETRIES_PER_TIMEOUT));
   }
 
   /** The only notice that can still come is of the association's end, and it reads as 0 bytes. */

@@ -1,3 +1,4 @@
+import type { Patience } from '../../link/heartbeat.js';
 import type { LinkId } from '../../link/link.js';
 import type { FragmentPool } from '../../memory/pool.js';
 
@@ -14,7 +15,7 @@ export interface SocketProtocol {
   send(socket: number, pool: FragmentPool, spans: Int32Array, count: number, sentBytes: number): number;
   /** The peer gets what has been sent, and then the end. */
   shutdown(socket: number, bothWays: boolean): void;
-  attach?(link: LinkId): void;
+  attach?(link: LinkId, socket: number, patience: Patience): void;
   /** False for a fragment that is not to be reported. */
   admits?(link: LinkId, pool: FragmentPool, at: number): boolean;
 }

@@ -1,3 +1,4 @@
+import type { Patience } from '../../link/heartbeat.js';
 import { type LinkId, MAX_LINKS } from '../../link/link.js';
 import type { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
@@ -27,9 +28,9 @@ export class SocketQueue implements Queue {
     this.poller = new Poller(context.poller);
   }
 
-  attach(link: LinkId, { socket }: Endpoint): number {
+  attach(link: LinkId, { socket }: Endpoint, patience: Patience): number {
     this.sockets[link] = socket;
-    this.protocol.attach?.(link);
+    this.protocol.attach?.(link, socket, patience);
     return addon.addToPoller(this.poller.fd, socket, link, true);
   }
 

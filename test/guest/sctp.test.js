@@ -1,0 +1,23 @@
+import { execSync } from 'node:child_process';
+import { readFileSync } from 'node:fs';
+import { expect, onTestFinished, test } from 'vitest';
+import { startPair } from '../support/peer.js';
+import { sleep } from '../support/tools.js';
+
+const countDrops = () => Number(/SctpInDataChunkDiscards\s+(\d+)/.exec(readFileSync('/proc/net/sctp/snmp', 'utf8'))[1]);
+
+test('a reader that stood still while its kernel dropped messages is not given up by the sending kernel', async () => {
+  const options = { devices: ['sctp'], peerTimeoutMs: 60_000 };
+  const { peer, connection } = await startPair(options, { ...options, peerTimeoutMs: 500 });
+  // With a delay, many messages are on their way when the window shuts.
+  execSync('modprobe sch_netem && tc qdisc add dev lo root netem delay 5ms');
+  onTestFinished(() => void execSync('tc qdisc del dev lo root'));
+  const before = countDrops();
+  peer.child.kill('SIGSTOP');
+  for (let id = 1; id <= 4000; id++) connection.stream(id).send('x');
+  await sleep(4000);
+  peer.child.kill('SIGCONT');
+  await connection.close();
+  expect(await peer.run(({ connection }) => connection.stats().messagesReceived)).toBe(4000);
+  expect(countDrops()).toBeGreaterThan(before);
+});
