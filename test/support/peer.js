@@ -138,7 +138,13 @@ export function sharePair({ device, options }) {
   });
   return async (onConnection = () => {}) => {
     await peer.run((context, source) => {
-      context.state = { onConnection: (connection) => (0, eval)(`(${source})`)(context, connection) };
+      context.state = {
+        onConnection(connection) {
+          // `context.connection` is the latest, and the test may make another.
+          context.state.firstConnection ??= connection;
+          (0, eval)(`(${source})`)(context, connection);
+        },
+      };
     }, onConnection.toString());
     const connection = await peer.connectFrom(engine);
     expect(connection.device).toBe(device);
@@ -146,8 +152,8 @@ export function sharePair({ device, options }) {
       connection.destroy();
       await connection.closed;
       expect(engine.stats().fragmentsInUse).toBe(0);
-      const peerFragments = await peer.run(async ({ engine, connection }) => {
-        await connection.closed;
+      const peerFragments = await peer.run(async ({ engine, state, connection }) => {
+        await Promise.all([state.firstConnection.closed, connection.closed]);
         return engine.stats().fragmentsInUse;
       });
       expect(peerFragments).toBe(0);
