@@ -22,7 +22,7 @@ export class Account {
   waitingBytes = 0;
   consumedBytes = 0;
   /** Its grants count for the connection alone: they may overtake the Reset, and let a discarded message be flushed. */
-  isClosed = false;
+  isDiscarding = false;
 
   constructor(readonly id: number) {}
 }
@@ -77,7 +77,8 @@ export class InboundCredit {
     let grants: Chunk | undefined;
     for (const account of this.owed) {
       grants ??= Chunk.withRoom(Math.min(this.owed.size, MOST_GRANTS) * GRANT_BYTES);
-      writeGrant(grants.block.words, grants.end, account.isClosed ? ENDED_STREAMS : account.id, account.consumedBytes);
+      const id = account.isDiscarding ? ENDED_STREAMS : account.id;
+      writeGrant(grants.block.words, grants.end, id, account.consumedBytes);
       grants.end += GRANT_BYTES;
       account.consumedBytes = 0;
       this.owed.delete(account);

@@ -29,7 +29,6 @@ const abandoned = new FinalizationRegistry<{ credit: InboundCredit; account: Acc
 /** The receiving half of a stream. It delivers in place when it can, and otherwise sets the bytes aside. */
 export class Receiver implements MessageSource {
   role: ReceiverRole;
-  isDiscarding = false;
   /** Set when no more will arrive. */
   outcome: { readonly cause: ShardwireError | undefined } | undefined = undefined;
   private readonly account: Account;
@@ -49,6 +48,10 @@ export class Receiver implements MessageSource {
     this.role = new ReceiverRole(id, this);
     this.account = new Account(id);
     this.scanner = new RecordScanner(context.limits.maxMessageBytes, context.traffic);
+  }
+
+  get isDiscarding(): boolean {
+    return this.account.isDiscarding;
   }
 
   /** Delivers what was set aside, for as long as the consumer wants it. */
@@ -155,7 +158,7 @@ export class Receiver implements MessageSource {
   /** Drops what waits and all that follows, and gives its credit back. */
   discard(cause: ShardwireError): void {
     const losesMessages = this.backlog.first !== undefined || this.delivering;
-    this.isDiscarding = this.account.isClosed = true;
+    this.account.isDiscarding = true;
     this.role.stop();
     while (this.backlog.shift());
     this.consumeAll();
