@@ -20,7 +20,7 @@ const LAYERS = {
   'shared/devices/': { may: LINK },
   'shared/shard/': { may: [...LINK, 'shared/devices/device.ts'] },
   'shared/sharing/': { may: [...LINK, 'shared/channel/'] },
-  'workers/': { may: [...SHARD, 'shared/sharing/'] },
+  'workers/': { may: [...SHARD, 'shared/sharing/', 'shared/channel/path-test.ts'] },
   'main/': { may: [...SHARD, 'shared/channel/', 'shared/sharing/', 'workers/control.ts'] },
 };
 

@@ -9,7 +9,7 @@ export interface EngineOptions {
    * shm, verbs, tcp. An unknown kind throws; one that this host lacks is skipped.
    */
   devices?: readonly string[];
-  /** Most links that one connection stripes over. Default 1. Connections have one link in this release. */
+  /** Most links that one connection stripes over, each on another port. Both sides must set it. Default 1. */
   rails?: number;
   /** Worker threads per device; links are spread over them. Default 1. */
   shardsPerDevice?: number;
@@ -129,8 +129,22 @@ export interface Exposure {
 export interface ConnectionStats extends Traffic {
   /** How much of its messages this side has read straight from the sender's memory. */
   bytesPulled: number;
-  /** A link's `bytesSent` includes framing. `retransmits` are shardwire's own, not the kernel's. */
-  links: { device: string; up: boolean; bytesSent: number; retransmits: number }[];
+  /** One for each rail, whether it is up or not. */
+  links: LinkStats[];
+}
+
+export interface LinkStats {
+  device: string;
+  /** A rail is down from when it stalls until it is heard from again. */
+  up: boolean;
+  /** With framing. */
+  bytesSent: number;
+  /** shardwire's own, not the kernel's: segments sent again, and stripes that another rail took over. */
+  retransmits: number;
+  /** Of a rail: this side's interface, or its adapter and port. */
+  port?: string;
+  /** Of a rail: why its link was last lost, or could not be made. */
+  lastFailure?: string;
 }
 
 export interface EngineStats extends Traffic {

@@ -6,8 +6,9 @@ import type { SharedChannel } from '../shared/sharing/shared-channel.js';
 import { KEY_BYTES } from '../shared/wire/one-sided.js';
 import type { ChannelHandle, Connection, ConnectionStats, DeviceKind, Exposure, Region } from './api.js';
 import type { Agreement } from './cm/agreement.js';
-import type { EngineLink } from './engine-link.js';
+import type { EngineLink } from './shards/engine-link.js';
 import { RegionExposure } from './exposure.js';
+import type { RailSet } from './rails/rail-set.js';
 import { OwnedRegion } from './region.js';
 import { finishSharing, Sharing } from './sharing.js';
 
@@ -20,6 +21,7 @@ export class EngineConnection implements Connection {
   readonly skipped: Connection['skipped'];
   readonly closed: Promise<ShardwireError | undefined>;
   readonly #link: EngineLink;
+  readonly #rails: RailSet | undefined;
   readonly #channel: StreamChannel;
   readonly #exposures = new Set<RegionExposure>();
   readonly #isConnectingSide: boolean;
@@ -35,6 +37,7 @@ export class EngineConnection implements Connection {
     this.device = agreement.device;
     this.skipped = agreement.skipped;
     this.#link = link;
+    this.#rails = agreement.rails;
     this.#isConnectingSide = isConnectingSide;
     this.#channel = new StreamChannel(link, { maxMessageBytes, maxQueuedBytes }, isConnectingSide);
     queueMicrotask(() => (this.#isNew = false));
@@ -95,7 +98,7 @@ export class EngineConnection implements Connection {
     const links = [{ device: this.device, up: isUp, bytesSent, retransmits }];
     const stats = { ...traffic, bytesPulled: this.#channel.pulls.bytesPulled, links };
     this.#sharing?.addTo(stats);
-    return stats;
+    return this.#rails ? { ...stats, links: this.#rails.stats() } : stats;
   }
 
   async close(options?: Deadline): Promise<void> {

@@ -20,7 +20,7 @@ import { CLOSE_TIMEOUT_MS, EngineConnection } from './connection.js';
 import { Paths } from './paths/cache.js';
 import { OwnedRegion } from './region.js';
 import { readSettings, type Settings } from './settings.js';
-import { ShardSet } from './shard-set.js';
+import { ShardSet } from './shards/shard-set.js';
 
 /**
  * Shard workers start when a device is first used. Listeners, open connections and pending operations keep the

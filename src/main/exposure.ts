@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import type { Guard } from '../shared/wire/guard.js';
 import type { Exposure } from './api.js';
-import type { ExposureSlot } from './engine-link.js';
+import type { ExposureSlot } from './shards/engine-link.js';
 
 const REVOKE_TIMEOUT_MS = 30_000;
 /** Operations in flight are in another process, or under the shard's lock, and tell nobody when they end. */

@@ -8,7 +8,7 @@ import type { EngineOptions } from './api.js';
 import type { PathOptions } from './paths/api.js';
 
 const MOST_DEVICES = 32;
-const MOST_RAILS = 64;
+export const MOST_RAILS = 64;
 const MOST_SHARDS_PER_DEVICE = 64;
 const LONGEST_SPIN_US = 60_000_000;
 
@@ -22,6 +22,7 @@ export interface DeviceChoice {
 /** An engine's options, checked and with their defaults. */
 export interface Settings {
   readonly devices: readonly DeviceChoice[];
+  readonly rails: number;
   readonly shardsPerDevice: number;
   readonly progress: 'auto' | 'worker';
   readonly secret: Buffer | undefined;
@@ -38,9 +39,9 @@ export function readSettings(options: EngineOptions = {}): Settings {
   checkObject('options', options);
   const { rails = 1, shardsPerDevice = 1, spinUs = 50, peerTimeoutMs = 10_000 } = options;
   const { maxMessageBytes = 2 ** 30, maxQueuedBytes = 2 ** 28 } = options;
-  checkInteger('rails', rails, 1, MOST_RAILS);
   return {
     devices: readDevices(options.devices),
+    rails: checkInteger('rails', rails, 1, MOST_RAILS),
     shardsPerDevice: checkInteger('shardsPerDevice', shardsPerDevice, 1, MOST_SHARDS_PER_DEVICE),
     progress: readProgress(options.progress),
     secret: readSecret(options.secret),

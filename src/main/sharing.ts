@@ -8,7 +8,7 @@ import { moveIn } from '../shared/sharing/move-in.js';
 import { closeOutbound, closeRoom, SharedChannel } from '../shared/sharing/shared-channel.js';
 import { Count, type Invitation, SharedState, Witness } from '../shared/sharing/shared-state.js';
 import type { ChannelHandle, ConnectionStats } from './api.js';
-import type { EngineLink } from './engine-link.js';
+import type { EngineLink } from './shards/engine-link.js';
 
 /** What a ChannelHandle really is. */
 export interface ChannelHandleFields extends Invitation {

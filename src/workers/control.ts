@@ -2,16 +2,19 @@ import type { MessagePort } from 'node:worker_threads';
 import type { Endpoint, StationFacts } from '../shared/devices/device.js';
 import type { Patience } from '../shared/link/heartbeat.js';
 import type { LinkId } from '../shared/link/link.js';
+import type { Reader } from '../shared/shard/inbox.js';
 import type { LinkPosition } from '../shared/shard/link-end.js';
 import type { HubOrder } from '../shared/sharing/hub.js';
 
-/** All that a worker needs to see the shard that the engine thread has made. */
-export interface ShardTask {
-  readonly controlPort: MessagePort;
+/** All that a thread needs to see a shard that the engine thread has made. */
+export interface ShardPlan {
   readonly deviceKind: string;
+  /** Its links are bonds of that device's. */
+  readonly isBonding: boolean;
   readonly shardBuffer: SharedArrayBuffer;
   readonly poolBuffer: SharedArrayBuffer;
   readonly dropsBuffer: SharedArrayBuffer;
+  /** It also names the shard. */
   readonly owner: number;
   readonly poller: number;
   readonly alarm: number;
@@ -21,6 +24,10 @@ export interface ShardTask {
   readonly readerDoorbell: { readonly fd: number; readonly armed: Int32Array };
 }
 
+export interface ShardTask extends ShardPlan {
+  readonly controlPort: MessagePort;
+}
+
 export interface MovedLink {
   readonly link: LinkId;
   readonly endpoint: Endpoint;
@@ -28,10 +35,47 @@ export interface MovedLink {
   readonly position: LinkPosition;
 }
 
+/** A link of a rail shard. */
+export interface RailId {
+  readonly owner: number;
+  readonly link: LinkId;
+}
+
+export interface RailOrder {
+  readonly bond: LinkId;
+  readonly index: number;
+  readonly endpoint: Endpoint;
+  readonly peerTimeoutMs: number;
+  readonly isConnectingSide: boolean;
+  readonly token: Uint8Array;
+  readonly probeBytes: number;
+}
+
+/** A ShardwireError would lose its code on the way. */
+export interface Failure {
+  readonly code: string;
+  readonly message: string;
+}
+
+/** For the worker of a bonding shard, which uses the links of its rails' shards. */
+export interface RailControl {
+  openRailShard(plan: ShardPlan): void;
+  /** Afterwards this thread touches nothing of that shard's. */
+  closeRailShard(owner: number, cause: Failure): void;
+  /** For a link that has no reader yet. Resolves with nothing once it has passed its path test and joined the bond. */
+  proveRail(rail: RailId, order: RailOrder): Promise<Failure | undefined>;
+  /** Resolves when the bond has let go of the rail. */
+  awaitRailEnd(rail: RailId): Promise<Failure>;
+  /** Has `proveRail` fail, unless it has succeeded. */
+  abortProof(rail: RailId): void;
+  /** After the rail shard's `dropLink`. */
+  forgetRail(rail: RailId): void;
+}
+
 /** What the engine thread calls through comlink. */
-export interface ShardControl {
+export interface ShardControl extends RailControl {
   /** Returns -errno on failure. */
-  addLink(link: LinkId, endpoint: Endpoint, patience: Patience): number;
+  addLink(link: LinkId, endpoint: Endpoint, patience: Patience, reader: Reader): number;
   finishLink(link: LinkId): void;
   startHub(link: MovedLink, order: HubOrder): void;
   dropLink(link: LinkId): Promise<void>;

@@ -15,17 +15,24 @@ const { OWN_ADAPTER, PEER_ADAPTER } = process.env;
 export const IS_EMULATED = process.env.EMULATED !== undefined;
 export const scaled = (count) => (IS_EMULATED ? count / 25 : count);
 export const ifEmulated = (emulated, amount) => (IS_EMULATED ? emulated : amount);
-const WAYS = { auto: { progress: 'auto' }, worker: { progress: 'worker' }, shared: { shared: true } };
+const WAYS = {
+  auto: { progress: 'auto' },
+  worker: { progress: 'worker' },
+  shared: { shared: true },
+  rails: { rails: 2 },
+};
 const QUICK = ['shm auto', 'tcp worker', 'udp auto'];
 
 /**
  * The setups that the conformance suite runs on: a few, or those that SETUPS lists ("tcp worker,shm shared"). In the
- * way `shared`, both sides call `share` on each connection at once, so that all of it goes through their hubs.
+ * way `shared`, both sides call `share` on each connection at once, so that all of it goes through their hubs. In the
+ * way `rails` there are two over loopback.
  */
 export const SETUPS = (process.env.SETUPS?.split(',') ?? QUICK).map((name) => {
   const [device, way] = name.split(' ');
   const label = OWN_ADAPTER ? `${device}:${OWN_ADAPTER}` : device;
-  return { device, way, options: { devices: [label], ...WAYS[way] } };
+  const devices = way === 'rails' ? [`${device}:lo`, `${device}:lo`] : [label];
+  return { device, way, options: { devices, ...WAYS[way] } };
 });
 
 /** Set to run the suite between two hosts: a command that starts a process on the other, and both addresses. */

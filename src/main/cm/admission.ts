@@ -1,13 +1,16 @@
 import type { Socket } from 'node:net';
 import { Deferred } from '../../shared/base/deferred.js';
 import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater } from '../../shared/base/errors.js';
-import type { Answer, Device, Reception } from '../../shared/devices/device.js';
+import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
+import type { Answer, Device, Meeting } from '../../shared/devices/device.js';
 import type { Frame } from '../../shared/wire/handshake.js';
 import type { Connection, ListenOptions } from '../api.js';
+import { listPorts, pairPorts, writePlan } from '../rails/plan.js';
+import { BOND_ID_BYTES, type RailSet } from '../rails/rail-set.js';
 import { checkPrivateData, type Manager, readTerms, type Terms, writeTerms } from './agreement.js';
+import type { Entrance } from './entrance.js';
 import { greetConnector } from './greeting.js';
 import { Handshake, NOT_LISTED_BY_PEER } from './handshake.js';
-import { TOKEN_BYTES } from './path-test.js';
 
 /** For the client to get as far as its request, and again for all that follows the decision. */
 const CLIENT_TIMEOUT_MS = 10_000;
@@ -15,9 +18,12 @@ const DECISION_TIMEOUT_MS = 120_000;
 const MOST_OFFERS = 32;
 
 export interface Host {
-  readonly receptions: ReadonlyMap<Device, Reception>;
+  /** Those of its connections, by id in hex. */
+  readonly bonds: Map<string, RailSet>;
   readonly decide: ListenOptions['decide'];
   readonly onConnection: (connection: Connection) => void;
+  /** Has its port take rails on that address too. False if it cannot. */
+  readonly listenOn: (address: string) => Promise<boolean>;
 }
 
 /** The listening side of a handshake. Whatever goes wrong in it costs its socket and nothing else. */
@@ -33,6 +39,7 @@ export class Admission extends Handshake {
   constructor(
     manager: Manager,
     socket: Socket,
+    private readonly entrance: Entrance,
     private readonly host: Host,
     private readonly onRequest: () => void,
   ) {
@@ -56,20 +63,22 @@ export class Admission extends Handshake {
     return new ShardwireError('ERR_PEER_LOST', 'The client hung up during the handshake.');
   }
 
-  protected onConnected(connection: Connection): void {
+  private readonly onConnected = (connection: Connection): void => {
     this.connected = true;
     try {
       this.host.onConnection(connection);
     } catch (thrown) {
       throwLater(thrown);
     }
-  }
+  };
 
   private async run(): Promise<void> {
     const { conversation } = this;
     const { settings } = this.manager;
     this.allow(CLIENT_TIMEOUT_MS);
-    await greetConnector(conversation, settings.secret);
+    const hello = await conversation.receive('hello');
+    if (hello.has('bond') || this.entrance.isForRails) return this.admitRail(hello);
+    await greetConnector(conversation, hello, settings.secret);
     const terms = readTerms(await conversation.receive('request'));
     this.onRequest();
 
@@ -83,21 +92,42 @@ export class Admission extends Handshake {
     let nextOffer = conversation.receive('offer');
     for (let count = 0; count < MOST_OFFERS; count++) {
       const offer = await nextOffer;
-      const aborter = new AbortController();
       nextOffer = this.receiveLaterOffer();
-      // Another offer means that the client has given up on this one. A hang-up may overtake its Ready.
-      nextOffer.then(
-        () => {
-          const cause = new ShardwireError('ERR_UNREACHABLE', 'The client gave up on it.');
-          aborter.abort(cause);
-          this.pathTest?.abort(cause);
-        },
-        (cause: unknown) => aborter.abort(cause),
-      );
-      await this.answer(offer, terms, aborter.signal);
+      const signal = this.giveUpOn(nextOffer);
+      await (offer.has('ports') ? this.answerRails(offer, terms) : this.answer(offer, terms, signal));
       if (this.connected) return;
     }
     throw protocolError(`it made more than ${MOST_OFFERS} offers`);
+  }
+
+  private async admitRail(hello: Frame): Promise<void> {
+    const { conversation } = this;
+    const rails = hello.has('bond') && this.host.bonds.get(hello.bytes('bond', BOND_ID_BYTES).toString('hex'));
+    if (!rails) throw new ShardwireError('ERR_UNREACHABLE', 'This is no rail of a connection that is open here.');
+    await greetConnector(conversation, hello, rails.key);
+    const offer = await conversation.receive('offer');
+    this.onRequest();
+    const { device, plan } = rails.terms;
+    const index = offer.integer('rail', 0, plan.length - 1);
+    const token = offer.bytes('token', TOKEN_BYTES);
+    const meeting = this.railMeeting(rails, index, token, this.giveUpOn(this.receiveLaterOffer()));
+    const answer = await this.answerAs(device, meeting, offer);
+    await conversation.send('answer', answer.fields);
+    await this.testRail(rails, index, await answer.complete(), token);
+  }
+
+  /** Another offer means that the client has given up on this one. A hang-up may overtake its Ready. */
+  private giveUpOn(nextOffer: Promise<Frame>): AbortSignal {
+    const aborter = new AbortController();
+    nextOffer.then(
+      () => {
+        const cause = new ShardwireError('ERR_UNREACHABLE', 'The client gave up on it.');
+        aborter.abort(cause);
+        this.pathTest?.abort(cause);
+      },
+      (cause: unknown) => aborter.abort(cause),
+    );
+    return aborter.signal;
   }
 
   private async receiveLaterOffer(): Promise<Frame> {
@@ -126,28 +156,72 @@ export class Admission extends Handshake {
     try {
       [device, answer] = await this.findAnswer(kind, offer, token, signal);
     } catch (error) {
-      const { code, message } = asShardwireError(error);
-      this.failures.set(kind, message);
-      return this.conversation.send('refusal', { code, reason: message });
+      return this.refuse(kind, error);
     }
     await this.conversation.send('answer', answer.fields);
     this.listSkipped(kind, terms);
     try {
-      await this.startPathTest(device, await answer.complete(), token, terms).result;
+      await this.testLink(device, await answer.complete(), token, terms, this.onConnected);
     } catch (error) {
       this.failures.set(kind, `the path test failed: ${messageOf(error)}`);
     }
     this.pathTest = undefined;
   }
 
+  private async answerRails(offer: Frame, terms: Terms): Promise<void> {
+    const kind = offer.text('device');
+    const token = offer.bytes('token', TOKEN_BYTES);
+    const { bonds } = this.host;
+    let rails: RailSet;
+    try {
+      const device = this.manager.settings.devices.find((choice) => choice.device.kind === kind)?.device;
+      if (!device) throw notUsed();
+      const plan = await this.planRails(device, offer, Math.min(this.manager.settings.rails, terms.rails));
+      rails = this.openRails(device, plan, token, terms);
+      void this.conversation.send('answer', writePlan(plan));
+    } catch (error) {
+      return this.refuse(kind, error);
+    }
+    const id = rails.id.toString('hex');
+    if (!bonds.has(id)) {
+      bonds.set(id, rails);
+      rails.signal.addEventListener('abort', () => bonds.delete(id));
+    }
+    this.listSkipped(kind, terms);
+    await this.testRails(rails, rails.link.attached, terms, this.onConnected).catch(() => undefined);
+    this.pathTest = undefined;
+  }
+
+  private async planRails(device: Device, offer: Frame, mostRails: number): Promise<ReturnType<typeof pairPorts>> {
+    const localAddress = this.conversation.socket.localAddress ?? '';
+    const own = await listPorts(this.manager.settings, device, localAddress);
+    const plan = [];
+    for (const rail of pairPorts(device, own, offer, localAddress)) {
+      if (plan.length < mostRails && (!rail.between || (await this.host.listenOn(rail.between.to)))) plan.push(rail);
+    }
+    if (plan.length < 2) throw new ShardwireError('ERR_UNSUPPORTED', 'no two pairs of ports lead to each other');
+    return plan;
+  }
+
+  private refuse(kind: string, error: unknown): Promise<void> {
+    const { code, message } = asShardwireError(error);
+    this.failures.set(kind, message);
+    return this.conversation.send('refusal', { code, reason: message });
+  }
+
+  private answerAs(device: Device, meeting: Meeting, offer: Frame): Answer | Promise<Answer> {
+    const reception = this.entrance.receptions.get(device);
+    if (!reception) throw notUsed();
+    return reception.answer(meeting, offer);
+  }
+
   /** From the first of this side's devices of that kind that can serve. */
   private async findAnswer(kind: string, offer: Frame, token: Buffer, signal: AbortSignal): Promise<[Device, Answer]> {
-    let failure: unknown = new ShardwireError('ERR_UNSUPPORTED', 'it does not use this device');
+    let failure: unknown = notUsed();
     for (const choice of this.manager.settings.devices) {
-      const reception = this.host.receptions.get(choice.device);
-      if (!reception || choice.device.kind !== kind) continue;
+      if (choice.device.kind !== kind) continue;
       try {
-        return [choice.device, await reception.answer(this.meeting(choice, token, signal), offer)];
+        return [choice.device, await this.answerAs(choice.device, this.meeting(choice, token, signal), offer)];
       } catch (error) {
         failure = error;
       }
@@ -176,4 +250,8 @@ export class Admission extends Handshake {
       timeoutMs,
     );
   }
+}
+
+function notUsed(): ShardwireError {
+  return new ShardwireError('ERR_UNSUPPORTED', 'it does not use this device');
 }

@@ -2,10 +2,11 @@ import { LONGEST_TIMER_MS } from '../../shared/base/deadline.js';
 import { invalidArgument } from '../../shared/base/errors.js';
 import { FEATURES, type FieldValues, type Frame, MAX_PRIVATE_DATA_BYTES } from '../../shared/wire/handshake.js';
 import type { Connection } from '../api.js';
-import type { EngineLink } from '../engine-link.js';
+import type { EngineLink } from '../shards/engine-link.js';
 import type { PathCache } from '../paths/api.js';
+import type { RailSet } from '../rails/rail-set.js';
 import type { Settings } from '../settings.js';
-import type { ShardSet } from '../shard-set.js';
+import type { ShardSet } from '../shards/shard-set.js';
 
 /** What a handshake needs of its engine. */
 export interface Manager {
@@ -22,6 +23,7 @@ export interface Terms {
   readonly maxMessageBytes: number;
   readonly peerTimeoutMs: number;
   readonly deviceKinds: readonly string[];
+  readonly rails: number;
 }
 
 export interface Skip {
@@ -32,6 +34,8 @@ export interface Skip {
 /** The result of a handshake. */
 export interface Agreement {
   readonly link: EngineLink;
+  /** If the link is a bond. */
+  readonly rails: RailSet | undefined;
   readonly isConnectingSide: boolean;
   readonly remoteAddress: string;
   readonly privateData: Buffer;
@@ -40,13 +44,14 @@ export interface Agreement {
   readonly skipped: readonly Skip[];
 }
 
-export function writeTerms({ maxMessageBytes, peerTimeoutMs, devices }: Settings, privateData: Buffer): FieldValues {
+export function writeTerms({ maxMessageBytes, peerTimeoutMs, devices, rails }: Settings, privateData: Buffer): FieldValues {
   return {
     features: FEATURES,
     privateData,
     maxMessageBytes,
     peerTimeoutMs,
     devices: devices.map(({ device }) => device.kind),
+    rails,
   };
 }
 
@@ -56,6 +61,7 @@ export function readTerms(frame: Frame): Terms {
     maxMessageBytes: frame.integer('maxMessageBytes', 1),
     peerTimeoutMs: Math.min(frame.integer('peerTimeoutMs', 1), LONGEST_TIMER_MS),
     deviceKinds: frame.texts('devices'),
+    rails: frame.has('rails') ? frame.integer('rails', 1) : 1,
   };
 }
 

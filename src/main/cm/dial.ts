@@ -1,77 +1,45 @@
 import { randomBytes } from 'node:crypto';
-import { Socket } from 'node:net';
-import { checkDeadline, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
-import { messageOf, ShardwireError } from '../../shared/base/errors.js';
-import type { Device, Endpoint } from '../../shared/devices/device.js';
-import { systemError } from '../../shared/native/addon.js';
+import { checkDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
+import { ShardwireError } from '../../shared/base/errors.js';
+import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
+import type { Device } from '../../shared/devices/device.js';
 import type { Connection, ConnectOptions } from '../api.js';
+import { listPorts, readPlan, writePorts } from '../rails/plan.js';
 import type { DeviceChoice } from '../settings.js';
 import { parseAddress } from './address.js';
 import { checkPrivateData, type Manager, readPrivateData, readTerms, type Terms, writeTerms } from './agreement.js';
-import { readReason } from './conversation.js';
+import { Call } from './call.js';
 import { greetListener } from './greeting.js';
-import { Handshake, NOT_LISTED_BY_PEER } from './handshake.js';
-import { TOKEN_BYTES } from './path-test.js';
+import { NOT_LISTED_BY_PEER } from './handshake.js';
+import { layRails } from './rail-dial.js';
 
 const CONNECT_TIMEOUT_MS = 10_000;
 
-/** The connecting side of a handshake. Its order of preference decides the device. */
-export class Dial extends Handshake {
+/** Makes a connection. Its order of preference decides the device. */
+export class Dial extends Call {
   /** Rejects as soon as the deadline passes. */
   readonly connection: Promise<Connection>;
   /** Resolves when the handshake holds nothing any more. */
   readonly finished: Promise<void>;
   private resolve!: (connection: Connection) => void;
   private reject!: (cause: unknown) => void;
-  private readonly aborter = new AbortController();
-  private waitingFor = 'a TCP connection to';
-  private shortage = false;
 
-  constructor(
-    manager: Manager,
-    private readonly address: string,
-    options: ConnectOptions | undefined,
-  ) {
+  constructor(manager: Manager, address: string, options: ConnectOptions | undefined) {
     const target = parseAddress(address);
     checkDeadline(options);
     const privateData = checkPrivateData(options?.privateData);
-    super(manager, new Socket(), true);
+    super(manager, target);
     this.connection = new Promise((resolve, reject) => {
       this.resolve = resolve;
       this.reject = reject;
     });
-    const { socket } = this.conversation;
-    socket.connect({ ...target, autoSelectFamily: true }, () => {
-      this.remoteAddress = socket.remoteAddress ?? '';
-      this.waitingFor = 'an answer from';
-    });
-    const stopWatching = watchDeadline(
-      withDefaultTimeout(options, CONNECT_TIMEOUT_MS),
-      () => `${this.waitingFor} ${address}`,
-      (error) => this.abort(error),
-    );
-    this.finished = this.run(privateData)
-      .catch((error: unknown) => this.reject(error))
-      .finally(() => {
-        stopWatching();
-        socket.destroy();
-      });
+    const deadline = withDefaultTimeout(options, CONNECT_TIMEOUT_MS);
+    this.finished = this.place(deadline, () => this.run(privateData)).catch(this.reject);
   }
 
   override abort(cause: Error): void {
     this.reject(cause);
-    this.aborter.abort(cause);
     super.abort(cause);
-  }
-
-  protected explainHangUp(error: NodeJS.ErrnoException | undefined): Error {
-    const what = `connect to ${this.address}`;
-    if (error) return systemError('ERR_UNREACHABLE', what, error.code ?? error.message, error);
-    return new ShardwireError('ERR_UNREACHABLE', `Cannot ${what}: it hung up during the handshake.`);
-  }
-
-  protected onConnected(connection: Connection): void {
-    this.resolve(connection);
   }
 
   private async run(privateData: Buffer): Promise<void> {
@@ -106,55 +74,46 @@ export class Dial extends Handshake {
   private async tryDevice(choice: DeviceChoice, terms: Terms): Promise<string | undefined> {
     const { device } = choice;
     if (!terms.deviceKinds.includes(device.kind)) return NOT_LISTED_BY_PEER;
+    const isFirstOfKind = this.manager.settings.devices.find((other) => other.device === device) === choice;
+    if (isFirstOfKind && (await this.tryRails(device, terms))) return undefined;
+
     const token = randomBytes(TOKEN_BYTES);
-    const endpoint = await this.negotiate(choice, device, token);
+    const endpoint = await this.negotiate(device, this.meeting(choice, token, this.aborter.signal));
     if (typeof endpoint === 'string') return endpoint;
     try {
-      await this.startPathTest(device, endpoint, token, terms).result;
+      await this.testLink(device, endpoint, token, terms, this.resolve);
       return undefined;
     } catch (error) {
-      const isEngineFault = !(error instanceof ShardwireError) || error.code === 'ERR_INTERNAL';
-      if (this.abortion || device.takesSocket || isEngineFault) throw error;
+      if (device.takesSocket || this.isFatal(error)) throw error;
       return `the path test failed: ${this.reasonFrom(error)}`;
     }
   }
 
-  /** Returns the endpoint, or why there is none. */
-  private async negotiate(choice: DeviceChoice, device: Device, token: Buffer): Promise<Endpoint | string> {
-    const meeting = this.meeting(choice, token, this.aborter.signal);
-    const offer = await this.attempt(() => device.offer(meeting));
-    if (typeof offer === 'string') return offer;
-    try {
-      void this.conversation.send('offer', { ...offer.fields, device: device.kind, token });
-      const answer = await this.conversation.receive('answer', 'refusal');
-      if (answer.type === 'refusal') {
-        this.shortage ||= answer.text('code') === 'ERR_NO_RESOURCES';
-        return `the peer says: ${readReason(answer)}`;
-      }
-      // The offer remembers the descriptor's number, which is anyone's once node:net has closed it.
-      this.conversation.checkOpen();
-      const complete = async (): Promise<Endpoint> => offer.complete(answer, () => this.ping());
-      return await (device.takesSocket ? complete() : this.attempt(complete));
-    } finally {
-      await offer.close();
-    }
-  }
+  /** False if the connection has to do with one link. */
+  private async tryRails(device: Device, terms: Terms): Promise<boolean> {
+    const { manager } = this;
+    const mostRails = Math.min(manager.settings.rails, terms.rails);
+    if (mostRails < 2) return false;
+    const localAddress = this.conversation.socket.localAddress ?? '';
+    const own = await this.attempt(() => listPorts(manager.settings, device, localAddress));
+    if (typeof own === 'string' || own.ports.length < 2) return false;
+    const token = randomBytes(TOKEN_BYTES);
+    const answer = await this.propose({ ...writePorts(own, localAddress), device: device.kind, token });
+    if (typeof answer === 'string') return false;
 
-  private async ping(): Promise<void> {
-    void this.conversation.send('ping');
-    await this.conversation.receive('pong');
-  }
-
-  private async attempt<T>(step: () => T | Promise<T>): Promise<T | string> {
+    const rails = this.openRails(device, readPlan(answer, own, mostRails), token, terms);
+    const laid = layRails(manager, rails, { host: this.remoteAddress, port: this.target.port });
     try {
-      return await step();
+      await this.testRails(rails, Promise.all([rails.link.attached, laid]), terms, this.resolve);
+      return true;
     } catch (error) {
-      return this.reasonFrom(error);
+      if (this.isFatal(error)) throw error;
+      return false;
     }
   }
 
-  private reasonFrom(error: unknown): string {
-    this.shortage ||= error instanceof ShardwireError && error.code === 'ERR_NO_RESOURCES';
-    return messageOf(error);
+  /** Whether no other way is worth trying. */
+  private isFatal(error: unknown): boolean {
+    return this.abortion !== undefined || !(error instanceof ShardwireError) || error.code === 'ERR_INTERNAL';
   }
 }

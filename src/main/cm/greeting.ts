@@ -11,26 +11,26 @@ type Role = 'connector' | 'listener';
 /**
  * Each side sends a fresh nonce, and then proves that it has the secret with a MAC over both nonces and its role.
  * A recording answers no later challenge, and one side's proof is no use as the other's. The connector proves itself
- * first, so a listener gives strangers nothing to test guesses against.
+ * first, so a listener gives strangers nothing to test guesses against. A rail names its `bond`, whose key is its secret.
  */
-export async function greetListener(conversation: Conversation, secret: Buffer | undefined): Promise<void> {
-  const nonce = sendHello(conversation, secret);
+export async function greetListener(conversation: Conversation, secret: Buffer | undefined, bond?: Buffer): Promise<void> {
+  const nonce = sendHello(conversation, secret, bond);
   const nonces = [nonce, readHello(await conversation.receive('hello'), secret)];
   if (!secret) return;
   void conversation.send('proof', { proof: prove(secret, 'connector', nonces) });
   verify(await conversation.receive('proof'), prove(secret, 'listener', nonces));
 }
 
-export async function greetConnector(conversation: Conversation, secret: Buffer | undefined): Promise<void> {
-  const nonces = [readHello(await conversation.receive('hello'), secret), sendHello(conversation, secret)];
+export async function greetConnector(conversation: Conversation, hello: Frame, secret: Buffer | undefined): Promise<void> {
+  const nonces = [readHello(hello, secret), sendHello(conversation, secret)];
   if (!secret) return;
   verify(await conversation.receive('proof'), prove(secret, 'connector', nonces));
   void conversation.send('proof', { proof: prove(secret, 'listener', nonces) });
 }
 
-function sendHello(conversation: Conversation, secret: Buffer | undefined): Buffer {
+function sendHello(conversation: Conversation, secret: Buffer | undefined, bond?: Buffer): Buffer {
   const nonce = randomBytes(NONCE_BYTES);
-  void conversation.send('hello', { version: PROTOCOL_VERSION, nonce, hasSecret: secret !== undefined });
+  void conversation.send('hello', { version: PROTOCOL_VERSION, nonce, hasSecret: secret !== undefined, bond });
   return nonce;
 }
 

@@ -1,13 +1,21 @@
 import type { Socket } from 'node:net';
+import { PathTest } from '../../shared/channel/path-test.js';
 import { closeEndpoint, type Device, type Endpoint, type Meeting } from '../../shared/devices/device.js';
+import type { Patience } from '../../shared/link/heartbeat.js';
 import type { Connection } from '../api.js';
+import type { PlannedRail } from '../rails/plan.js';
+import { RailSet } from '../rails/rail-set.js';
 import type { DeviceChoice } from '../settings.js';
+import type { NewLink } from '../shards/engine-host.js';
+import type { NewRail, RailSeat } from '../shards/rail-host.js';
 import type { Manager, Skip, Terms } from './agreement.js';
 import { Conversation } from './conversation.js';
-import { PathTest } from './path-test.js';
 import { PeerPath } from './peer-path.js';
 
 export const NOT_LISTED_BY_PEER = 'the peer does not list it in its devices';
+
+/** Called with the new connection, before anything is delivered to it. */
+type OnConnected = (connection: Connection) => void;
 
 /** What both sides of a handshake do alike. */
 export abstract class Handshake {
@@ -15,9 +23,9 @@ export abstract class Handshake {
   protected readonly skipped: Skip[] = [];
   protected remoteAddress = '';
   protected abortion: Error | undefined = undefined;
-  protected pathTest: PathTest<Connection> | undefined = undefined;
+  protected pathTest: { abort(cause: Error): void } | undefined = undefined;
   /** Settles when the shard has the latest link. */
-  protected attaching: Promise<void> | undefined = undefined;
+  protected attaching: Promise<unknown> | undefined = undefined;
   /** Of the latest meeting. */
   private peerPath: PeerPath | undefined = undefined;
 
@@ -37,10 +45,12 @@ export abstract class Handshake {
 
   protected abstract explainHangUp(error: NodeJS.ErrnoException | undefined): Error;
 
-  /** Called with the new connection, before anything is delivered to it. */
-  protected abstract onConnected(connection: Connection): void;
-
-  protected meeting({ name, device }: DeviceChoice, token: Buffer, signal: AbortSignal): Meeting {
+  protected meeting(
+    { name, device }: Omit<DeviceChoice, 'label'>,
+    token: Buffer,
+    signal: AbortSignal,
+    seat?: RailSeat,
+  ): Meeting {
     const { fd, socket } = this.conversation;
     const path = (this.peerPath = new PeerPath(this.manager.paths));
     return {
@@ -50,48 +60,95 @@ export abstract class Handshake {
       token,
       signal,
       findPath: (own, peer, pkey) => path.find(own, peer, signal, pkey),
-      findStation: (stationName, open) => this.manager.shards.findStation(device, stationName, open),
+      findStation: (stationName, open) => this.manager.shards.findStation({ device, seat }, stationName, open),
     };
   }
 
-  /** Owns the endpoint, also if it throws. */
-  protected startPathTest(device: Device, endpoint: Endpoint, token: Buffer, terms: Terms): PathTest<Connection> {
-    const { manager, isConnectingSide, remoteAddress, skipped, peerPath } = this;
+  protected railMeeting(rails: RailSet, index: number, token: Buffer, signal: AbortSignal): Meeting {
+    const { device, plan } = rails.terms;
+    return this.meeting({ device, name: plan[index].portName }, token, signal, rails.seatOf(index));
+  }
+
+  /** Makes the connection, if the link passes. This and `testRail` own the endpoint, also if they throw. */
+  protected testLink(
+    device: Device,
+    endpoint: Endpoint,
+    token: Buffer,
+    terms: Terms,
+    onConnected: OnConnected,
+  ): Promise<Connection> {
+    this.commitTo(device, endpoint);
+    const link = this.manager.shards.addLink(device, endpoint, this.patienceFor(device, terms));
+    const result = this.test(link, { device, token }, terms, onConnected);
+    this.peerPath?.follow(result);
+    return result;
+  }
+
+  /** `testRails` must follow at once. */
+  protected openRails(device: Device, plan: readonly PlannedRail[], token: Buffer, terms: Terms): RailSet {
+    if (this.abortion) throw this.abortion;
+    const { manager, isConnectingSide } = this;
+    const { secret } = manager.settings;
+    const patience = this.patienceFor(device, terms);
+    return new RailSet(manager.shards, { device, plan, token, secret, patience, isConnectingSide });
+  }
+
+  /** As `testLink`, through the bond. */
+  protected testRails(
+    rails: RailSet,
+    attached: Promise<unknown>,
+    terms: Terms,
+    onConnected: OnConnected,
+  ): Promise<Connection> {
+    return this.test({ ...rails.link, attached }, { ...rails.terms, rails }, terms, onConnected);
+  }
+
+  protected testRail(rails: RailSet, index: number, endpoint: Endpoint, token: Buffer): NewRail['result'] {
+    this.commitTo(rails.terms.device, endpoint);
+    const rail = (this.pathTest = rails.addRail(index, endpoint, token));
+    this.attaching = rail.attached;
+    this.peerPath?.follow(rail.result);
+    return rail.result;
+  }
+
+  private patienceFor({ firstAnswerMs }: Device, terms: Terms): Patience {
+    const firstMs = this.isConnectingSide ? firstAnswerMs : undefined;
+    return { ownMs: this.manager.settings.peerTimeoutMs, peerMs: terms.peerTimeoutMs, firstMs };
+  }
+
+  private commitTo(device: Device, endpoint: Endpoint): void {
     if (this.abortion) {
       void closeEndpoint(endpoint);
       throw this.abortion;
     }
     // From here on node:net must not read ahead into the link's bytes.
     if (device.takesSocket) this.conversation.socket.destroy();
-    const added = manager.shards.addLink(
-      device,
-      endpoint,
-      terms.peerTimeoutMs,
-      isConnectingSide ? device.firstAnswerMs : undefined,
-    );
-    this.attaching = added.attached;
-    this.pathTest = new PathTest(added, {
-      isConnectingSide,
-      token,
-      probeBytes: device.probeBytes,
-      onProven: (link) => {
-        const maxMessageBytes = Math.min(terms.maxMessageBytes, manager.settings.maxMessageBytes);
-        const { privateData } = terms;
-        const agreement = {
-          link,
-          isConnectingSide,
-          remoteAddress,
-          privateData,
-          maxMessageBytes,
-          device: device.kind,
-          skipped,
-        };
-        const connection = manager.adopt(agreement);
-        this.onConnected(connection);
-        return connection;
-      },
-    });
-    peerPath?.follow(this.pathTest.result);
-    return this.pathTest;
+  }
+
+  private test(
+    { end: link, attached }: NewLink,
+    { device, token, rails }: { device: Device; token: Buffer; rails?: RailSet },
+    { privateData, maxMessageBytes }: Terms,
+    onConnected: OnConnected,
+  ): Promise<Connection> {
+    const { manager, isConnectingSide, remoteAddress, skipped } = this;
+    const onProven = (): Connection => {
+      const connection = manager.adopt({
+        link,
+        rails,
+        isConnectingSide,
+        remoteAddress,
+        privateData,
+        maxMessageBytes: Math.min(maxMessageBytes, manager.settings.maxMessageBytes),
+        device: device.kind,
+        skipped,
+      });
+      onConnected(connection);
+      return connection;
+    };
+    const test = new PathTest(link, { attached, isConnectingSide, token, probeBytes: device.probeBytes, onProven });
+    this.attaching = attached;
+    this.pathTest = test;
+    return test.result;
   }
 }

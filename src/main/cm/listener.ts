@@ -1,36 +1,33 @@
 import { lookup } from 'node:dns/promises';
-import { once } from 'node:events';
-import { type AddressInfo, createServer, type Socket } from 'node:net';
+import type { Socket } from 'node:net';
 import { checkFunction, checkInteger, checkObject } from '../../shared/base/checks.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/errors.js';
-import type { Device, Reception } from '../../shared/devices/device.js';
 import { addon, systemError } from '../../shared/native/addon.js';
 import type { Connection, Listener, ListenOptions } from '../api.js';
 import { formatAddress, isLoopback, LAST_PORT } from './address.js';
 import { Admission, type Host } from './admission.js';
 import type { Manager } from './agreement.js';
-import { descriptorOf } from './conversation.js';
+import { Entrance } from './entrance.js';
 
 /** Clients that have not got as far as a request. Beyond this the oldest makes way, so they cannot keep one out. */
 const MOST_STRANGERS = 4096;
-const BACKLOG = 4096;
-/** A number that is free for TCP may be taken for another protocol. */
-const PORTS_TRIED = 16;
+const WILDCARDS = ['0.0.0.0', '::'];
 
 const LISTEN_CODES: Record<string, string | undefined> = { EADDRINUSE: 'ERR_ADDRESS_IN_USE', EACCES: 'ERR_ACCESS' };
 
-/** A listening socket and the handshakes that it has begun. */
+/** A listener's sockets, and the handshakes that have begun on them. */
 export class SocketListener {
   private readonly ending = new Deferred<undefined>();
   /** Resolves when the port is free and every handshake has ended. */
   readonly finished: Promise<void> = this.ending.promise;
-  private readonly server = createServer((socket) => this.admit(socket));
+  private readonly entrance: Entrance;
+  /** By address. Undefined if it could not be opened. */
+  private readonly railEntrances = new Map<string, Promise<Entrance | undefined>>();
   private readonly admissions = new Set<Admission>();
   /** Oldest first. */
   private readonly strangers = new Set<Admission>();
   private readonly mostStrangers = Math.min(MOST_STRANGERS, Math.floor(addon.descriptorLimit() / 2));
-  private readonly receptions = new Map<Device, Reception>();
   private readonly host: Host;
   private readonly where: { host: string; port: number; insecure: boolean };
   /** Until it has succeeded. */
@@ -52,7 +49,13 @@ export class SocketListener {
     if (decide !== undefined) checkFunction('decide', decide);
     checkFunction('onConnection', onConnection);
     this.where = { host: host.replace(/^\[(.*)\]$/, '$1'), port, insecure };
-    this.host = { receptions: this.receptions, decide: options.decide?.bind(options), onConnection };
+    this.entrance = this.createEntrance(false);
+    this.host = {
+      bonds: new Map(),
+      decide: options.decide?.bind(options),
+      onConnection,
+      listenOn: (address) => this.listenOn(address),
+    };
   }
 
   async open(): Promise<Listener> {
@@ -64,9 +67,7 @@ export class SocketListener {
       await this.close();
       throw error;
     }
-    // A failed accept, for lack of descriptors say, concerns that client alone.
-    this.server.on('error', () => undefined);
-    const { address: host, port } = this.server.address() as AddressInfo;
+    const { address: host, port } = this.entrance.address;
     const close = (): Promise<void> => this.close();
     return { host, port, address: formatAddress(host, port), close, [Symbol.asyncDispose]: close };
   }
@@ -92,7 +93,7 @@ export class SocketListener {
           `"host" ${host} is beyond loopback, where anyone could connect. ${advice}.`,
         );
       }
-      await this.takePort(address, port);
+      await this.entrance.open(address, port);
     } catch (error) {
       if (error instanceof ShardwireError) throw error;
       const name = (error as NodeJS.ErrnoException).code ?? messageOf(error);
@@ -101,51 +102,46 @@ export class SocketListener {
     }
   }
 
-  private async takePort(host: string, port: number): Promise<void> {
-    for (let tried = 1; ; tried++) {
-      await once(this.server.listen({ host, port, backlog: BACKLOG, exclusive: true }), 'listening');
-      try {
-        this.openReceptions();
-        return;
-      } catch (error) {
-        const isTaken = error instanceof ShardwireError && error.code === 'ERR_ADDRESS_IN_USE';
-        if (!isTaken || port !== 0 || tried === PORTS_TRIED) throw error;
-      }
-      this.closeReceptions();
-      await once(this.server.close(), 'close');
+  private async listenOn(address: string): Promise<boolean> {
+    if (this.closing) return false;
+    const { address: bound, port } = this.entrance.address;
+    if (address === bound || WILDCARDS.includes(bound)) return true;
+    let opening = this.railEntrances.get(address);
+    if (!opening) {
+      const entrance = this.createEntrance(true);
+      opening = entrance.open(address, port).then(
+        () => entrance,
+        () => void this.railEntrances.delete(address),
+      );
+      this.railEntrances.set(address, opening);
     }
+    return (await opening) !== undefined;
   }
 
-  private openReceptions(): void {
-    const { settings, shards } = this.manager;
-    for (const device of new Set(settings.devices.map((choice) => choice.device))) {
-      this.receptions.set(device, device.listen(descriptorOf(this.server), shards.drops));
-    }
-  }
-
-  private closeReceptions(): void {
-    for (const reception of this.receptions.values()) reception.close?.();
-    this.receptions.clear();
+  private createEntrance(isForRails: boolean): Entrance {
+    return new Entrance(this.manager, isForRails, (socket, entrance) => this.admit(socket, entrance));
   }
 
   private async stop(): Promise<void> {
     this.closing = true;
     if (this.opening) await this.opening.catch(() => undefined);
-    this.server.close();
+    this.entrance.stopAccepting();
+    const others = this.railEntrances.size > 0 ? await Promise.all(this.railEntrances.values()) : [];
+    for (const entrance of others) entrance?.stopAccepting();
     this.abortHandshakes((admission) => !admission.isTestingPath);
     await Promise.all([...this.admissions].map((admission) => admission.finished));
-    this.closeReceptions();
+    for (const entrance of [this.entrance, ...others]) entrance?.closeReceptions();
     this.ending.resolve(undefined);
   }
 
-  private admit(socket: Socket): void {
+  private admit(socket: Socket, entrance: Entrance): void {
     const { admissions, strangers } = this;
     if (strangers.size >= this.mostStrangers) {
       const [oldest] = strangers;
       strangers.delete(oldest);
       oldest.abort(new ShardwireError('ERR_NO_RESOURCES', 'Too many handshakes are waiting.'));
     }
-    const admission: Admission = new Admission(this.manager, socket, this.host, () => strangers.delete(admission));
+    const admission: Admission = new Admission(this.manager, socket, entrance, this.host, () => strangers.delete(admission));
     admissions.add(admission);
     strangers.add(admission);
     void admission.finished.then(() => {

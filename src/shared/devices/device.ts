@@ -12,26 +12,17 @@ import { unmapAll } from '../memory/shared-file.js';
 import { addon } from '../native/addon.js';
 import type { FieldValues, Frame } from '../wire/handshake.js';
 import type { PathRecord } from '../wire/path-record.js';
+import type { Ports } from './ports.js';
 
-export interface Device {
+/** What a shard knows of its device. */
+export interface DataHalf {
   readonly kind: string;
-  /** The size of the path test's larger fragment: more than any packet on the way can hold. */
-  readonly probeBytes: number;
-  /** The handshake's socket becomes the link, so no other device can be tried after this one. */
-  readonly takesSocket: boolean;
   /** Moving bytes costs the shard enough that bulk traffic is better left to its worker. */
   readonly offloadsBulk: boolean;
   /** How many fragments of other streams may be delivered ahead of one that was sent before them. */
   readonly mostOvertaking: number;
-  /** For a path that can fail without a word: how long the connecting side waits to hear the peer's shard at all. */
-  readonly firstAnswerMs?: number;
   /** For what its queue reports as `Loss.Device` plus `detail`. */
   readonly explainLoss?: (detail: number) => string;
-
-  /** The connecting side's first step. It and each later one throws the reason why the device cannot serve. */
-  offer(meeting: Meeting): Offer | Promise<Offer>;
-  /** Called once for each listener, with its TCP socket. */
-  listen(socket: number, drops: Drops): Reception;
 
   /** Called once in each thread that drives the shard. All state that they share comes from `layout`. */
   createQueue(layout: Layout, context: QueueContext): Queue;
@@ -41,6 +32,22 @@ export interface Device {
   readonly expectRegion?: ExpectRegion;
   /** For a device whose peers map regions. Answers a Map request, without a grant if it is denied. Never waits. */
   readonly passRegion?: (name: Uint8Array, key: Uint8Array, grant: RegionGrant | undefined) => void;
+}
+
+export interface Device extends DataHalf {
+  /** The size of the path test's larger fragment: more than any packet on the way can hold. */
+  readonly probeBytes: number;
+  /** The handshake's socket becomes the link, so no other device can be tried after this one. */
+  readonly takesSocket: boolean;
+  /** For a path that can fail without a word: how long the connecting side waits to hear the peer's shard at all. */
+  readonly firstAnswerMs?: number;
+  /** For a device whose links can be rails. */
+  readonly ports?: Ports;
+
+  /** The connecting side's first step. It and each later one throws the reason why the device cannot serve. */
+  offer(meeting: Meeting): Offer | Promise<Offer>;
+  /** Called once for each socket that a listener listens on. */
+  listen(socket: number, drops: Drops): Reception;
 }
 
 /** One exposure of a region, as handles that any thread can use. */
@@ -119,6 +126,7 @@ export interface Answer {
 
 /** One side of a link, as handles that any thread can use. The engine thread owns them. */
 export interface Endpoint {
+  /** Or NO_SOCKET. */
   readonly socket: number;
   readonly mappings: readonly number[];
   /** Beside a socket that cannot show the peer's going: one that carries nothing, and does. */
@@ -129,8 +137,16 @@ export interface Endpoint {
   readonly release?: () => Promise<void>;
 }
 
+export const NO_SOCKET = -1;
+
+/** Of a link that is made of rails, which come and go. */
+export interface BondEndpoint extends Endpoint {
+  readonly railCount: number;
+  readonly gaugeBuffer: SharedArrayBuffer;
+}
+
 export async function closeEndpoint({ socket, mappings, lifeline, release }: Endpoint): Promise<void> {
-  addon.close(socket);
+  if (socket !== NO_SOCKET) addon.close(socket);
   if (lifeline !== undefined) addon.close(lifeline);
   unmapAll(mappings);
   await release?.();
@@ -169,6 +185,8 @@ export interface QueueContext {
 
 /** A device's data half. Every call but `forget` and `retransmitsOf` is made under the shard's lock, and does bounded work. */
 export interface Queue {
+  /** Its links ride on others, whose shards watch for silence. */
+  readonly needsNoHeartbeat?: boolean;
   /** Returns -errno on failure. */
   attach(link: LinkId, endpoint: Endpoint, patience: Patience): number;
   /** Hangs up, and lets go of every fragment. */

@@ -11,6 +11,9 @@ const DEVICES: readonly Device[] = [shm, tcp, udp, verbs, verbsUd, sctp];
 export const DEVICE_KINDS: readonly string[] = DEVICES.map(({ kind }) => kind);
 export const DEFAULT_DEVICES: readonly string[] = ['shm', 'verbs', 'tcp'];
 
+export { bondOf } from './bond/bond.js';
+export { BondQueue } from './bond/queue.js';
+
 export function findDevice(kind: string): Device | undefined {
   return DEVICES.find((device) => device.kind === kind);
 }

@@ -1,16 +1,77 @@
+import { BlockList, isIP } from 'node:net';
 import { networkInterfaces } from 'node:os';
 import { ShardwireError } from '../base/errors.js';
 import type { Meeting } from './device.js';
+import type { Match, Ports } from './ports.js';
 
 /** For a device that takes the handshake's route: throws unless that is through the interface that was named. */
 export function checkInterface({ deviceName, localAddress }: Meeting): void {
   if (deviceName === undefined) return;
   const addresses = networkInterfaces()[deviceName];
-  const own = localAddress.replace(/^::ffff:|%.*$/g, '');
-  // A loopback interface answers for all of 127/8, but lists one address.
-  if (addresses?.some(({ address, internal }) => address === own || (internal && own.startsWith('127.')))) return;
+  const own = plain(localAddress);
+  if (addresses?.some(({ address, internal }) => address === own || (internal && isLoopback(own)))) return;
   const reason = addresses
     ? `the connection uses ${own}, which is not on`
     : 'there is no running network interface named';
   throw new ShardwireError('ERR_UNSUPPORTED', `${reason} ${deviceName}`);
+}
+
+const enum Merit {
+  Named,
+  SameSubnet,
+  Handshakes,
+}
+
+/** A port's addresses are in CIDR notation, and of the handshake's family. */
+export const networkInterfacePorts: Ports = {
+  list(deviceName, localAddress) {
+    const own = plain(localAddress);
+    return Object.entries(networkInterfaces())
+      .filter(([name]) => name === (deviceName ?? name))
+      .map(([name, all = []]) => ({
+        name,
+        addresses: all
+          // A connection over loopback stays there, and a link-local address means nothing without its interface.
+          .filter(({ internal, address }) => internal === isLoopback(own) && !address.startsWith('fe80:'))
+          .flatMap(({ address, cidr }) => (cidr !== null && isIP(address) === isIP(own) ? [cidr] : [])),
+      }))
+      .filter(({ addresses }) => addresses.length > 0);
+  },
+
+  match(own, peer, route) {
+    const [ownAddress, peerAddress] = [route.ownAddress, route.peerAddress].map(plain);
+    if (isLoopback(ownAddress)) return { merit: Merit.Handshakes };
+    let best: Match | undefined;
+    for (const cidr of own.addresses) {
+      const to = addressOf(cidr);
+      for (const from of peer.addresses.map(addressOf)) {
+        if (to === ownAddress && from === peerAddress) return { merit: Merit.Handshakes };
+        // Hosts that run Docker all have one address in common, which leads nowhere.
+        if (from === to || isIP(from) !== isIP(to)) continue;
+        if (contains(cidr, from)) best = { merit: Merit.SameSubnet, between: { from, to } };
+        else if (route.isNamed) best ??= { merit: Merit.Named, between: { from, to } };
+      }
+    }
+    return best;
+  },
+};
+
+function plain(address: string): string {
+  return address.replace(/^::ffff:|%.*$/g, '');
+}
+
+/** A loopback interface answers for all of 127/8, but lists one address. */
+function isLoopback(address: string): boolean {
+  return address.startsWith('127.') || address === '::1';
+}
+
+function addressOf(cidr: string): string {
+  return cidr.split('/')[0];
+}
+
+function contains(cidr: string, address: string): boolean {
+  const family = isIP(address) === 6 ? 'ipv6' : 'ipv4';
+  const subnet = new BlockList();
+  subnet.addSubnet(addressOf(cidr), Number(cidr.split('/')[1]), family);
+  return subnet.check(address, family);
 }

@@ -5,10 +5,12 @@ export const enum Lane {
   Requests = -1,
   Replies = -2,
   PathTest = -3,
+  Stripes = -4,
+  Receipts = -5,
   /** No lane: the fragment waits for nothing. */
-  Unordered = -4,
+  Unordered = -6,
   /** No lane: the fragment waits for all before it. */
-  Last = -5,
+  Last = -7,
 }
 
 export function laneOf(kind: Kind, subject: number): number {
@@ -22,6 +24,11 @@ export function laneOf(kind: Kind, subject: number): number {
     case Kind.Probe:
     case Kind.Ready:
       return Lane.PathTest;
+    case Kind.Stripe:
+      return Lane.Stripes;
+    case Kind.Receipt:
+      return Lane.Receipts;
+    case Kind.Farewell:
     case Kind.Credit:
     case Kind.Mark:
       return Lane.Unordered;

@@ -12,6 +12,8 @@ export const enum Loss {
   Malformed,
   /** Nothing ever came. */
   Unanswered,
+  /** The worker of a bond's last rail has stopped. */
+  Crashed,
   /** This and those above it are for the device to explain. */
   Device,
 }

@@ -9,6 +9,7 @@ const ENTRY_WORDS = 8;
 
 /** Which thread uses a link. The first two each have an inbox and an outbox. */
 export const enum Reader {
+  /** For a shard of rails, their bonds' worker plays this part. */
   Engine,
   Worker,
   /** While it moves from one to the other. Nothing about it is reported. */

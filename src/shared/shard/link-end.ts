@@ -33,6 +33,9 @@ export class LinkEnd implements Transport, InboxReader {
   listener = NOBODY;
   /** With headers. */
   bytesSent = 0;
+  /** What the shard has reported, and what the listener was told. */
+  loss = Loss.None;
+  failure: ShardwireError | undefined = undefined;
   readonly peerMemory: PeerMemory | undefined;
   readonly mostOvertaking: number;
   private readonly memory: LinkMemory;
@@ -142,7 +145,7 @@ export class LinkEnd implements Transport, InboxReader {
   notices(_link: LinkId, notices: number, mark: number, loss: Loss): void {
     try {
       if (notices & Notice.Acknowledged) this.listener.onAcknowledged(mark);
-      if (notices & Notice.Lost) this.listener.onLost(this.explain(loss));
+      if (notices & Notice.Lost) this.fail(this.explain((this.loss = loss)));
       else if (notices & Notice.Room) this.listener.onRoom();
     } catch (error) {
       this.fail(error);
@@ -150,13 +153,17 @@ export class LinkEnd implements Transport, InboxReader {
   }
 
   fail(error: unknown): void {
-    this.listener.onLost(asShardwireError(error));
+    const failure = asShardwireError(error);
+    this.failure ??= failure;
+    this.listener.onLost(failure);
   }
 
   private explain(loss: Loss): ShardwireError {
     if (loss === Loss.Malformed)
       return protocolError('a fragment has an impossible length or place, or is a malformed one-sided call');
     if (loss === Loss.Unanswered) return new ShardwireError('ERR_UNREACHABLE', 'Nothing has come back on this path.');
+    if (loss === Loss.Crashed)
+      return new ShardwireError('ERR_INTERNAL', 'Cannot go on: the worker of the last rail has stopped.');
     if (loss >= Loss.Device) {
       const { kind, explainLoss } = this.port.shard.parts.device;
       return new ShardwireError(

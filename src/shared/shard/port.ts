@@ -29,7 +29,7 @@ export class Port implements Driven, InboxReader {
   readonly reader: Reader;
   readonly driver: Driver;
   /** By link. */
-  readonly readers: (InboxReader | undefined)[] = [];
+  readonly readers: ((InboxReader & { fail(cause: ShardwireError): void }) | undefined)[] = [];
   private readonly inbox: Inbox;
   private readonly shape: TrafficShape;
   /** Links that have moved to the worker, which alone drives while there are any. */
@@ -153,8 +153,20 @@ export class Port implements Driven, InboxReader {
     if (!this.isClosed) this.options.workerDoorbell.ring();
   }
 
-  close(): void {
+  /** For a link that the worker has dropped. Its number may then be used again. */
+  forget(link: LinkId): void {
+    // The inbox may still name the link and hold its fragments.
+    this.deliverAll();
+    this.shard.forget(link);
+    this.reclaim(link);
+    this.readers[link] = undefined;
+  }
+
+  /** For a shard whose worker has exited. */
+  close(cause: ShardwireError): void {
     this.stopDriving();
+    this.deliverAll();
+    for (const reader of this.readers) reader?.fail(cause);
     this.isClosed = true;
     this.driver.remove(this);
   }

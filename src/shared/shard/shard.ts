@@ -1,4 +1,4 @@
-import type { Device, Endpoint, Queue, StationFacts } from '../devices/device.js';
+import type { DataHalf, Endpoint, Queue, StationFacts } from '../devices/device.js';
 import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
 import { Heartbeat, type HeartbeatActions, type Patience } from '../link/heartbeat.js';
@@ -24,7 +24,7 @@ import { RegionServer } from './region-server.js';
 const LONGEST_LINGER_US = 200;
 
 export interface ShardParts {
-  readonly device: Device;
+  readonly device: DataHalf;
   readonly pool: FragmentPool;
   /** The tag of this shard's fragments. */
   readonly owner: number;
@@ -62,13 +62,13 @@ export class Shard implements Completions, HeartbeatActions {
   readonly regionServer: RegionServer | undefined;
   /** For the worker's doorbell. */
   readonly workerArmed: Int32Array;
+  readonly queue: Queue;
   private readonly lock: TryLock;
   private readonly links: Records<Field>;
   private readonly owingPulse: IndexSet;
   private readonly owingNotices: IndexSet;
   /** Set while input waits for the inbox's reader to free something. */
   private readonly starved: Int32Array;
-  private readonly queue: Queue;
   private starvedAnew = false;
 
   constructor(
@@ -123,13 +123,14 @@ export class Shard implements Completions, HeartbeatActions {
   }
 
   /** Returns -errno on failure. This, and all else that uses `control`, waits for the lock: only the worker calls it. */
-  addLink(link: LinkId, endpoint: Endpoint, patience: Patience): number {
+  addLink(link: LinkId, endpoint: Endpoint, patience: Patience, reader: Reader): number {
     return this.control(() => {
       const result = this.queue.attach(link, endpoint, patience);
       if (result < 0) return result;
       this.links.clear(link);
       this.links.set(link, Field.Up, 1);
-      this.heartbeat.add(link, patience);
+      this.setReader(link, reader);
+      if (!this.queue.needsNoHeartbeat) this.heartbeat.add(link, patience);
       return 0;
     });
   }

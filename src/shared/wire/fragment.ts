@@ -45,6 +45,10 @@ export const enum Kind {
   Reply = 17,
   Pull = 18,
   Pulled = 19,
+  /** These three are all that a rail carries after its path test. */
+  Stripe = 20,
+  Receipt = 21,
+  Farewell = 22,
 }
 
 const TWO_TO_32 = 2 ** 32;
@@ -80,7 +84,7 @@ export function subjectOf(words: Int32Array, at: number): number {
 
 /** Whether fragments of this kind carry the application's bytes. */
 export function isBulk(kind: Kind): boolean {
-  return kind === Kind.Data || kind === Kind.PutData || kind === Kind.GetData;
+  return kind === Kind.Data || kind === Kind.PutData || kind === Kind.GetData || kind === Kind.Stripe;
 }
 
 export function isValidLength(length: number): boolean {

@@ -22,7 +22,7 @@ export type FrameType =
   'hello' | 'proof' | 'request' | 'accept' | 'reject' | 'offer' | 'answer' | 'refusal' | 'ping' | 'pong' | 'error';
 
 /** Bytes travel as base64. */
-export type FieldValues = Record<string, string | number | boolean | Uint8Array | readonly string[] | undefined>;
+export type FieldValues = Record<string, string | number | boolean | Uint8Array | readonly (string | object)[] | undefined>;
 
 export function encodeFrame(type: FrameType, values: FieldValues): Buffer {
   const fields = Object.entries(values).map(([name, value]) => [
@@ -64,6 +64,10 @@ export class Frame {
     return this.text('type');
   }
 
+  has(name: string): boolean {
+    return this.fields[name] !== undefined;
+  }
+
   flag(name: string): boolean {
     return this.fields[name] === true;
   }
@@ -78,6 +82,13 @@ export class Frame {
     const value = this.fields[name];
     if (!Array.isArray(value) || !value.every((item) => typeof item === 'string')) throw badField(name);
     return value;
+  }
+
+  /** A list of objects. */
+  frames(name: string, most: number): Frame[] {
+    const value = this.fields[name];
+    if (!Array.isArray(value) || value.length > most || !value.every(isObject)) throw badField(name);
+    return value.map((fields) => new Frame(fields, 0));
   }
 
   integer(name: string, least: number, most = Infinity): number {

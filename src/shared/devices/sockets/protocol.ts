@@ -1,13 +1,21 @@
 import type { Patience } from '../../link/heartbeat.js';
-import type { LinkId } from '../../link/link.js';
+import type { LinkId, Loss } from '../../link/link.js';
 import type { FragmentPool } from '../../memory/pool.js';
 
-/** How a kernel's reliable protocol carries fragments. A result that is negative is -errno. */
-export interface SocketProtocol {
+/** Where a `SocketReceiver` reads. A result that is negative is -errno. */
+export interface ByteSource {
   /** Whether a read that brings less than it had room for has emptied the socket. */
   readonly shortReadEmpties: boolean;
   /** The bytes of whole fragments, one after the other. 0 after the peer's last. */
   receive(socket: number, bytes: Uint8Array, at: number, length: number): number;
+  /** Why there are no more, if that may be other than a hang-up. */
+  lossOf?(link: LinkId): Loss;
+  /** False for a fragment that is not to be reported. */
+  admits?(link: LinkId, pool: FragmentPool, at: number): boolean;
+}
+
+/** How a kernel's reliable protocol carries fragments. */
+export interface SocketProtocol extends ByteSource {
   /**
    * `spans` holds each fragment's offset and size, less the `sentBytes` of the first that earlier calls have returned.
    * Returns how many more count as sent.
@@ -16,6 +24,4 @@ export interface SocketProtocol {
   /** The peer gets what has been sent, and then the end. */
   shutdown(socket: number, bothWays: boolean): void;
   attach?(link: LinkId, socket: number, patience: Patience): void;
-  /** False for a fragment that is not to be reported. */
-  admits?(link: LinkId, pool: FragmentPool, at: number): boolean;
 }

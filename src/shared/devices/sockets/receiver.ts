@@ -6,7 +6,7 @@ import { Records } from '../../memory/records.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
 import type { QueueContext } from '../device.js';
-import type { SocketProtocol } from './protocol.js';
+import type { ByteSource } from './protocol.js';
 
 /** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
 const READ_AHEAD_BYTES = 32;
@@ -33,7 +33,7 @@ export class SocketReceiver {
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
-    private readonly protocol: SocketProtocol,
+    private readonly source: ByteSource,
     private readonly sockets: Int32Array,
   ) {
     this.records = new Records(layout, MAX_LINKS);
@@ -86,9 +86,9 @@ export class SocketReceiver {
         : filled + BATCH_BYTES;
     const room = Math.min(pool.capacityOf(landing), enough) - filled;
 
-    const result = this.protocol.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
+    const result = this.source.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
     if (result <= 0 && result !== WOULD_BLOCK) {
-      completions.lost(link, Loss.HungUp);
+      completions.lost(link, this.source.lossOf?.(link) ?? Loss.HungUp);
       return false;
     }
     if (result > 0) {
@@ -98,7 +98,7 @@ export class SocketReceiver {
     }
     // A short read has emptied the socket, but a hang-up behind it gives no second event.
     const flags = records.get(link, Field.Flags);
-    if (result === WOULD_BLOCK || (result < room && this.protocol.shortReadEmpties && !(flags & PollFlag.HungUp))) {
+    if (result === WOULD_BLOCK || (result < room && this.source.shortReadEmpties && !(flags & PollFlag.HungUp))) {
       records.set(link, Field.Flags, flags & ~PollFlag.Readable);
     }
     return true;
@@ -136,7 +136,7 @@ export class SocketReceiver {
     const at = pool.offsetOf(landing) + offset;
     const kind = kindOf(pool.words, at);
     const subject = subjectOf(pool.words, at);
-    if (this.protocol.admits?.(link, pool, at) === false) return true;
+    if (this.source.admits?.(link, pool, at) === false) return true;
     if (kind === Kind.Pulse) {
       completions.acknowledged(link, subject | 0);
       return true;

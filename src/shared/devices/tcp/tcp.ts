@@ -1,6 +1,6 @@
 import { addon, checked } from '../../native/addon.js';
 import type { Device, Endpoint, Meeting } from '../device.js';
-import { checkInterface } from '../network-interface.js';
+import { checkInterface, networkInterfacePorts } from '../network-interface.js';
 import type { SocketProtocol } from '../sockets/protocol.js';
 import { SocketQueue } from '../sockets/queue.js';
 
@@ -18,6 +18,7 @@ export const tcp: Device = {
   takesSocket: true,
   offloadsBulk: true,
   mostOvertaking: 0,
+  ports: networkInterfacePorts,
 
   offer(meeting) {
     checkInterface(meeting);

@@ -1,7 +1,7 @@
 import { addon, checked } from '../../native/addon.js';
 import { identityOf, nextGeneration } from '../../wire/segment.js';
 import { closeEndpoint, type Device } from '../device.js';
-import { checkInterface } from '../network-interface.js';
+import { checkInterface, networkInterfacePorts } from '../network-interface.js';
 import { Door } from './door.js';
 import { openEndpoint } from './endpoint.js';
 import { Knocker } from './knocker.js';
@@ -18,6 +18,7 @@ export const udp: Device = {
   offloadsBulk: true,
   // More than a link's budget holds.
   mostOvertaking: 16_384,
+  ports: networkInterfacePorts,
 
   offer(meeting) {
     checkInterface(meeting);

@@ -2,7 +2,7 @@ import { addon } from '../../native/addon.js';
 import type { FieldValues, Frame } from '../../wire/handshake.js';
 import type { Device, Endpoint, Meeting } from '../device.js';
 import { openLifeline } from '../lifelines.js';
-import { chooseOrigin, type Origin } from './ports.js';
+import { adapterPorts, chooseOrigin, type Origin } from './ports.js';
 import { describePort, type PeerPort, readPort } from './route.js';
 import type { VerbsStation } from './station.js';
 
@@ -20,8 +20,10 @@ export interface HalfMaker {
 }
 
 /** Both verbs devices meet alike: each side names its port and its half, and joins that to the other's. */
-export function meetOverVerbs(maker: HalfMaker): Pick<Device, 'offer' | 'listen'> {
+export function meetOverVerbs(maker: HalfMaker): Pick<Device, 'ports' | 'offer' | 'listen'> {
   return {
+    ports: adapterPorts,
+
     async offer(meeting) {
       const side = await prepare(maker, meeting, undefined);
       let isTaken = false;

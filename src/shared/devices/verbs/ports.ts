@@ -3,6 +3,7 @@ import { ShardwireError } from '../../base/errors.js';
 import { GidType, verbs, type VerbsPort } from '../../native/verbs.js';
 import { gidOfIp, isIpv4Gid, NO_GID, readGid } from '../../wire/gid.js';
 import type { Meeting } from '../device.js';
+import type { Ports } from '../ports.js';
 import { made } from './failures.js';
 
 /** A port, with one of its GIDs. */
@@ -35,11 +36,7 @@ export async function chooseOrigin(
   peer?: Peer,
 ): Promise<Origin> {
   const all = await listPorts();
-  const named = deviceName?.split(':') ?? [];
-  const origins = all.flatMap(originsOf).filter(({ port, gidIndex }) => {
-    const parts = [port.adapter, String(port.number), String(gidIndex)];
-    return named.every((part, index) => part === parts[index]);
-  });
+  const origins = originsNamed(all, deviceName);
   const active = origins.filter(({ port }) => port.isActive);
   const fitting = active.filter(
     (origin) => !peer || (origin.gidType === peer.gidType && familyOf(origin) === familyOf(peer)),
@@ -55,6 +52,37 @@ export async function chooseOrigin(
   else if (all.length > 0)
     reason = `there is no ${deviceName ?? 'GID'} among the RDMA ports ${all.map(nameOf).join(', ')}`;
   throw new ShardwireError('ERR_UNSUPPORTED', reason);
+}
+
+/** A port's addresses are its GIDs. Those that come from IP addresses pair by them, and the others in order. */
+export const adapterPorts: Ports = {
+  async list(deviceName) {
+    const active = originsNamed(await listPorts(), deviceName).filter(({ port }) => port.isActive);
+    const namesGid = deviceName?.split(':').length === 3;
+    return [...new Set(active.map(({ name }) => name))].map((name) => ({
+      name: namesGid ? deviceName : name,
+      addresses: [...new Set(active.filter((origin) => origin.name === name).map(({ gid }) => gid))],
+    }));
+  },
+
+  match(own, peer) {
+    const routable = own.addresses.filter((gid) => !gid.startsWith('fe80:'));
+    return { merit: Math.max(0, ...routable.flatMap((a) => peer.addresses.map((b) => sharedLength(a, b)))) };
+  },
+};
+
+function originsNamed(ports: readonly VerbsPort[], deviceName: string | undefined): Origin[] {
+  const named = deviceName?.split(':') ?? [];
+  return ports.flatMap(originsOf).filter(({ port, gidIndex }) => {
+    const parts = [port.adapter, String(port.number), String(gidIndex)];
+    return named.every((part, index) => part === parts[index]);
+  });
+}
+
+function sharedLength(a: string, b: string): number {
+  let length = 0;
+  while (length < a.length && a[length] === b[length]) length++;
+  return length;
 }
 
 function nameOf({ adapter, number }: VerbsPort): string {
@@ -89,14 +117,12 @@ function familyOf({ gid, gidType }: Peer): Family {
 /** InfiniBand; then RoCE v2, which routers pass; the handshake's own address; IPv4; and the peer's neighbourhood. */
 function rank(origin: Origin, handshakeGid: string | undefined, peer: Peer | undefined): number {
   const { gid, gidType } = origin;
-  let shared = 0;
-  while (peer && shared < gid.length && gid[shared] === peer.gid[shared]) shared++;
   const merits = [
     gidType === GidType.Infiniband,
     gidType === GidType.RoceV2,
     gid === handshakeGid,
     familyOf(origin),
-    shared,
+    peer ? sharedLength(gid, peer.gid) : 0,
   ];
   return merits.reduce<number>((sum, merit) => 64 * sum + Number(merit), 0);
 }

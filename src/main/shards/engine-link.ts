@@ -1,8 +1,8 @@
-import type { Endpoint, RegionGrant } from '../shared/devices/device.js';
-import type { LinkId } from '../shared/link/link.js';
-import { type LinkControl, LinkEnd, type LinkPosition } from '../shared/shard/link-end.js';
-import type { Port } from '../shared/shard/port.js';
-import type { HubOrder } from '../shared/sharing/hub.js';
+import type { Endpoint, RegionGrant } from '../../shared/devices/device.js';
+import type { LinkId } from '../../shared/link/link.js';
+import { type LinkControl, LinkEnd, type LinkPosition } from '../../shared/shard/link-end.js';
+import type { Port } from '../../shared/shard/port.js';
+import type { HubOrder } from '../../shared/sharing/hub.js';
 
 /** An exposure's place in its shard. */
 export interface ExposureSlot {

@@ -1,20 +1,20 @@
-import { asShardwireError, protocolError, type ShardwireError } from '../../shared/base/errors.js';
-import { FragmentWriter } from '../../shared/channel/fragment-writer.js';
-import { Chunk } from '../../shared/channel/payload.js';
-import type { TransportListener } from '../../shared/link/transport.js';
-import type { Block } from '../../shared/memory/block.js';
-import { Kind } from '../../shared/wire/fragment.js';
-import type { EngineLink } from '../engine-link.js';
-import type { NewLink } from '../shard-host.js';
+import { asShardwireError, protocolError, type ShardwireError } from '../base/errors.js';
+import type { Transport, TransportListener } from '../link/transport.js';
+import type { Block } from '../memory/block.js';
+import { Kind } from '../wire/fragment.js';
+import { FragmentWriter } from './fragment-writer.js';
+import { Chunk } from './payload.js';
 
 export const TOKEN_BYTES = 16;
 
 export interface PathTestOptions<T> {
+  /** Resolves when the link can carry the first probe. The peer's may come before that. */
+  readonly attached: Promise<unknown>;
   readonly isConnectingSide: boolean;
   readonly token: Buffer;
   readonly probeBytes: number;
   /** Takes over the link. It is called before anything that follows the test is delivered. */
-  readonly onProven: (link: EngineLink) => T;
+  readonly onProven: () => T;
 }
 
 /**
@@ -26,7 +26,6 @@ export class PathTest<T> implements TransportListener {
   readonly result: Promise<T>;
   private resolve!: (value: T) => void;
   private reject!: (cause: Error) => void;
-  private readonly link: EngineLink;
   private readonly writer: FragmentWriter;
   private readonly expected: Buffer;
   private checkedBytes = 0;
@@ -34,18 +33,17 @@ export class PathTest<T> implements TransportListener {
   private isOver = false;
 
   constructor(
-    { end, attached }: NewLink,
+    private readonly link: Transport,
     private readonly options: PathTestOptions<T>,
   ) {
     this.result = new Promise((resolve, reject) => {
       this.resolve = resolve;
       this.reject = reject;
     });
-    this.link = end;
-    this.writer = new FragmentWriter(end);
+    this.writer = new FragmentWriter(link);
     this.expected = Buffer.alloc(TOKEN_BYTES + options.probeBytes, options.token);
-    end.listener = this;
-    attached
+    link.listener = this;
+    options.attached
       .then(() => {
         if (options.isConnectingSide && !this.isOver) this.sendProbes();
       })
@@ -109,6 +107,6 @@ export class PathTest<T> implements TransportListener {
 
   private prove(): void {
     this.isOver = true;
-    this.resolve(this.options.onProven(this.link));
+    this.resolve(this.options.onProven());
   }
 }

@@ -1,12 +1,12 @@
 import { MessageChannel, type MessagePort } from 'node:worker_threads';
 import { type Remote, wrap } from 'comlink';
 import { Piscina } from 'piscina';
-import { Deferred } from '../shared/base/deferred.js';
-import { messageOf, ShardwireError } from '../shared/base/errors.js';
-import { BUNDLING_ADVICE, systemError } from '../shared/native/addon.js';
-import type { ShardControl, ShardTask } from '../workers/control.js';
+import { Deferred } from '../../shared/base/deferred.js';
+import { messageOf, ShardwireError } from '../../shared/base/errors.js';
+import { BUNDLING_ADVICE, systemError } from '../../shared/native/addon.js';
+import type { ShardControl, ShardPlan } from '../../workers/control.js';
 
-const WORKER_FILE = new URL('../workers/shard-worker.js', import.meta.url).href;
+const WORKER_FILE = new URL('../../workers/shard-worker.js', import.meta.url).href;
 
 /** A shard's worker thread, and the calls to it. It never keeps the process alive by itself. */
 export class ShardThread {
@@ -19,7 +19,7 @@ export class ShardThread {
   private readonly pending = new Set<(error: ShardwireError) => void>();
   private death: ShardwireError | undefined = undefined;
 
-  constructor(task: Omit<ShardTask, 'controlPort'>) {
+  constructor(task: ShardPlan) {
     const { port1, port2 } = new MessageChannel();
     this.port = port1;
     this.control = wrap<ShardControl>(port1);
@@ -75,6 +75,11 @@ export class ShardThread {
         () => void this.stop(),
       );
     });
+  }
+
+  /** For a call that needs no making if the thread is gone. */
+  async tell(invoke: (control: Remote<ShardControl>) => Promise<void>): Promise<void> {
+    await this.call(invoke).catch(() => undefined);
   }
 
   async stop(): Promise<void> {

@@ -1,0 +1,107 @@
+import { Socket } from 'node:net';
+import { type Deadline, watchDeadline } from '../../shared/base/deadline.js';
+import { messageOf, ShardwireError } from '../../shared/base/errors.js';
+import type { Device, Endpoint, Meeting } from '../../shared/devices/device.js';
+import { systemError } from '../../shared/native/addon.js';
+import type { FieldValues, Frame } from '../../shared/wire/handshake.js';
+import { formatAddress } from './address.js';
+import type { Manager } from './agreement.js';
+import { readReason } from './conversation.js';
+import { Handshake } from './handshake.js';
+
+export interface Target {
+  readonly host: string;
+  readonly port: number;
+  readonly localAddress?: string;
+}
+
+/** The connecting side of a handshake. */
+export abstract class Call extends Handshake {
+  protected readonly address: string;
+  protected readonly aborter = new AbortController();
+  protected waitingFor = 'a TCP connection to';
+  /** Something that it tried failed for lack of resources, on either side. */
+  protected shortage = false;
+
+  constructor(
+    manager: Manager,
+    protected readonly target: Target,
+  ) {
+    super(manager, new Socket(), true);
+    this.address = formatAddress(target.host, target.port);
+  }
+
+  override abort(cause: Error): void {
+    this.aborter.abort(cause);
+    super.abort(cause);
+  }
+
+  /** Settles as `converse` does, when the handshake holds nothing any more. */
+  protected async place<T>(deadline: Deadline, converse: () => Promise<T>): Promise<T> {
+    const { socket } = this.conversation;
+    socket.connect({ ...this.target, autoSelectFamily: true }, () => {
+      this.remoteAddress = socket.remoteAddress ?? '';
+      this.waitingFor = 'an answer from';
+    });
+    const stopWatching = watchDeadline(
+      deadline,
+      () => `${this.waitingFor} ${this.address}`,
+      (error) => this.abort(error),
+    );
+    try {
+      return await converse();
+    } finally {
+      stopWatching();
+      socket.destroy();
+    }
+  }
+
+  protected explainHangUp(error: NodeJS.ErrnoException | undefined): Error {
+    const what = `connect to ${this.address}`;
+    if (error) return systemError('ERR_UNREACHABLE', what, error.code ?? error.message, error);
+    return new ShardwireError('ERR_UNREACHABLE', `Cannot ${what}: it hung up during the handshake.`);
+  }
+
+  /** Returns the endpoint, or why there is none. */
+  protected async negotiate(device: Device, meeting: Meeting, more?: FieldValues): Promise<Endpoint | string> {
+    const offer = await this.attempt(() => device.offer(meeting));
+    if (typeof offer === 'string') return offer;
+    try {
+      const answer = await this.propose({ ...offer.fields, ...more, device: device.kind, token: meeting.token });
+      if (typeof answer === 'string') return answer;
+      // The offer remembers the descriptor's number, which is anyone's once node:net has closed it.
+      this.conversation.checkOpen();
+      const complete = async (): Promise<Endpoint> => offer.complete(answer, () => this.ping());
+      return await (device.takesSocket ? complete() : this.attempt(complete));
+    } finally {
+      await offer.close();
+    }
+  }
+
+  /** Returns the answer, or why the offer was refused. */
+  protected async propose(offer: FieldValues): Promise<Frame | string> {
+    void this.conversation.send('offer', offer);
+    const answer = await this.conversation.receive('answer', 'refusal');
+    if (answer.type === 'answer') return answer;
+    this.shortage ||= answer.text('code') === 'ERR_NO_RESOURCES';
+    return `the peer says: ${readReason(answer)}`;
+  }
+
+  protected async attempt<T>(step: () => T | Promise<T>): Promise<T | string> {
+    try {
+      return await step();
+    } catch (error) {
+      return this.reasonFrom(error);
+    }
+  }
+
+  protected reasonFrom(error: unknown): string {
+    this.shortage ||= error instanceof ShardwireError && error.code === 'ERR_NO_RESOURCES';
+    return messageOf(error);
+  }
+
+  private async ping(): Promise<void> {
+    void this.conversation.send('ping');
+    await this.conversation.receive('pong');
+  }
+}

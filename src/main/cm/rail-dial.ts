@@ -1,0 +1,79 @@
+import { randomBytes } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { messageOf, ShardwireError } from '../../shared/base/errors.js';
+import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
+import type { RailSet } from '../rails/rail-set.js';
+import type { NewRail } from '../shards/rail-host.js';
+import type { Manager } from './agreement.js';
+import { Call, type Target } from './call.js';
+import { greetListener } from './greeting.js';
+
+const JOIN_TIMEOUT_MS = 5000;
+/** Between tries it waits an eighth of the time that the rail has been missing, within these bounds. */
+const SHORTEST_PAUSE_MS = 50;
+const LONGEST_PAUSE_MS = 30_000;
+
+/**
+ * Dials each of a bond's rails, and again whenever it is lost. Resolves when one has joined and no other is about to,
+ * so that the connection starts with all rails that work, and waits for none that is cut.
+ */
+export async function layRails(manager: Manager, rails: RailSet, target: Target): Promise<void> {
+  const firstTries = rails.terms.plan.map((_, index) => {
+    const dial = (): RailDial => new RailDial(manager, rails, index, target);
+    const first = dial();
+    rails.keepUntil(keepRail(rails, index, first, dial));
+    return first;
+  });
+  await Promise.any(firstTries.map(({ joined }) => joined)).catch((cause: unknown) => {
+    throw new ShardwireError('ERR_UNREACHABLE', 'No rail could be made.', { cause });
+  });
+  await Promise.allSettled(firstTries.filter(({ hasReachedPeer }) => hasReachedPeer).map(({ joined }) => joined));
+}
+
+async function keepRail(rails: RailSet, index: number, first: RailDial, dial: () => RailDial): Promise<void> {
+  const { signal } = rails;
+  let missingSinceMs = performance.now();
+  for (let latest = first; ; latest = dial()) {
+    try {
+      const { closed } = await latest.joined;
+      await closed;
+      missingSinceMs = performance.now();
+    } catch (error) {
+      if (!signal.aborted) rails.noteProblem(index, messageOf(error));
+    }
+    const pauseMs = Math.min(Math.max((performance.now() - missingSinceMs) / 8, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
+    await sleep(pauseMs, undefined, { signal }).catch(() => undefined);
+    if (signal.aborted) return;
+  }
+}
+
+/** One try at joining a rail to its bond. */
+class RailDial extends Call {
+  readonly joined: NewRail['result'];
+
+  constructor(
+    manager: Manager,
+    private readonly rails: RailSet,
+    private readonly index: number,
+    { host, port }: Target,
+  ) {
+    const { between } = rails.terms.plan[index];
+    super(manager, { host: between?.to ?? host, port, localAddress: between?.from });
+    this.joined = this.place({ timeoutMs: JOIN_TIMEOUT_MS, signal: rails.signal }, () => this.run());
+  }
+
+  get hasReachedPeer(): boolean {
+    return this.remoteAddress !== '';
+  }
+
+  private async run(): NewRail['result'] {
+    const { rails, index } = this;
+    const { device } = rails.terms;
+    await greetListener(this.conversation, rails.key, rails.id);
+    const token = randomBytes(TOKEN_BYTES);
+    const meeting = this.railMeeting(rails, index, token, this.aborter.signal);
+    const endpoint = await this.negotiate(device, meeting, { rail: index });
+    if (typeof endpoint === 'string') throw new ShardwireError('ERR_UNREACHABLE', endpoint);
+    return this.testRail(rails, index, endpoint, token);
+  }
+}

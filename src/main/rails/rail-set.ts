@@ -1,0 +1,119 @@
+import { createHash, createHmac } from 'node:crypto';
+import { setMaxListeners } from 'node:events';
+import { ShardwireError } from '../../shared/base/errors.js';
+import {
+  type BondEndpoint,
+  closeEndpoint,
+  type Device,
+  type Endpoint,
+  NO_SOCKET,
+} from '../../shared/devices/device.js';
+import type { Patience } from '../../shared/link/heartbeat.js';
+import { Gauge, type Gauges, openGauges } from '../../shared/link/rails/gauges.js';
+import { Layout } from '../../shared/memory/layout.js';
+import type { LinkStats } from '../api.js';
+import type { EngineHost, NewLink } from '../shards/engine-host.js';
+import type { NewRail, RailSeat } from '../shards/rail-host.js';
+import type { ShardSet } from '../shards/shard-set.js';
+import type { PlannedRail } from './plan.js';
+
+export const BOND_ID_BYTES = 16;
+
+export interface RailTerms {
+  readonly device: Device;
+  readonly plan: readonly PlannedRail[];
+  /** Of the offer. */
+  readonly token: Buffer;
+  readonly secret: Buffer | undefined;
+  /** For each rail. */
+  readonly patience: Patience;
+  readonly isConnectingSide: boolean;
+}
+
+/** One connection's bond, and the rails that join it, on the engine thread. It ends when the bond's link is dropped. */
+export class RailSet {
+  /** A rail's handshake names the bond by the id, and proves that it has the key. */
+  readonly id: Buffer;
+  readonly key: Buffer;
+  readonly link: NewLink;
+  private readonly aborter = new AbortController();
+  private readonly host: EngineHost;
+  private readonly gauges: Gauges;
+  private readonly work = new Set<Promise<unknown>>();
+  /** Why each rail last failed. */
+  private readonly problems: (string | undefined)[] = [];
+
+  constructor(
+    private readonly shards: ShardSet,
+    readonly terms: RailTerms,
+  ) {
+    const { device, plan, token, secret, patience } = terms;
+    this.id = createHash('sha256').update(token).digest().subarray(0, BOND_ID_BYTES);
+    this.key = createHmac('sha256', token).update('shardwire rails').update(secret ?? '').digest();
+    setMaxListeners(0, this.signal);
+    const railCount = plan.length;
+    const gaugeBuffer = Layout.allocate((layout) => openGauges(layout, railCount));
+    this.gauges = openGauges(new Layout(gaugeBuffer), railCount);
+    const release = (): Promise<void> => this.close();
+    const endpoint: BondEndpoint = { socket: NO_SOCKET, mappings: [], railCount, gaugeBuffer, release };
+    this.host = shards.findBondHost(device);
+    this.link = this.host.addLink(endpoint, patience);
+  }
+
+  /** Aborted when the bond is over. */
+  get signal(): AbortSignal {
+    return this.aborter.signal;
+  }
+
+  seatOf(index: number): RailSeat {
+    return { bondHost: this.host, index };
+  }
+
+  /** Owns the endpoint, also if it throws. */
+  addRail(index: number, endpoint: Endpoint, token: Buffer): NewRail {
+    const { device, patience, isConnectingSide } = this.terms;
+    if (this.signal.aborted) void closeEndpoint(endpoint);
+    this.signal.throwIfAborted();
+    const order = { bond: this.link.id, index, isConnectingSide, token, probeBytes: device.probeBytes };
+    const rail = this.shards.addRail({ device, seat: this.seatOf(index) }, endpoint, patience, order);
+    const abort = (): void => rail.abort(this.signal.reason as Error);
+    this.signal.addEventListener('abort', abort);
+    this.keepUntil(
+      rail.closed.then((cause) => {
+        this.signal.removeEventListener('abort', abort);
+        this.noteProblem(index, cause.message);
+      }),
+    );
+    return rail;
+  }
+
+  /** The connection has not closed before this has. It must not reject. */
+  keepUntil(done: Promise<unknown>): void {
+    this.work.add(done);
+    void done.then(() => this.work.delete(done));
+  }
+
+  noteProblem(index: number, problem: string): void {
+    this.problems[index] = problem;
+  }
+
+  stats(): LinkStats[] {
+    const { gauges, terms } = this;
+    return terms.plan.map(({ portName }, index) => {
+      const up = gauges.get(index, Gauge.Up) === 1 && this.link.end.isUp;
+      return {
+        device: terms.device.kind,
+        port: portName,
+        up,
+        bytesSent: gauges.get(index, Gauge.BytesSent),
+        retransmits: gauges.get(index, Gauge.Retransmits),
+        lastFailure: this.problems[index],
+      };
+    });
+  }
+
+  private async close(): Promise<void> {
+    this.aborter.abort(new ShardwireError('ERR_CLOSED', 'The connection has closed.'));
+    await Promise.all(this.work);
+  }
+}

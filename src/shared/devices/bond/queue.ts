@@ -1,0 +1,188 @@
+import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import { Bond } from '../../link/rails/bond.js';
+import { openGauges } from '../../link/rails/gauges.js';
+import type { RailLink } from '../../link/rails/rail.js';
+import type { Block } from '../../memory/block.js';
+import { Layout } from '../../memory/layout.js';
+import { Lists } from '../../memory/lists.js';
+import { FRAGMENT_ID_LIMIT, type FragmentId } from '../../memory/pool.js';
+import { NONE } from '../../memory/table.js';
+import { PollFlag, WOULD_BLOCK } from '../../native/addon.js';
+import { HEADER_BYTES, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
+import type { BondEndpoint, Endpoint, Queue, QueueContext, Transmitter } from '../device.js';
+import { isSealed } from '../sealing.js';
+import type { ByteSource } from '../sockets/protocol.js';
+import { SocketReceiver } from '../sockets/receiver.js';
+
+const TICK_MS = 10;
+
+/**
+ * Links that are each a bond of rails. Only its shard's worker drives it, which also uses the rails' shards, so its
+ * state is ordinary objects. Rails call the bonds outside the lock; what a bond reports waits for the next round.
+ */
+export class BondQueue implements Queue, Transmitter, ByteSource {
+  readonly transmitter = this;
+  readonly needsNoHeartbeat = true;
+  readonly shortReadEmpties = true;
+  /** Has a round follow. */
+  kick = (): void => undefined;
+  private readonly bonds = new Map<LinkId, Bond>();
+  private readonly awake = new Map<LinkId, Bond>();
+  private readonly ticking = new Set<Bond>();
+  /** Each link's fragments from the first that is still open. */
+  private readonly posted: Lists;
+  private readonly receiver: SocketReceiver;
+  /** To the receiver, a link is its own socket. */
+  private readonly sockets: Int32Array;
+  private timer: NodeJS.Timeout | undefined = undefined;
+  private lastTickMs = 0;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+  ) {
+    this.posted = new Lists(layout, MAX_LINKS, FRAGMENT_ID_LIMIT);
+    this.sockets = layout.words(MAX_LINKS);
+    this.receiver = new SocketReceiver(layout, context, this, this.sockets);
+  }
+
+  /** False if the bond is over. */
+  addRail(link: LinkId, index: number, rail: RailLink): boolean {
+    const bond = this.bonds.get(link);
+    if (bond?.loss !== Loss.None) return false;
+    bond.addRail(index, rail);
+    return true;
+  }
+
+  attach(link: LinkId, endpoint: Endpoint): number {
+    const { gaugeBuffer, railCount } = endpoint as BondEndpoint;
+    const bond: Bond = new Bond({
+      poolBytes: this.context.pool.bytes,
+      gauges: openGauges(new Layout(gaugeBuffer), railCount),
+      nowMs: () => performance.now(),
+      wake: () => {
+        this.awake.set(link, bond);
+        this.kick();
+      },
+    });
+    this.bonds.set(link, bond);
+    this.sockets[link] = link;
+    this.context.linger.reset(link);
+    return 0;
+  }
+
+  detach(link: LinkId): void {
+    const { completions } = this.context;
+    const bond = this.bondOf(link);
+    bond.close();
+    for (let held = bond.backlog.takeAny(); held; held = bond.backlog.takeAny()) completions.sent(link, held);
+    while (this.posted.first(link) !== NONE) completions.sent(link, this.posted.shift(link));
+    this.receiver.detach(link);
+    this.bonds.delete(link);
+    this.awake.delete(link);
+    this.ticking.delete(bond);
+  }
+
+  blockOf(_link: LinkId, fragment: FragmentId): Block {
+    return this.context.pool.blockOf(fragment);
+  }
+
+  poll(): number {
+    for (const [link, { reorder, loss }] of this.awake) {
+      if (loss) this.receiver.onReadable(link, PollFlag.Readable | PollFlag.HungUp);
+      else if (reorder.hasUnread) this.receiver.onReadable(link, PollFlag.Readable);
+    }
+    return this.receiver.receive();
+  }
+
+  receive(link: LinkId, bytes: Uint8Array, at: number, length: number): number {
+    const bond = this.bondOf(link);
+    this.awake.set(link, bond);
+    return bond.reorder.read(bytes, at, length) || (bond.loss ? 0 : WOULD_BLOCK);
+  }
+
+  lossOf(link: LinkId): Loss {
+    return this.bondOf(link).loss;
+  }
+
+  post(link: LinkId, fragment: FragmentId): void {
+    this.posted.push(link, fragment);
+    this.awake.set(link, this.bondOf(link));
+  }
+
+  transmit(): number {
+    let work = 0;
+    for (const [link, bond] of this.awake) {
+      work += this.settle(link, bond) + this.admit(link, bond);
+      if (!bond.transmit()) work++;
+      else if (this.posted.first(link) === NONE) this.awake.delete(link);
+      this.keepTicking(bond);
+    }
+    return work;
+  }
+
+  /** A Mark has come. Its sender sees it acknowledged when its bytes are. */
+  pulse(link: LinkId): boolean {
+    this.bondOf(link).acknowledge();
+    return true;
+  }
+
+  finish(link: LinkId): void {
+    this.bondOf(link).finish();
+  }
+
+  rest(): boolean {
+    return this.awake.size === 0;
+  }
+
+  private bondOf(link: LinkId): Bond {
+    const bond = this.bonds.get(link);
+    if (!bond) throw new Error(`Link ${link} has no bond.`);
+    return bond;
+  }
+
+  private admit(link: LinkId, { backlog }: Bond): number {
+    const { posted, context } = this;
+    let count = 0;
+    for (; posted.first(link) !== NONE && isSealed(context, link, posted.first(link)); count++) {
+      const fragment = posted.shift(link);
+      const at = context.pool.offsetOf(fragment);
+      backlog.add(fragment, at, HEADER_BYTES + lengthOf(context.pool.words, at));
+    }
+    return count;
+  }
+
+  private settle(link: LinkId, bond: Bond): number {
+    const { pool, completions } = this.context;
+    let count = 0;
+    for (let done = bond.backlog.takeDelivered(); done; done = bond.backlog.takeDelivered(), count++) {
+      const at = pool.offsetOf(done);
+      if (kindOf(pool.words, at) === Kind.Mark) completions.acknowledged(link, subjectOf(pool.words, at) | 0);
+      completions.sent(link, done);
+    }
+    if (count > 0) completions.pipeHolds(link, bond.pipeBytes);
+    return count;
+  }
+
+  private keepTicking(bond: Bond): void {
+    if (this.ticking.has(bond) || !bond.isBusy) return;
+    this.ticking.add(bond);
+    if (this.timer) return;
+    this.lastTickMs = performance.now();
+    this.timer = setInterval(() => this.tick(), TICK_MS);
+  }
+
+  private tick(): void {
+    const nowMs = performance.now();
+    // Time in which this thread itself did not run is not held against the rails.
+    const listenedMs = Math.min(nowMs - this.lastTickMs, 2 * TICK_MS);
+    this.lastTickMs = nowMs;
+    for (const bond of this.ticking) {
+      if (bond.isBusy) bond.tick(listenedMs);
+      else this.ticking.delete(bond);
+    }
+    if (this.ticking.size > 0) return;
+    clearInterval(this.timer);
+    this.timer = undefined;
+  }
+}

@@ -1,0 +1,30 @@
+/** A place where a cable ends: a network interface, or a port of an adapter. */
+export interface DevicePort {
+  /** As it would follow `kind:`. */
+  readonly name: string;
+  /** In the device's own notation. */
+  readonly addresses: readonly string[];
+}
+
+/** The listening side's view of the handshake. Behind a NAT, `peerAddress` is still the one that the peer knows. */
+export interface Route {
+  readonly ownAddress: string;
+  readonly peerAddress: string;
+  /** Both sides have named their ports, so they may be expected to reach each other. */
+  readonly isNamed: boolean;
+}
+
+export interface Match {
+  /** Pairs with more are taken first. */
+  readonly merit: number;
+  /** The IP addresses of the rail's own handshake, if they are not those of the connection's. */
+  readonly between?: { readonly from: string; readonly to: string };
+}
+
+/** How a device finds the pairs of ports that make rails. */
+export interface Ports {
+  /** Those that work now. `localAddress` is the handshake's. */
+  list(deviceName: string | undefined, localAddress: string): DevicePort[] | Promise<DevicePort[]>;
+  /** For the listening side. The peer's addresses are unchecked text. */
+  match(own: DevicePort, peer: Pick<DevicePort, 'addresses'>, route: Route): Match | undefined;
+}

@@ -1,0 +1,147 @@
+import { Loss } from '../link.js';
+import { Backlog } from './backlog.js';
+import type { Gauges } from './gauges.js';
+import { Rail, type RailLink, type RailOwner } from './rail.js';
+import { Reorder } from './reorder.js';
+
+/** Bytes sent in one round, before other bonds have their turn. */
+const BATCH_BYTES = 512 * 1024;
+/** A rail with room is passed over if a full one would still be this much sooner. */
+const MOST_LAG_MS = 20;
+
+export interface BondSurroundings {
+  /** Where the backlog's fragments lie. */
+  readonly poolBytes: Uint8Array;
+  readonly gauges: Gauges;
+  readonly nowMs: () => number;
+  /** Asks for a call of `transmit`, and for the reorder buffer to be read. */
+  readonly wake: () => void;
+}
+
+/** Makes one reliable, ordered link of several. It lasts as long as any of them does. */
+export class Bond implements RailOwner {
+  readonly backlog = new Backlog();
+  readonly reorder = new Reorder();
+  readonly gauges: Gauges;
+  readonly nowMs: () => number;
+  readonly wake: () => void;
+  /** Once it is set, nothing more arrives. */
+  loss = Loss.None;
+  private readonly poolBytes: Uint8Array;
+  private rails: readonly Rail[] = [];
+  private isFinishing = false;
+  private hasSaidFarewell = false;
+  /** What the peer would otherwise learn of only by asking. */
+  private toldDelivered = 0;
+
+  constructor({ poolBytes, gauges, nowMs, wake }: BondSurroundings) {
+    this.poolBytes = poolBytes;
+    this.gauges = gauges;
+    this.nowMs = nowMs;
+    this.wake = wake;
+  }
+
+  /** Whether it needs `tick`. */
+  get isBusy(): boolean {
+    const { backlog, reorder, rails } = this;
+    return !backlog.isEmpty || reorder.delivered > this.toldDelivered || rails.some((rail) => rail.isBusy);
+  }
+
+  get pipeBytes(): number {
+    return this.rails.reduce((sum, { pace }) => sum + pace.pipeBytes, 0);
+  }
+
+  /** It replaces a rail of that index, which the peer has given up. */
+  addRail(index: number, link: RailLink): void {
+    const old = this.rails.find((rail) => rail.index === index);
+    if (old) this.remove(old);
+    this.rails = [...this.rails, new Rail(this, index, link)].sort((a, b) => a.index - b.index);
+    this.wake();
+  }
+
+  /** Tells the peer at once how far this side has got. */
+  acknowledge(): void {
+    for (const rail of this.rails) if (!rail.isStalled) rail.oweReceipt();
+    this.toldDelivered = this.reorder.delivered;
+  }
+
+  /** Says farewell once the peer has everything. */
+  finish(): void {
+    this.isFinishing = true;
+    this.wake();
+  }
+
+  close(): void {
+    for (const rail of this.rails) {
+      // A rail that is cut would not show the peer this side's hanging up.
+      rail.sayFarewell();
+      this.remove(rail);
+    }
+  }
+
+  /** `listenedMs` is the time since the last tick in which this thread could have heard from the peer. */
+  tick(listenedMs: number): void {
+    for (const rail of this.rails) rail.tick(listenedMs);
+    if (this.reorder.delivered > this.toldDelivered) this.acknowledge();
+    this.wake();
+  }
+
+  /** False if there is more to send. */
+  transmit(): boolean {
+    const { rails, backlog } = this;
+    if (rails.some((rail) => !rail.isStalled)) for (const rail of rails) if (rail.isStalled) rail.recall();
+    const askingMs = backlog.isEmpty ? -Infinity : this.nowMs();
+    this.hasSaidFarewell ||= this.isFinishing && backlog.isEmpty;
+    for (const rail of rails) {
+      rail.askIfDue(askingMs);
+      rail.sendReceipt();
+      if (this.hasSaidFarewell) rail.sayFarewell();
+    }
+    for (let sentBytes = 0; sentBytes < BATCH_BYTES;) {
+      const next = backlog.next();
+      const rail = next && this.soonestFor(next.length);
+      if (!rail) return true;
+      const { length } = next;
+      rail.send(next, this.poolBytes);
+      sentBytes += length - next.length;
+    }
+    return false;
+  }
+
+  onFarewell(): void {
+    this.end(Loss.HungUp);
+  }
+
+  onRailLost(rail: Rail, loss: Loss): void {
+    this.remove(rail);
+    const isAnswer = this.hasSaidFarewell && loss === Loss.HungUp;
+    if (this.rails.length === 0 || loss === Loss.Malformed || isAnswer) this.end(loss);
+    this.wake();
+  }
+
+  private soonestFor(byteCount: number): Rail | undefined {
+    let best: Rail | undefined;
+    let bestMs = Infinity;
+    for (const rail of this.rails) {
+      if (rail.isStalled) continue;
+      const { pace, isFull } = rail;
+      const delayMs = pace.delayMs(rail.flightBytes + Math.min(byteCount, pace.stripeBytes));
+      const rankMs = isFull ? delayMs + MOST_LAG_MS : delayMs;
+      if (rankMs >= bestMs) continue;
+      best = isFull ? undefined : rail;
+      bestMs = rankMs;
+    }
+    return best;
+  }
+
+  private remove(rail: Rail): void {
+    this.rails = this.rails.filter((other) => other !== rail);
+    rail.recall();
+    rail.close();
+  }
+
+  private end(loss: Loss): void {
+    this.loss ||= loss;
+    this.close();
+  }
+}
