@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import { bytesSentBy, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { first, isPattern, KiB, MiB, pattern, sendUntilStalled, until } from '../support/tools.js';
 
 describe.each(SETUPS)('flow control over $device, $way', (setup) => {
@@ -33,7 +33,7 @@ describe.each(SETUPS)('flow control over $device, $way', (setup) => {
       const message = pattern(MiB);
       const unread = Array.from({ length: 45 }, (_, index) => connection.stream(index + 1));
       const writes = unread.flatMap((stream) => Array.from({ length: 7 }, () => stream.write(message)));
-      const sentBytes = () => connection.stats().links[0].bytesSent;
+      const sentBytes = () => bytesSentBy(connection);
       await until(() => sentBytes() > 255.9 * MiB);
 
       connection.stream(0).send(pattern(300 * KiB));

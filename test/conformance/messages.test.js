@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { ifEmulated, IS_EMULATED, scaled, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import { bytesSentBy, ifEmulated, IS_EMULATED, scaled, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { collect, first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
 // Around the sizes of fragments, ring areas, slabs, packing limits and the credit window, less their headers.
@@ -135,8 +135,9 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
     const before = engine.stats();
     expect(await Promise.all([peer.run(flood, count), flood({ connection }, count)])).toEqual([count, count]);
     const traffic = { messagesSent: count, messagesReceived: count, bytesSent: 64 * count, bytesReceived: 64 * count };
-    expect(connection.stats()).toMatchObject({ ...traffic, links: [{ device: setup.device, up: true }] });
-    expect(connection.stats().links[0].bytesSent).toBeGreaterThan(64 * count);
+    const links = setup.options.devices.map(() => ({ device: setup.device, up: true }));
+    expect(connection.stats()).toMatchObject({ ...traffic, links });
+    expect(bytesSentBy(connection)).toBeGreaterThan(64 * count);
     await connection.close();
     expect(connection.stats().links[0].up).toBe(false);
     expect(engine.stats().bytesReceived - before.bytesReceived).toBe(64 * count);

@@ -1,5 +1,6 @@
-import { execFileSync } from 'node:child_process';
+import { execFile, execFileSync } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
+import { promisify } from 'node:util';
 import { onTestFinished } from 'vitest';
 
 const script = fileURLToPath(new URL('two-hosts', import.meta.url));
@@ -15,5 +16,7 @@ export function layCable(...loss) {
   }));
   const countLost = () =>
     Number(/packets (\d+)/.exec(execFileSync('ip', [...b.prefix.slice(1), 'nft', 'list', 'ruleset']))[1]);
-  return { a, b, countLost };
+  /** Any other command of the script's. */
+  const cables = (...args) => promisify(execFile)(script, [name, ...args.map(String)]);
+  return { a, b, countLost, cables };
 }

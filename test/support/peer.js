@@ -198,5 +198,7 @@ export function signalFile() {
   return join(folder, 'signal');
 }
 
+export const bytesSentBy = (connection) => connection.stats().links.reduce((sum, link) => sum + link.bytesSent, 0);
+
 export const withCode = (code, message = /./) =>
   expect.objectContaining({ name: 'ShardwireError', code, message: expect.stringMatching(message) });

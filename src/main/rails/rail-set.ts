@@ -75,7 +75,7 @@ export class RailSet {
     if (this.signal.aborted) void closeEndpoint(endpoint);
     this.signal.throwIfAborted();
     const order = { bond: this.link.id, index, isConnectingSide, token, probeBytes: device.probeBytes };
-    const rail = this.shards.addRail({ device, seat: this.seatOf(index) }, endpoint, patience, order);
+    const rail = this.shards.addRail({ device, seat: this.seatOf(index) }, endpoint, hastened(patience), order);
     const abort = (): void => rail.abort(this.signal.reason as Error);
     this.signal.addEventListener('abort', abort);
     this.keepUntil(
@@ -116,4 +116,9 @@ export class RailSet {
     this.aborter.abort(new ShardwireError('ERR_CLOSED', 'The connection has closed.'));
     await Promise.all(this.work);
   }
+}
+
+/** Silence is counted in steps, and a bond that has lost every rail is to say so before `peerTimeoutMs` is over. */
+function hastened(patience: Patience): Patience {
+  return { ...patience, ownMs: Math.ceil(patience.ownMs - Math.min(patience.ownMs / 5, 300)) };
 }
