@@ -1,12 +1,8 @@
 // udp between two network namespaces, beside TCP and udx-native: on a clean cable, and on one that loses packets.
-import { execFileSync } from 'node:child_process';
-import { fileURLToPath } from 'node:url';
+import { Hosts, SERVER_ADDRESS } from './namespaces.js';
 import { Pair } from './pair.js';
 import { BANDWIDTH, digits, median, type Metric, printTable, Results, ROUND_TRIP, withSpread } from './report.js';
 
-const SCRIPT = fileURLToPath(new URL('../../test/lab/two-hosts', import.meta.url));
-const NAME = `shardwire-bench-${process.pid}`;
-const SERVER_ADDRESS = '10.213.0.2';
 /** TCP then stalls for 200 ms at a time, and a short round would see too few round trips. */
 const LOSSY_ROUND_FACTOR = 4;
 
@@ -22,15 +18,13 @@ export async function compareBetweenHosts(rounds: number, durationMs: number): P
 }
 
 async function compareOnCable(title: string, loss: string[], rounds: number, durationMs: number): Promise<void> {
-  execFileSync(SCRIPT, [NAME, 'up', ...loss]);
+  const namespaces = new Hosts(...loss);
   try {
-    const namespaces = { client: `${NAME}-a`, server: `${NAME}-b` };
     const host = SERVER_ADDRESS;
     const tcp = await Pair.start({ library: 'node:net', socket: 'tcp', host }, namespaces);
     const udp = await Pair.start({ library: 'shardwire', device: 'udp', host }, namespaces);
     const udx = await Pair.start({ library: 'udx-native', host }, namespaces);
-    const file = '/proc/sys/net/ipv4/tcp_congestion_control';
-    const congestion = String(execFileSync('ip', ['netns', 'exec', namespaces.client, 'cat', file])).trim();
+    const congestion = namespaces.congestionControl;
     console.log(`\nudp between namespaces, MTU 1500, ${title}`);
     const results = await Results.gather([tcp, udp, udx], METRICS, rounds, durationMs);
     printTable([
@@ -46,6 +40,6 @@ async function compareOnCable(title: string, loss: string[], rounds: number, dur
     ]);
     for (const pair of [tcp, udp, udx]) pair.stop();
   } finally {
-    execFileSync(SCRIPT, [NAME, 'down']);
+    namespaces.run('down');
   }
 }

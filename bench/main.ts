@@ -2,18 +2,20 @@
 import { availableParallelism, cpus, release } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { parseArgs } from 'node:util';
+import { measureCrowds } from './crowd.js';
 import { compareBetweenHosts } from './hosts.js';
 import { compareOneSided } from './one-sided/compare.js';
 import { Pair } from './pair.js';
 import { comparePaths } from './paths.js';
+import { compareRails } from './rails.js';
 import { BANDWIDTH, CPU, digits, median, printTable, RATE, Results, ROUND_TRIP, withSpread } from './report.js';
 
 const USAGE =
-  'Usage: npm run bench -- [--device shm|tcp] [--suite messages|one-sided|hosts|paths] [--rounds 9] [--ms 400]';
+  'Usage: npm run bench -- [--device shm|tcp] [--suite messages|one-sided|crowd|hosts|rails|paths] [--rounds 9] [--ms 400]';
 const BASELINE_SOCKETS: Record<string, 'unix' | 'tcp' | undefined> = { shm: 'unix', tcp: 'tcp' };
 const SUITES: Record<string, typeof compare | undefined> = { messages: compare, 'one-sided': compareOneSided };
-/** These need root or Debian packages, and run only when they are named. */
-const LAB_SUITES: Record<string, typeof comparePaths | undefined> = { hosts: compareBetweenHosts, paths: comparePaths };
+/** These take long, or need root or Debian packages. They run only when they are named. */
+const LAB_SUITES: Record<string, typeof comparePaths | undefined> = { crowd: measureCrowds, hosts: compareBetweenHosts, rails: compareRails, paths: comparePaths };
 const METRICS = [RATE, BANDWIDTH, ROUND_TRIP, CPU];
 const IDLE_MS = 5000;
 

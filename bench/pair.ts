@@ -18,12 +18,12 @@ export interface Figures {
 
 class SideProcess {
   private readonly child: ChildProcess;
-  private onResult: (result: unknown) => void = () => undefined;
+  private readonly pending = new Map<string, (result: never) => void>();
 
   constructor(contender: Contender, namespace: string | undefined) {
-    const under = namespace ? { execPath: 'ip', execArgv: ['netns', 'exec', namespace, process.execPath] } : {};
-    this.child = fork(new URL('side.js', import.meta.url), [JSON.stringify(contender)], under);
-    this.child.on('message', ({ result }: { result: unknown }) => this.onResult(result));
+    const [execPath, ...execArgv] = [...(namespace ? ['ip', 'netns', 'exec', namespace] : []), process.execPath, '--expose-gc'];
+    this.child = fork(new URL('side.js', import.meta.url), [JSON.stringify(contender)], { execPath, execArgv });
+    this.child.on('message', ({ method, result }: { method: string; result: never }) => this.pending.get(method)?.(result));
     this.child.on('exit', (code, signal) => {
       if (code !== 0) throw new Error(`A ${contender.library} process failed with ${signal ?? code}.`);
     });
@@ -34,7 +34,7 @@ class SideProcess {
     ...[argument]: Parameters<Side[Method]>
   ): Promise<Awaited<ReturnType<Side[Method]>>> {
     this.child.send({ method, argument });
-    return new Promise((resolve) => (this.onResult = resolve as (result: unknown) => void));
+    return new Promise((resolve) => this.pending.set(method, resolve));
   }
 
   stop(): void {
@@ -45,8 +45,8 @@ class SideProcess {
 /** A contender's two processes, connected. */
 export class Pair {
   private constructor(
-    private readonly server: SideProcess,
-    private readonly client: SideProcess,
+    readonly server: SideProcess,
+    readonly client: SideProcess,
     readonly medium: string,
   ) {}
 

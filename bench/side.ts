@@ -1,5 +1,6 @@
 // One of a contender's two processes. The parent calls `Side`'s methods over the IPC channel.
 import { readFileSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Bench } from 'tinybench';
 import type { Contender, Library, Pipe } from './contenders/contender.js';
 import { shardwire } from './contenders/shardwire.js';
@@ -77,6 +78,31 @@ export class Side {
     return { applicationThreadMs: Number(runNs) / 1e6, processMs: (user + system) / 1000 };
   }
 
+  /** Returns how many milliseconds that took. */
+  async crowd(count: number): Promise<number> {
+    const start = performance.now();
+    await this.library.crowd?.(count);
+    return performance.now() - start;
+  }
+
+  async residentBytes(): Promise<number> {
+    for (let pass = 0; pass < 3; pass++) await sleep(20, globalThis.gc?.());
+    return process.memoryUsage.rss();
+  }
+
+  /** For the server: the most milliseconds between two messages, in the time to come. */
+  async longestPause(durationMs: number): Promise<number> {
+    let longestMs = 0;
+    let seen = this.untilReply;
+    for (let now = performance.now(), since = now, end = now + durationMs; now < end; ) {
+      await sleep(1);
+      now = performance.now();
+      longestMs = Math.max(longestMs, now - since);
+      if (seen !== this.untilReply) [seen, since] = [this.untilReply, now];
+    }
+    return longestMs;
+  }
+
   private roundTrip(): Promise<void> {
     return new Promise((resolve) => {
       this.onReply = resolve;
@@ -106,11 +132,12 @@ async function libraryOf(contender: Contender): Promise<Library> {
   const { host = '127.0.0.1' } = contender;
   if (contender.library === 'node:net') return tunedNet(contender.socket, host);
   if (contender.library === 'udx-native') return (await import('./contenders/udx.js')).udx(host);
-  return shardwire({ devices: contender.device ? [contender.device] : undefined, progress: contender.progress }, host);
+  const { device, progress, rails } = contender;
+  return shardwire({ devices: device ? [device] : undefined, progress, rails }, host);
 }
 
 const side = new Side(await libraryOf(JSON.parse(process.argv[2]) as Contender));
 process.on('message', ({ method, argument }: { method: keyof Side; argument: never }) => {
-  void Promise.resolve(side[method](argument)).then((result) => process.send?.({ result }));
+  void Promise.resolve(side[method](argument)).then((result) => process.send?.({ method, result }));
 });
 process.on('disconnect', () => process.exit());

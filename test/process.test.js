@@ -134,24 +134,3 @@ test('an idle engine with open connections hardly ever wakes', async () => {
   expect(wakeUps).toBeLessThan(200);
   expect(cpuMs).toBeLessThan(200);
 });
-
-test('running out of descriptors refuses new connections with a reason, and harms no open one', async () => {
-  const server = await startPeer().listen();
-  const program = async ({ createEngine }, address) => {
-    const engine = await createEngine();
-    const open = [];
-    try {
-      for (;;) open.push(await engine.connect(address));
-    } catch (error) {
-      console.log(error.code, /ulimit -n/.test(error.message));
-    }
-    await Promise.all(open.map((connection) => connection.close()));
-    console.log((await engine.connect(address)).device);
-    await engine.close();
-  };
-  const prefix = ['sh', '-c', 'ulimit -n 80; exec "$@"', 'sh'];
-  expect(await runProgram(program, server.address, { prefix })).toEqual({
-    ...QUIET_EXIT,
-    stdout: 'ERR_NO_RESOURCES true\nshm',
-  });
-});

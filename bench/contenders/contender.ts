@@ -1,6 +1,8 @@
+import type { EngineOptions } from 'shardwire';
+
 /** A way to move messages between two processes. `host` is the server's address, if that is not on loopback. */
 export type Contender = { readonly host?: string } & (
-  | { readonly library: 'shardwire'; readonly device?: string; readonly progress?: 'auto' | 'worker' }
+  | ({ readonly library: 'shardwire'; readonly device?: string } & Pick<EngineOptions, 'progress' | 'rails'>)
   | { readonly library: 'node:net'; readonly socket: 'unix' | 'tcp' }
   | { readonly library: 'udx-native' }
 );
@@ -19,4 +21,6 @@ export interface Pipe {
 export interface Library {
   listen(onMessage: Handler): Promise<{ address: string; pipe: Promise<Pipe> }>;
   connect(address: string, onMessage: Handler): Promise<Pipe>;
+  /** Opens or closes connections like the first, until there are that many beside it. They stay idle. */
+  crowd?(count: number): Promise<void>;
 }

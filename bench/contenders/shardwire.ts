@@ -1,7 +1,11 @@
 import { type Connection, createEngine, type EngineOptions } from 'shardwire';
 import type { Handler, Library, Pipe } from './contender.js';
 
+const CONNECTING_AT_ONCE = 50;
+
 export function shardwire(options: EngineOptions, host: string): Library {
+  const crowd: Connection[] = [];
+  let connect: () => Promise<Connection>;
   return {
     async listen(onMessage) {
       const engine = await createEngine(options);
@@ -14,7 +18,16 @@ export function shardwire(options: EngineOptions, host: string): Library {
     },
     async connect(address, onMessage) {
       const engine = await createEngine(options);
-      return pipeOf(await engine.connect(address), onMessage);
+      connect = () => engine.connect(address);
+      return pipeOf(await connect(), onMessage);
+    },
+    async crowd(count) {
+      await Promise.all(crowd.splice(count).map((connection) => connection.close()));
+      let missing = count - crowd.length;
+      const join = async (): Promise<void> => {
+        while (missing-- > 0) crowd.push(await connect());
+      };
+      await Promise.all(Array.from({ length: CONNECTING_AT_ONCE }, join));
     },
   };
 }

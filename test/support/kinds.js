@@ -19,4 +19,7 @@ export const KIND = {
   reply: 17,
   pull: 18,
   pulled: 19,
+  stripe: 20,
+  receipt: 21,
+  farewell: 22,
 };

@@ -8,6 +8,7 @@ import type { Connection, ListenOptions } from '../api.js';
 import { listPorts, pairPorts, writePlan } from '../rails/plan.js';
 import { BOND_ID_BYTES, type RailSet } from '../rails/rail-set.js';
 import { checkPrivateData, type Manager, readTerms, type Terms, writeTerms } from './agreement.js';
+import { checkSpareDescriptors } from './descriptors.js';
 import type { Entrance } from './entrance.js';
 import { greetConnector } from './greeting.js';
 import { Handshake, NOT_LISTED_BY_PEER } from './handshake.js';
@@ -212,6 +213,8 @@ export class Admission extends Handshake {
   private answerAs(device: Device, meeting: Meeting, offer: Frame): Answer | Promise<Answer> {
     const reception = this.entrance.receptions.get(device);
     if (!reception) throw notUsed();
+    checkSpareDescriptors(meeting.socket);
+    this.manager.shards.checkRoomFor(device);
     return reception.answer(meeting, offer);
   }
 

@@ -74,6 +74,8 @@ export class Dial extends Call {
   private async tryDevice(choice: DeviceChoice, terms: Terms): Promise<string | undefined> {
     const { device } = choice;
     if (!terms.deviceKinds.includes(device.kind)) return NOT_LISTED_BY_PEER;
+    const lack = await this.attempt(() => this.manager.shards.checkRoomFor(device));
+    if (typeof lack === 'string') return lack;
     const isFirstOfKind = this.manager.settings.devices.find((other) => other.device === device) === choice;
     if (isFirstOfKind && (await this.tryRails(device, terms))) return undefined;
 

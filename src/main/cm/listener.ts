@@ -8,6 +8,7 @@ import type { Connection, Listener, ListenOptions } from '../api.js';
 import { formatAddress, isLoopback, LAST_PORT } from './address.js';
 import { Admission, type Host } from './admission.js';
 import type { Manager } from './agreement.js';
+import { refuseIfShort } from './descriptors.js';
 import { Entrance } from './entrance.js';
 
 /** Clients that have not got as far as a request. Beyond this the oldest makes way, so they cannot keep one out. */
@@ -141,6 +142,7 @@ export class SocketListener {
       strangers.delete(oldest);
       oldest.abort(new ShardwireError('ERR_NO_RESOURCES', 'Too many handshakes are waiting.'));
     }
+    if (refuseIfShort(socket)) return;
     const admission: Admission = new Admission(this.manager, socket, entrance, this.host, () => strangers.delete(admission));
     admissions.add(admission);
     strangers.add(admission);

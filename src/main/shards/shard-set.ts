@@ -43,6 +43,13 @@ export class ShardSet {
     return this.pool.countInUse();
   }
 
+  /** Throws if a new link of that device would find no fragment, or take the last from those that are open. */
+  checkRoomFor(device: Device): void {
+    if (device.openMemory || !this.pool.isNearlyExhausted) return;
+    const problem = 'Cannot take another connection: the fragments are held by thousands whose peers do not read.';
+    throw new ShardwireError('ERR_NO_RESOURCES', problem);
+  }
+
   findStation<S extends Station>(purpose: Purpose, name: string, open: () => Promise<S>): Promise<S> {
     const search = this.latestSearch.then(async () => {
       const known = this.reusableHost(purpose, name)?.parts.station;

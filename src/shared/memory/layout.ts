@@ -1,3 +1,5 @@
+import { messageOf, ShardwireError } from '../base/errors.js';
+
 export const CACHE_LINE_BYTES = 64;
 export const CACHE_LINE_WORDS = CACHE_LINE_BYTES / 4;
 
@@ -18,7 +20,12 @@ export class Layout {
   static allocate(build: (layout: Layout) => unknown): SharedArrayBuffer {
     const measure = new Layout();
     build(measure);
-    return new SharedArrayBuffer(measure.offset);
+    try {
+      return new SharedArrayBuffer(measure.offset);
+    } catch (cause) {
+      const problem = `Cannot reserve ${measure.offset} bytes of shared memory: ${messageOf(cause)}.`;
+      throw new ShardwireError('ERR_NO_RESOURCES', problem, { cause });
+    }
   }
 
   words(count: number): Int32Array {

@@ -30,7 +30,7 @@ export const MEDIUM_FRAGMENT_BYTES = 64 * 1024 + 128;
 export const LARGE_FRAGMENT_BYTES = 1024 * 1024 + 128;
 
 const DATA_SHELVES = [
-  { fragmentBytes: SMALL_FRAGMENT_BYTES, count: 8192, perBlock: 512 },
+  { fragmentBytes: SMALL_FRAGMENT_BYTES, count: 12_288, perBlock: 512 },
   { fragmentBytes: MEDIUM_FRAGMENT_BYTES, count: 1024, perBlock: 16 },
   { fragmentBytes: LARGE_FRAGMENT_BYTES, count: 64, perBlock: 1 },
 ];
@@ -65,6 +65,9 @@ function planShelves(): { reserves: Shelf[][]; shelfOf: Shelf[]; dataBytes: numb
 
 const { reserves, shelfOf, dataBytes } = planShelves();
 export const FRAGMENT_ID_LIMIT = shelfOf.length;
+
+/** Small fragments that new connections leave to those that are open. */
+const LAST_RESORT_COUNT = 2048;
 
 const OWNER_SHIFT = 16;
 const REFERENCES = (1 << OWNER_SHIFT) - 1;
@@ -124,6 +127,12 @@ export class FragmentPool {
       const state = Atomics.load(this.states, fragment);
       if (state >> OWNER_SHIFT === owner) Atomics.compareExchange(this.states, fragment, state, 0);
     }
+  }
+
+  /** Whether stalled links hold so many that a new one should be refused. */
+  get isNearlyExhausted(): boolean {
+    const [{ first, count }] = reserves[Reserve.Transmit];
+    return this.states.subarray(first, first + count - LAST_RESORT_COUNT).every((state) => state & REFERENCES);
   }
 
   countInUse(): number {

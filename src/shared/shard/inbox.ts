@@ -19,6 +19,9 @@ export const enum Reader {
 /** In place of a link: an entry that has been read out of turn. */
 const TAKEN = -1;
 
+/** A link with more than this in the inbox is busy. */
+const MOST_QUIET_ENTRIES = 4;
+
 /** Things about a link that the shard tells once, however often they have happened. */
 export const enum Notice {
   Room = 1,
@@ -47,6 +50,11 @@ export interface InboxReader {
 /** The ring from a shard to an application thread. */
 export class Inbox {
   private readonly ring: Ring;
+  /** The reader's own: how many entries it has passed in order, and how far `readQuiet` has looked. */
+  private readCount = 0;
+  private lookedCount = 0;
+  /** By link: the number of its last entry that `readQuiet` has left. */
+  private readonly lastLeft = new Map<LinkId, number>();
 
   constructor(layout: Layout) {
     this.ring = new Ring(layout, CAPACITY, ENTRY_WORDS);
@@ -87,7 +95,33 @@ export class Inbox {
 
   /** Hands over the oldest entry, of which there must be one. Returns the bytes of its payload. */
   readOne(reader: InboxReader): number {
+    this.readCount++;
     return this.read(this.ring.peek(), reader, true);
+  }
+
+  /** Hands over the new entries of links that have few, so that they need not wait behind a busy link's. */
+  readQuiet(reader: InboxReader, mostEntries: number, mostBytes: number): number {
+    const { ring, lastLeft, readCount } = this;
+    if (this.lookedCount <= readCount) lastLeft.clear();
+    const start = Math.max(this.lookedCount - readCount, 0);
+    const end = ring.length;
+    const linkAt = (ahead: number): LinkId => ring.entries[ring.peekAhead(ahead) + Word.Link];
+    const entryCounts = new Map<LinkId, number>();
+    for (let ahead = start; ahead < end; ahead++) entryCounts.set(linkAt(ahead), (entryCounts.get(linkAt(ahead)) ?? 0) + 1);
+
+    let [ahead, count, bytes] = [start, 0, 0];
+    for (; ahead < end && count < mostEntries && bytes < mostBytes; ahead++) {
+      const link = linkAt(ahead);
+      const hasEarlier = (lastLeft.get(link) ?? -1) >= readCount;
+      if (hasEarlier || (entryCounts.get(link) ?? 0) > MOST_QUIET_ENTRIES) {
+        lastLeft.set(link, readCount + ahead);
+      } else {
+        bytes += this.read(ring.peekAhead(ahead), reader, false);
+        count++;
+      }
+    }
+    this.lookedCount = readCount + ahead;
+    return count;
   }
 
   /** Hands over one link's entries, ahead of the others. */

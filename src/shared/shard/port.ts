@@ -74,7 +74,10 @@ export class Port implements Driven, InboxReader {
       this.signalled = false;
       this.observeServing();
     }
-    return work + this.deliver(TURN_ENTRIES, TURN_BYTES);
+    const delivered = this.deliver(TURN_ENTRIES, TURN_BYTES);
+    if (delivered > 0 && this.readers.length > 1 && this.inbox.length > 0)
+      work += this.inbox.readQuiet(this, TURN_ENTRIES, TURN_BYTES);
+    return work + delivered;
   }
 
   rest(now: number): boolean {

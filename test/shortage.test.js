@@ -1,0 +1,67 @@
+import { execFileSync } from 'node:child_process';
+import { readdirSync, readFileSync } from 'node:fs';
+import { describe, expect, test } from 'vitest';
+import { startPeer } from './support/peer.js';
+import { MiB } from './support/tools.js';
+
+const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
+
+/** Sets a soft limit of a running process. */
+const limit = ({ child }, resource, value) => execFileSync('prlimit', [`--pid=${child.pid}`, `--${resource}=${value}:`]);
+
+/** Two processes with one connection between them, so that their workers run. */
+async function startTwo(device) {
+  const [client, server] = await Promise.all([0, 1].map(() => startPeer().listen({ devices: [device] })));
+  await server.run(echoAll);
+  await client.run(async ({ engine, state }, address) => {
+    state.open = [];
+    state.connect = async () => state.open.push(await engine.connect(address));
+    await state.connect();
+  }, server.address);
+  return { client, server };
+}
+
+const echoOnAll = ({ state, first }) =>
+  Promise.all(
+    state.open.map(async (connection) => {
+      connection.stream().send('alive');
+      return String(await first(connection.stream()));
+    }),
+  ).then((replies) => [...new Set(replies)]);
+
+describe.each(['shm', 'tcp', 'udp'])('over %s', (device) => {
+  test.each(['client', 'server'])('a %s out of descriptors refuses new connections until it has room', async (side) => {
+    const sides = await startTwo(device);
+    const { client } = sides;
+    limit(sides[side], 'nofile', readdirSync(`/proc/${sides[side].child.pid}/fd`).length + 40);
+    const failures = await client.run(async ({ state }) => {
+      const results = await Promise.allSettled(Array.from({ length: 60 }, state.connect));
+      while (results.at(-1).status === 'fulfilled' || results.length === 60)
+        results.push(...(await Promise.allSettled([state.connect()])));
+      return results.flatMap(({ reason }) => (reason ? [{ code: reason.code, message: reason.message }] : []));
+    });
+    for (const failure of failures)
+      expect(failure).toEqual({ code: 'ERR_NO_RESOURCES', message: expect.stringMatching(/ulimit -n/) });
+    expect(await client.run(echoOnAll)).toEqual(['alive']);
+    await client.run(({ state }) => Promise.all(state.open.splice(1).map((connection) => connection.close())));
+    await sides.server.run(({ engine, until }) => until(() => engine.stats().connections === 1));
+    await client.run(({ state }) => state.connect());
+    expect(await client.run(echoOnAll)).toEqual(['alive']);
+  });
+});
+
+test.each(['client', 'server'])('a %s out of memory refuses new work until it has room', async (side) => {
+  const sides = await startTwo('shm');
+  const { client } = sides;
+  const usedKiB = Number(/VmSize:\s+(\d+)/.exec(readFileSync(`/proc/${sides[side].child.pid}/status`, 'utf8'))[1]);
+  // Less than a connection's two rings.
+  limit(sides[side], 'as', 1024 * usedKiB + 9 * MiB);
+  const shortage = { code: 'ERR_NO_RESOURCES', message: expect.stringMatching(/memory/) };
+  await expect(client.run(({ state }) => state.connect())).rejects.toMatchObject(shortage);
+  await expect(sides[side].run(({ engine }) => void engine.allocate(2 ** 30))).rejects.toMatchObject(shortage);
+  await expect(sides[side].run(({ createEngine }) => createEngine())).rejects.toMatchObject(shortage);
+  expect(await client.run(echoOnAll)).toEqual(['alive']);
+  limit(sides[side], 'as', 'unlimited');
+  await client.run(({ state }) => state.connect());
+  expect(await client.run(echoOnAll)).toEqual(['alive']);
+});
