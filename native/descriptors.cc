@@ -75,6 +75,13 @@ void RemoveFromPoller(const Napi::CallbackInfo& info) {
   epoll_ctl(args.Index(0), EPOLL_CTL_DEL, args.Index(1), nullptr);
 }
 
+Napi::Value SetGate(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  epoll_event event{};
+  if (args.Flag(2)) event.events = EPOLLIN;
+  return args.Result(epoll_ctl(args.Index(0), EPOLL_CTL_MOD, args.Index(1), &event));
+}
+
 Napi::Value Poll(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int poller = args.Index(0);
@@ -108,6 +115,7 @@ void ExportDescriptors(Napi::Object exports) {
   Export<CreatePoller>(exports, "createPoller");
   Export<AddToPoller>(exports, "addToPoller");
   Export<RemoveFromPoller>(exports, "removeFromPoller");
+  Export<SetGate>(exports, "setGate");
   Export<Poll>(exports, "poll");
 }
 

@@ -20,6 +20,8 @@ export interface ShardPlan {
   readonly alarm: number;
   readonly station: StationFacts | undefined;
   readonly spinUs: number;
+  readonly workerGateFd: number;
+  readonly readerGateFd: number;
   readonly workerDoorbellFd: number;
   readonly readerDoorbell: { readonly fd: number; readonly armed: Int32Array };
 }

@@ -51,7 +51,7 @@ class RailShard {
   ) {
     const shard = openShard(plan);
     const workerDoorbell = (this.workerDoorbell = new Doorbell(plan.workerDoorbellFd, shard.workerArmed));
-    this.port = new Port(shard, { reader: Reader.Engine, driver, workerDoorbell, onCrash: throwLater });
+    this.port = new Port(shard, { reader: Reader.Engine, driver, workerDoorbell, inline: { gateFd: plan.readerGateFd, onCrash: throwLater } });
   }
 
   async prove(link: LinkId, { bond, index, endpoint, peerTimeoutMs, ...test }: RailOrder): Promise<Failure | undefined> {

@@ -1,6 +1,7 @@
 import { addon } from '../shared/native/addon.js';
 import type { Driven, Driver } from '../shared/shard/driver.js';
 import type { DutyCycle } from '../shared/shard/duty-cycle.js';
+import type { Gate } from '../shared/shard/gate.js';
 import type { Shard } from '../shared/shard/shard.js';
 
 /** How long a blocked engine thread's fragments may wait. */
@@ -23,6 +24,7 @@ export class ShardRunner implements Driven {
   constructor(
     private readonly shard: Shard,
     private readonly driver: Driver,
+    private readonly gate: Gate,
   ) {
     this.cycle = driver.cycle;
     driver.add(this);
@@ -43,7 +45,7 @@ export class ShardRunner implements Driven {
   }
 
   beginTurn(readable: number): void {
-    this.signalled = readable === this.shard.parts.poller;
+    this.signalled = readable === this.gate.fd;
     if (readable === this.driver.doorbell.fd) this.ticksLeft = QUIET_TICKS;
   }
 
@@ -96,14 +98,10 @@ export class ShardRunner implements Driven {
     if (timerMs < Infinity) this.timer = setInterval(() => this.tick(), timerMs);
   }
 
-  /** Watches the poller if and only if this thread is the one to drive, and returns which. */
+  /** Is woken by the poller if and only if this thread is the one to drive, and returns which. */
   private followHandoff(): boolean {
-    const drives = this.shard.handoff.workerDrives;
-    if (drives !== this.driving) {
-      this.driving = drives;
-      if (drives) this.cycle.watch(this.shard.parts.poller);
-      else this.cycle.unwatch(this.shard.parts.poller);
-    }
-    return drives;
+    this.driving = this.shard.handoff.workerDrives;
+    this.gate.setOpen(this.driving);
+    return this.driving;
   }
 }

@@ -3,6 +3,7 @@ import { expose } from 'comlink';
 import { Doorbell } from '../shared/memory/doorbell.js';
 import { addon } from '../shared/native/addon.js';
 import { Driver } from '../shared/shard/driver.js';
+import { Gate } from '../shared/shard/gate.js';
 import type { ShardControl, ShardTask } from './control.js';
 import { Hubs } from './hubs.js';
 import { openShard } from './open-shard.js';
@@ -14,7 +15,7 @@ export default function startShard(task: ShardTask): void {
   const shard = openShard(task);
   if (!shard.parts.device.openMemory) addon.enableFencing();
   const driver = new Driver(new Doorbell(task.workerDoorbellFd, shard.workerArmed));
-  const runner = new ShardRunner(shard, driver);
+  const runner = new ShardRunner(shard, driver, new Gate(task.workerGateFd, task.poller, driver.cycle));
   const hubs = new Hubs(shard, driver);
 
   const control: ShardControl = {

@@ -32,7 +32,7 @@ afterAll(async () => {
 
 async function startTraffic() {
   await connectPeers(client, server, server.address);
-  const traffic = await Traffic.start(client, server, 60_000);
+  const traffic = await Traffic.start(client, server, 200_000, 30);
   await traffic.untilAllCarry();
   const [{ links }] = await traffic.look();
   return { traffic, cableOf: (rail) => ({ 'rxe0:1': 0, 'rxe2:1': 1 })[links[rail].port] };

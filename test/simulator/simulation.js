@@ -215,6 +215,7 @@ class Host {
   canReceive = () => this.isReading;
   starve = () => this.wakeAt(this.clock.now + 1000);
   heard() {}
+  spoke() {}
   acknowledged = (link, mark) => this.ends[link].onAcknowledged(mark);
   pipeHolds = (link, byteCount) => this.outbox.fitBudget(link, byteCount);
 

@@ -1,10 +1,11 @@
 // Traffic that shows any loss, repeat or reordering, for tests that cut rails under it. Each side is a `Peer`.
 import { expect } from 'vitest';
-import { until } from './tools.js';
+import { sleep } from './tools.js';
 
 /** Each side sends numbered messages of many sizes on two streams, and adds to a word of the other's. */
-async function startTraffic({ connection, engine, state, pattern, isPattern, first, sleep }, largestBytes) {
+async function startTraffic({ connection, engine, state, pattern, isPattern, first, sleep }, { largestBytes, pauseMs }) {
   const sizeOf = (id, index) => (id === 1 ? (Math.imul(index + 1, 0x9e3779b1) >>> 0) % largestBytes : index % 200);
+  state.stops = false;
   const region = engine.allocate(8);
   connection.stream(0).send(connection.expose(region, 'readwrite').key);
   const remote = await connection.openRegion(await first(connection.stream(0)));
@@ -19,7 +20,7 @@ async function startTraffic({ connection, engine, state, pattern, isPattern, fir
     while (!state.stops) {
       const index = counts.sent[id]++;
       await stream.write(pattern(sizeOf(id, index), index));
-      if (id === 2 && index % 8 === 0) await sleep(2);
+      if (pauseMs || (id === 2 && index % 8 === 0)) await sleep(pauseMs ?? 2);
     }
     stream.end();
     await stream.ended;
@@ -28,6 +29,7 @@ async function startTraffic({ connection, engine, state, pattern, isPattern, fir
     for (; !state.stops; counts.adds++) {
       const earlier = await remote.fetchAdd(0, 1n);
       if (earlier !== BigInt(counts.adds)) counts.faults.push(`add ${counts.adds} found ${earlier}`);
+      if (pauseMs) await sleep(pauseMs);
     }
   };
   state.word = () => Number(Buffer.from(region.bytes).readBigUInt64LE());
@@ -36,8 +38,9 @@ async function startTraffic({ connection, engine, state, pattern, isPattern, fir
 }
 
 export class Traffic {
-  static async start(client, server, largestBytes) {
-    await Promise.all([client, server].map((side) => side.run(startTraffic, largestBytes)));
+  /** `pauseMs` follows each message and addition. */
+  static async start(client, server, largestBytes, pauseMs) {
+    await Promise.all([client, server].map((side) => side.run(startTraffic, { largestBytes, pauseMs })));
     return Object.assign(new Traffic(), { sides: [client, server] });
   }
 
@@ -50,7 +53,7 @@ export class Traffic {
   /** Until `holds(now, before)` on both sides. */
   async until(holds) {
     const before = await this.look();
-    await until(async () => (await this.look()).every((now, side) => holds(now, before[side])));
+    while (!(await this.look()).every((now, side) => holds(now, before[side]))) await sleep(20);
   }
 
   untilAllCarry() {

@@ -29,11 +29,12 @@ export class EngineHost extends ShardHost {
   constructor(parts: HostParts) {
     const { driver, settings, isBonding } = parts;
     super(parts, driver.doorbell);
+    const inline = { gateFd: this.plan.readerGateFd, onCrash: (error: ShardwireError) => this.onCrash(error) };
     this.port = new Port(this.shard, {
       reader: Reader.Engine,
       driver,
       workerDoorbell: this.workerDoorbell,
-      onCrash: settings.progress === 'auto' && !isBonding ? (error) => this.onCrash(error) : undefined,
+      inline: settings.progress === 'auto' && !isBonding ? inline : undefined,
     });
   }
 

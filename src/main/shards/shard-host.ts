@@ -10,6 +10,7 @@ import { Layout } from '../../shared/memory/layout.js';
 import type { FragmentPool } from '../../shared/memory/pool.js';
 import { addon, checked, errorName, systemError } from '../../shared/native/addon.js';
 import type { Driver } from '../../shared/shard/driver.js';
+import { fitGate } from '../../shared/shard/gate.js';
 import type { Reader } from '../../shared/shard/inbox.js';
 import { Shard } from '../../shared/shard/shard.js';
 import type { ShardPlan } from '../../workers/control.js';
@@ -58,6 +59,7 @@ export abstract class ShardHost {
       const alarm = own(addon.createAlarm(), 'create a timer');
       checked(addon.addToPoller(poller, alarm, ALARM_TOKEN, false), 'poll a timer');
       const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
+      const createGate = (): number => fitGate(own(addon.createPoller(), 'create a poller'), poller);
       const facts = { owner, poller, alarm, station: parts.station?.facts, spinUs: settings.spinUs };
       const shardParts = { ...facts, device: isBonding ? bondOf(device) : device, pool, drops, readerDoorbell };
       const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));
@@ -70,6 +72,8 @@ export abstract class ShardHost {
         shardBuffer,
         poolBuffer,
         dropsBuffer: drops.buffer,
+        workerGateFd: createGate(),
+        readerGateFd: createGate(),
         workerDoorbellFd,
         readerDoorbell: { fd: readerDoorbell.fd, armed: readerDoorbell.armed },
       };

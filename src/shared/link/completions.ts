@@ -15,6 +15,8 @@ export interface Completions {
   received(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): boolean;
   sent(link: LinkId, fragment: FragmentId): void;
   heard(link: LinkId): void;
+  /** For a device on which all that leaves gets through in the end, or is asked for again: no pulse need follow. */
+  spoke(link: LinkId): void;
   acknowledged(link: LinkId, mark: number): void;
   roomMade(link: LinkId): void;
   /** How much the path holds, for a device whose fragments stay in the pool until the peer has them. */

@@ -18,6 +18,8 @@ export interface HeartbeatActions {
 }
 
 const PULSES_PER_TIMEOUT = 4;
+/** A shard with thousands of links beats more slowly, to keep to this many a second, but at least at half the rate. */
+const MOST_PULSES_PER_SECOND = 1000;
 const SWEEPS_PER_TIMEOUT = 8;
 const SHORTEST_PERIOD_MS = 2;
 const LONGEST_PERIOD_MS = 100;
@@ -80,6 +82,11 @@ export class Heartbeat {
     this.records.set(link, Field.Hearing, Hearing.SinceLastSweep);
   }
 
+  /** Something has left that the peer will take for a sign of life. */
+  spoke(link: LinkId): void {
+    this.records.set(link, Field.SincePulseMs, 0);
+  }
+
   /** May be called at any rate. */
   sweep(now: number, actions: HeartbeatActions): void {
     const { links, records, words } = this;
@@ -91,6 +98,7 @@ export class Heartbeat {
     words[Word.LastSweepUs] = now - (passedUs % 1000);
     // Time in which this process itself did not run is not held against its peers.
     const listenedMs = Math.min(passedMs, 2 * periodMs);
+    const crowdedEveryMs = (1000 * links.size) / MOST_PULSES_PER_SECOND;
 
     let nextPeriodMs = LONGEST_PERIOD_MS;
     for (let position = links.size - 1; position >= 0; position--) {
@@ -103,7 +111,8 @@ export class Heartbeat {
       }
       nextPeriodMs = Math.min(nextPeriodMs, records.get(link, Field.WantedPeriodMs));
       const sincePulseMs = records.get(link, Field.SincePulseMs) + passedMs;
-      const due = sincePulseMs >= records.get(link, Field.PulseEveryMs);
+      const everyMs = records.get(link, Field.PulseEveryMs);
+      const due = sincePulseMs >= Math.min(Math.max(everyMs, crowdedEveryMs), 2 * everyMs);
       records.set(link, Field.SincePulseMs, due ? 0 : sincePulseMs);
       if (due) actions.pulseDue(link);
     }

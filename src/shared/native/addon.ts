@@ -67,6 +67,8 @@ interface Addon {
   /** Edge-triggered. */
   addToPoller(poller: number, fd: number, token: number, alsoWritable: boolean): Result;
   removeFromPoller(poller: number, fd: number): void;
+  /** `gate` is a poller that `fd` has been added to. It is then readable while it is open and `fd` is readable. */
+  setGate(gate: number, fd: number, isOpen: boolean): Result;
   /** Never waits. Fills `events` with pairs of a token and its flags, and returns how many. */
   poll(poller: number, events: Int32Array): Result;
 

@@ -5,6 +5,7 @@ import type { FragmentId } from '../memory/pool.js';
 import { addon } from '../native/addon.js';
 import type { Kind } from '../wire/fragment.js';
 import type { Driven, Driver } from './driver.js';
+import { Gate } from './gate.js';
 import { type Inbox, type InboxReader, Reader } from './inbox.js';
 import type { Shard } from './shard.js';
 import { Shape, TrafficShape } from './traffic-shape.js';
@@ -20,8 +21,12 @@ export interface PortOptions {
   readonly reader: Reader;
   readonly driver: Driver;
   readonly workerDoorbell: Doorbell;
-  /** Given if this thread may run the shard's rounds: one has thrown, and the shard is unusable. */
-  readonly onCrash?: (error: ShardwireError) => void;
+  /** Given if this thread may run the shard's rounds. */
+  readonly inline?: {
+    readonly gateFd: number;
+    /** A round has thrown, and the shard is unusable. */
+    readonly onCrash: (error: ShardwireError) => void;
+  };
 }
 
 /** A thread's side of a shard: it reads its inbox. The engine thread also drives the shard while that is faster. */
@@ -34,6 +39,7 @@ export class Port implements Driven, InboxReader {
   private readonly shape: TrafficShape;
   /** Links that have moved to the worker, which alone drives while there are any. */
   private readonly moved = new Set<LinkId>();
+  private readonly gate: Gate | undefined;
   private isInline: boolean;
   private mayDrive: boolean;
   private isClosed = false;
@@ -47,7 +53,8 @@ export class Port implements Driven, InboxReader {
     this.reader = options.reader;
     this.driver = options.driver;
     this.inbox = shard.inboxes[options.reader];
-    this.mayDrive = this.isInline = options.onCrash !== undefined;
+    this.gate = options.inline && new Gate(options.inline.gateFd, shard.parts.poller, this.driver.cycle);
+    this.mayDrive = this.isInline = this.gate !== undefined;
     this.shape = new TrafficShape(shard.parts.device.offloadsBulk);
     shard.handoff.workerDrives = !this.isInline;
     this.driver.add(this);
@@ -59,7 +66,7 @@ export class Port implements Driven, InboxReader {
   }
 
   beginTurn(readable: number): void {
-    this.signalled = readable === this.shard.parts.poller;
+    this.signalled = readable === this.gate?.fd;
   }
 
   work(now: number): number {
@@ -171,6 +178,7 @@ export class Port implements Driven, InboxReader {
     this.deliverAll();
     for (const reader of this.readers) reader?.fail(cause);
     this.isClosed = true;
+    this.gate?.close();
     this.driver.remove(this);
   }
 
@@ -198,19 +206,15 @@ export class Port implements Driven, InboxReader {
     return count;
   }
 
-  /** Watches the poller if and only if this thread is the one to drive, and returns which. */
+  /** Is woken by the poller if and only if this thread is the one to drive, and returns which. */
   private followHandoff(): boolean {
     const drives = this.mayDrive && !this.shard.handoff.workerDrives;
-    if (drives !== this.driving) {
-      this.driving = drives;
-      if (drives) this.driver.cycle.watch(this.shard.parts.poller);
-      else this.driver.cycle.unwatch(this.shard.parts.poller);
-    }
-    return drives;
+    this.gate?.setOpen(drives);
+    return (this.driving = drives);
   }
 
   private crash(error: unknown): void {
     this.stopDriving();
-    this.options.onCrash?.(asShardwireError(error));
+    this.options.inline?.onCrash(asShardwireError(error));
   }
 }

@@ -321,6 +321,10 @@ export class Shard implements Completions, HeartbeatActions {
     this.heartbeat.heard(link);
   }
 
+  spoke(link: LinkId): void {
+    this.heartbeat.spoke(link);
+  }
+
   acknowledged(link: LinkId, mark: number): void {
     if (mark === this.links.get(link, Field.MarkAcknowledged)) return;
     this.links.set(link, Field.MarkAcknowledged, mark);

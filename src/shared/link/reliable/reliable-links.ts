@@ -204,6 +204,7 @@ export class ReliableLinks {
       if (probes) sender.fillProbe(link, now);
       if (fills) sender.fill(link, now);
       const taken = this.carrier.send(link, this.batch);
+      if (taken > 0) this.surroundings.completions.spoke(link);
       if (taken < this.batch.trainCount) sender.onNotTaken(link, this.batch.numberOf(taken), now);
     }
     if (this.links.get(link, Field.IsFinishing) && queue.isEmpty(link)) {
