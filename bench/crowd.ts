@@ -7,7 +7,9 @@ const CROWDS = { shm: 1000, tcp: 5000, udp: 5000 };
 const METRICS = [RATE, BANDWIDTH, ROUND_TRIP];
 const SET_UP_ROUNDS = 3;
 /** A whole number of heartbeats. */
-const IDLE_MS = 20_000;
+const IDLE_MS = 30_000;
+/** V8 collects and shrinks its heap for this long after a load. */
+const SETTLING_MS = 25_000;
 
 export async function measureCrowds(rounds: number, durationMs: number): Promise<void> {
   const columns = [
@@ -27,7 +29,7 @@ async function measure(device: string, count: number, rounds: number, durationMs
   const before = await resident();
   await crowded.client.call('crowd', count);
   const eachBytes = Math.max(...(await resident()).map((bytes, side) => bytes - before[side])) / count;
-  await sleep(2000);
+  await sleep(SETTLING_MS);
   const idle = await crowded.idleLoad(IDLE_MS);
 
   const [setUps, growths]: number[][] = [[], []];

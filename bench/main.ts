@@ -15,7 +15,12 @@ const USAGE =
 const BASELINE_SOCKETS: Record<string, 'unix' | 'tcp' | undefined> = { shm: 'unix', tcp: 'tcp' };
 const SUITES: Record<string, typeof compare | undefined> = { messages: compare, 'one-sided': compareOneSided };
 /** These take long, or need root or Debian packages. They run only when they are named. */
-const LAB_SUITES: Record<string, typeof comparePaths | undefined> = { crowd: measureCrowds, hosts: compareBetweenHosts, rails: compareRails, paths: comparePaths };
+const LAB_SUITES: Record<string, typeof comparePaths | undefined> = {
+  crowd: measureCrowds,
+  hosts: compareBetweenHosts,
+  rails: compareRails,
+  paths: comparePaths,
+};
 const METRICS = [RATE, BANDWIDTH, ROUND_TRIP, CPU];
 const IDLE_MS = 5000;
 

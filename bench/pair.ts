@@ -21,9 +21,15 @@ class SideProcess {
   private readonly pending = new Map<string, (result: never) => void>();
 
   constructor(contender: Contender, namespace: string | undefined) {
-    const [execPath, ...execArgv] = [...(namespace ? ['ip', 'netns', 'exec', namespace] : []), process.execPath, '--expose-gc'];
+    const [execPath, ...execArgv] = [
+      ...(namespace ? ['ip', 'netns', 'exec', namespace] : []),
+      process.execPath,
+      '--expose-gc',
+    ];
     this.child = fork(new URL('side.js', import.meta.url), [JSON.stringify(contender)], { execPath, execArgv });
-    this.child.on('message', ({ method, result }: { method: string; result: never }) => this.pending.get(method)?.(result));
+    this.child.on('message', ({ method, result }: { method: string; result: never }) =>
+      this.pending.get(method)?.(result),
+    );
     this.child.on('exit', (code, signal) => {
       if (code !== 0) throw new Error(`A ${contender.library} process failed with ${signal ?? code}.`);
     });

@@ -39,7 +39,15 @@ async function compare(hosts: Hosts, device: string, rounds: number, durationMs:
     const results = await Results.gather([one, two], [metric], rounds, durationMs);
     const figures = [one, two].map((pair) => `${digits(median(results.values(pair, metric)))} ${metric.unit}`);
     const ratios = results.ratios(two, one, metric);
-    const shares = sum === undefined ? [] : [withSpread(ratios.map((ratio) => ratio / sum), 'x')];
+    const shares =
+      sum === undefined
+        ? []
+        : [
+            withSpread(
+              ratios.map((ratio) => ratio / sum),
+              'x',
+            ),
+          ];
     rows.push([title, ...figures, withSpread(ratios, 'x'), ...shares]);
   };
   for (const mbit of SECOND_CABLE_MBIT.toReversed()) {

@@ -94,7 +94,7 @@ export class Side {
   async longestPause(durationMs: number): Promise<number> {
     let longestMs = 0;
     let seen = this.untilReply;
-    for (let now = performance.now(), since = now, end = now + durationMs; now < end; ) {
+    for (let now = performance.now(), since = now, end = now + durationMs; now < end;) {
       await sleep(1);
       now = performance.now();
       longestMs = Math.max(longestMs, now - since);

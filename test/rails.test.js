@@ -56,7 +56,11 @@ test('rails need the secret, and let the process exit once they have closed', as
     console.log(connection.stats().links.filter(({ up }) => up).length);
     await connection.close();
   };
-  expect(await runProgram(program, { ...railsOver('tcp'), secret: 's' })).toEqual({ status: 0, stdout: '2', stderr: '' });
+  expect(await runProgram(program, { ...railsOver('tcp'), secret: 's' })).toEqual({
+    status: 0,
+    stdout: '2',
+    stderr: '',
+  });
 });
 
 describe('a peer that speaks the wire format itself', () => {
@@ -81,7 +85,6 @@ describe('a peer that speaks the wire format itself', () => {
     raw.write(fragment(KIND.ready));
     return raw;
   }
-
 
   /** `position` is where the connection's next bytes go. */
   async function connectRaw() {
@@ -110,7 +113,10 @@ describe('a peer that speaks the wire format itself', () => {
     rails[1].write(stripe(position + 24, bytes.subarray(24)), stripe(position + 24, bytes.subarray(24), 1));
     // One stripe, as a device that is short of memory would cut it.
     rails[0].write(stripe(position, bytes.subarray(0, 8), 1), stripe(position, bytes.subarray(8, 32), 1));
-    expect([String(await first(connection.stream())), String(await first(connection.stream()))]).toEqual(['once', 'in order']);
+    expect([String(await first(connection.stream())), String(await first(connection.stream()))]).toEqual([
+      'once',
+      'in order',
+    ]);
 
     expect((await greetAsRail(address, token, 'a guess')).reply).toMatchObject({ type: 'error', code: 'ERR_AUTH' });
     expect((await greetAsRail(address, randomBytes(16))).reply).toMatchObject({ type: 'error' });

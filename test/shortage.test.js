@@ -7,7 +7,8 @@ import { MiB } from './support/tools.js';
 const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
 
 /** Sets a soft limit of a running process. */
-const limit = ({ child }, resource, value) => execFileSync('prlimit', [`--pid=${child.pid}`, `--${resource}=${value}:`]);
+const limit = ({ child }, resource, value) =>
+  execFileSync('prlimit', [`--pid=${child.pid}`, `--${resource}=${value}:`]);
 
 /** Two processes with one connection between them, so that their workers run. */
 async function startTwo(device) {

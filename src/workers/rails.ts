@@ -51,10 +51,18 @@ class RailShard {
   ) {
     const shard = openShard(plan);
     const workerDoorbell = (this.workerDoorbell = new Doorbell(plan.workerDoorbellFd, shard.workerArmed));
-    this.port = new Port(shard, { reader: Reader.Engine, driver, workerDoorbell, inline: { gateFd: plan.readerGateFd, onCrash: throwLater } });
+    this.port = new Port(shard, {
+      reader: Reader.Engine,
+      driver,
+      workerDoorbell,
+      inline: { gateFd: plan.readerGateFd, onCrash: throwLater },
+    });
   }
 
-  async prove(link: LinkId, { bond, index, endpoint, peerTimeoutMs, ...test }: RailOrder): Promise<Failure | undefined> {
+  async prove(
+    link: LinkId,
+    { bond, index, endpoint, peerTimeoutMs, ...test }: RailOrder,
+  ): Promise<Failure | undefined> {
     const { port } = this;
     const ending = new Deferred<ShardwireError | undefined>();
     // The engine thread drops the link, when it hears of the end.

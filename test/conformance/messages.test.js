@@ -1,5 +1,14 @@
 import { describe, expect, test } from 'vitest';
-import { bytesSentBy, ifEmulated, IS_EMULATED, scaled, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import {
+  bytesSentBy,
+  ifEmulated,
+  IS_EMULATED,
+  scaled,
+  SETUPS,
+  sharePair,
+  startPair,
+  withCode,
+} from '../support/peer.js';
 import { collect, first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
 // Around the sizes of fragments, ring areas, slabs, packing limits and the credit window, less their headers.

@@ -60,7 +60,9 @@ test('two verbs rails that are both cut lose the peer within peerTimeoutMs', asy
   await startTraffic();
   for (const cable of [0, 1]) run(CUTS.silent[0], cable);
   const cutAt = performance.now();
-  const codes = await Promise.all([client, server].map((side) => side.run(async ({ connection }) => (await connection.closed).code)));
+  const codes = await Promise.all(
+    [client, server].map((side) => side.run(async ({ connection }) => (await connection.closed).code)),
+  );
   const tookMs = performance.now() - cutAt;
   for (const cable of [0, 1]) run(CUTS.silent[1], cable);
   expect(codes).toEqual(['ERR_PEER_LOST', 'ERR_PEER_LOST']);

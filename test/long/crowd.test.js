@@ -47,7 +47,10 @@ test('when stalled peers hold the fragments, new connections are refused and ope
   await healthy.run(echoAll);
   await client.run(gather, { address: frozen.address, count: 5000 });
   const connect = () =>
-    client.run(async ({ engine, state }, address) => void (state.open = await engine.connect(address)), healthy.address);
+    client.run(
+      async ({ engine, state }, address) => void (state.open = await engine.connect(address)),
+      healthy.address,
+    );
   const echo = () =>
     client.run(async ({ state, first }) => {
       state.open.stream().send('alive');
@@ -61,11 +64,16 @@ test('when stalled peers hold the fragments, new connections are refused and ope
     for (const connection of state.crowd.slice(0, 4)) for (let id = 0; id < 2000; id++) connection.stream(id).send('x');
     for (const connection of state.crowd) connection.stream().send('x');
   });
-  await expect(connect()).rejects.toMatchObject({ code: 'ERR_NO_RESOURCES', message: expect.stringMatching(/fragments/) });
+  await expect(connect()).rejects.toMatchObject({
+    code: 'ERR_NO_RESOURCES',
+    message: expect.stringMatching(/fragments/),
+  });
   expect(await echo()).toBe('alive');
 
   frozen.child.kill('SIGCONT');
-  await client.run(({ state }) => Promise.all(state.crowd.map((connection) => connection.stream().flush())).then(() => {}));
+  await client.run(({ state }) =>
+    Promise.all(state.crowd.map((connection) => connection.stream().flush())).then(() => {}),
+  );
   await connect();
   expect(await echo()).toBe('alive');
 });

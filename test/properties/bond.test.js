@@ -92,7 +92,7 @@ test('a bond delivers each byte once and in order, whatever its rails do', () =>
       };
       const play = ([name, ...args]) => {
         actions[name](...args);
-        for (let done; (done = sender.backlog.takeDelivered()); ) {
+        for (let done; (done = sender.backlog.takeDelivered());) {
           expect([done, ends[done] <= readBytes]).toEqual([++freedCount, true]);
           // Another use of a fragment that has been freed.
           poolBytes.fill(0, ends[done - 1], ends[done]);

@@ -3,7 +3,10 @@ import { expect } from 'vitest';
 import { sleep } from './tools.js';
 
 /** Each side sends numbered messages of many sizes on two streams, and adds to a word of the other's. */
-async function startTraffic({ connection, engine, state, pattern, isPattern, first, sleep }, { largestBytes, pauseMs }) {
+async function startTraffic(
+  { connection, engine, state, pattern, isPattern, first, sleep },
+  { largestBytes, pauseMs },
+) {
   const sizeOf = (id, index) => (id === 1 ? (Math.imul(index + 1, 0x9e3779b1) >>> 0) % largestBytes : index % 200);
   state.stops = false;
   const region = engine.allocate(8);
@@ -92,6 +95,9 @@ export class Traffic {
 /** Both engines must have been made. */
 export async function connectPeers(client, server, address) {
   await server.run((context) => void (context.connection = undefined));
-  await client.run(async (context, address) => void (context.connection = await context.engine.connect(address)), address);
+  await client.run(
+    async (context, address) => void (context.connection = await context.engine.connect(address)),
+    address,
+  );
   await server.run((context) => context.until(() => context.connection));
 }

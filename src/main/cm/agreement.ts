@@ -44,7 +44,10 @@ export interface Agreement {
   readonly skipped: readonly Skip[];
 }
 
-export function writeTerms({ maxMessageBytes, peerTimeoutMs, devices, rails }: Settings, privateData: Buffer): FieldValues {
+export function writeTerms(
+  { maxMessageBytes, peerTimeoutMs, devices, rails }: Settings,
+  privateData: Buffer,
+): FieldValues {
   return {
     features: FEATURES,
     privateData,

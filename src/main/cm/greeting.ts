@@ -13,7 +13,11 @@ type Role = 'connector' | 'listener';
  * A recording answers no later challenge, and one side's proof is no use as the other's. The connector proves itself
  * first, so a listener gives strangers nothing to test guesses against. A rail names its `bond`, whose key is its secret.
  */
-export async function greetListener(conversation: Conversation, secret: Buffer | undefined, bond?: Buffer): Promise<void> {
+export async function greetListener(
+  conversation: Conversation,
+  secret: Buffer | undefined,
+  bond?: Buffer,
+): Promise<void> {
   const nonce = sendHello(conversation, secret, bond);
   const nonces = [nonce, readHello(await conversation.receive('hello'), secret)];
   if (!secret) return;
@@ -21,7 +25,11 @@ export async function greetListener(conversation: Conversation, secret: Buffer |
   verify(await conversation.receive('proof'), prove(secret, 'listener', nonces));
 }
 
-export async function greetConnector(conversation: Conversation, hello: Frame, secret: Buffer | undefined): Promise<void> {
+export async function greetConnector(
+  conversation: Conversation,
+  hello: Frame,
+  secret: Buffer | undefined,
+): Promise<void> {
   const nonces = [readHello(hello, secret), sendHello(conversation, secret)];
   if (!secret) return;
   verify(await conversation.receive('proof'), prove(secret, 'connector', nonces));

@@ -143,7 +143,9 @@ export class SocketListener {
       oldest.abort(new ShardwireError('ERR_NO_RESOURCES', 'Too many handshakes are waiting.'));
     }
     if (refuseIfShort(socket)) return;
-    const admission: Admission = new Admission(this.manager, socket, entrance, this.host, () => strangers.delete(admission));
+    const admission: Admission = new Admission(this.manager, socket, entrance, this.host, () =>
+      strangers.delete(admission),
+    );
     admissions.add(admission);
     strangers.add(admission);
     void admission.finished.then(() => {

@@ -49,7 +49,10 @@ export class RailSet {
   ) {
     const { device, plan, token, secret, patience } = terms;
     this.id = createHash('sha256').update(token).digest().subarray(0, BOND_ID_BYTES);
-    this.key = createHmac('sha256', token).update('shardwire rails').update(secret ?? '').digest();
+    this.key = createHmac('sha256', token)
+      .update('shardwire rails')
+      .update(secret ?? '')
+      .digest();
     setMaxListeners(0, this.signal);
     const railCount = plan.length;
     const gaugeBuffer = Layout.allocate((layout) => openGauges(layout, railCount));

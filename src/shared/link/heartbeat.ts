@@ -18,8 +18,9 @@ export interface HeartbeatActions {
 }
 
 const PULSES_PER_TIMEOUT = 4;
-/** A shard with thousands of links beats more slowly, to keep to this many a second, but at least at half the rate. */
-const MOST_PULSES_PER_SECOND = 1000;
+/** A shard with thousands of links beats more slowly, towards this rate, as long as the peer is left this slack. */
+const MOST_PULSES_PER_SECOND = 500;
+const LEAST_SLACK_MS = 2500;
 const SWEEPS_PER_TIMEOUT = 8;
 const SHORTEST_PERIOD_MS = 2;
 const LONGEST_PERIOD_MS = 100;
@@ -28,6 +29,7 @@ const enum Field {
   TimeoutMs,
   FirstTimeoutMs,
   PulseEveryMs,
+  RarestPulseMs,
   WantedPeriodMs,
   SincePulseMs,
   Hearing,
@@ -71,6 +73,7 @@ export class Heartbeat {
     this.records.set(link, Field.TimeoutMs, ownMs);
     this.records.set(link, Field.FirstTimeoutMs, firstMs);
     this.records.set(link, Field.PulseEveryMs, peerMs / PULSES_PER_TIMEOUT);
+    this.records.set(link, Field.RarestPulseMs, Math.max(peerMs - LEAST_SLACK_MS, 0));
     this.links.add(link);
   }
 
@@ -111,8 +114,8 @@ export class Heartbeat {
       }
       nextPeriodMs = Math.min(nextPeriodMs, records.get(link, Field.WantedPeriodMs));
       const sincePulseMs = records.get(link, Field.SincePulseMs) + passedMs;
-      const everyMs = records.get(link, Field.PulseEveryMs);
-      const due = sincePulseMs >= Math.min(Math.max(everyMs, crowdedEveryMs), 2 * everyMs);
+      const slowedMs = Math.min(crowdedEveryMs, records.get(link, Field.RarestPulseMs));
+      const due = sincePulseMs >= Math.max(records.get(link, Field.PulseEveryMs), slowedMs);
       records.set(link, Field.SincePulseMs, due ? 0 : sincePulseMs);
       if (due) actions.pulseDue(link);
     }

@@ -107,7 +107,8 @@ export class Inbox {
     const end = ring.length;
     const linkAt = (ahead: number): LinkId => ring.entries[ring.peekAhead(ahead) + Word.Link];
     const entryCounts = new Map<LinkId, number>();
-    for (let ahead = start; ahead < end; ahead++) entryCounts.set(linkAt(ahead), (entryCounts.get(linkAt(ahead)) ?? 0) + 1);
+    for (let ahead = start; ahead < end; ahead++)
+      entryCounts.set(linkAt(ahead), (entryCounts.get(linkAt(ahead)) ?? 0) + 1);
 
     let [ahead, count, bytes] = [start, 0, 0];
     for (; ahead < end && count < mostEntries && bytes < mostBytes; ahead++) {

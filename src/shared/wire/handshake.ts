@@ -22,7 +22,10 @@ export type FrameType =
   'hello' | 'proof' | 'request' | 'accept' | 'reject' | 'offer' | 'answer' | 'refusal' | 'ping' | 'pong' | 'error';
 
 /** Bytes travel as base64. */
-export type FieldValues = Record<string, string | number | boolean | Uint8Array | readonly (string | object)[] | undefined>;
+export type FieldValues = Record<
+  string,
+  string | number | boolean | Uint8Array | readonly (string | object)[] | undefined
+>;
 
 export function encodeFrame(type: FrameType, values: FieldValues): Buffer {
   const fields = Object.entries(values).map(([name, value]) => [

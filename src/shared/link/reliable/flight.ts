@@ -16,6 +16,8 @@ import type { Carrier } from './surroundings.js';
 const FIRST_PEER_WINDOW_BYTES = 64 * 1024;
 /** Probes back off to this, unless the round trip itself is longer. */
 const SLOWEST_PROBING_US = 250_000;
+/** Heartbeats leave by the hundred, for a peer that is asleep, and nothing waits for their answers. */
+const HEARTBEAT_TIMEOUT_US = 20_000;
 
 const enum Field {
   FirstNumber,
@@ -169,8 +171,10 @@ export class Flight {
   /** When `onTimer` has something to do. */
   dueUs(link: LinkId): number {
     const { links } = this;
-    if (this.runs.inFlight.first(link) === NONE) return Infinity;
-    const timeoutUs = this.roundTrips.timeoutUs(link);
+    const first = this.runs.inFlight.first(link);
+    if (first === NONE) return Infinity;
+    const isHeartbeat = this.runs.inFlight.size(link) === 1 && this.runs.isPing(first) && this.queue.isEmpty(link);
+    const timeoutUs = Math.max(this.roundTrips.timeoutUs(link), isHeartbeat ? HEARTBEAT_TIMEOUT_US : 0);
     const waitUs = Math.max(Math.min(timeoutUs * links.get(link, Field.Backoff), SLOWEST_PROBING_US), timeoutUs);
     return Math.min(links.get(link, Field.LossUs), links.get(link, Field.LastSentUs) + waitUs);
   }
