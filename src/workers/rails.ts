@@ -66,7 +66,10 @@ class RailShard {
     const { port } = this;
     const ending = new Deferred<ShardwireError | undefined>();
     // The engine thread drops the link, when it hears of the end.
-    const drop = (): Promise<void> => Promise.resolve(ending.resolve(end.failure));
+    const drop = (): Promise<void> => {
+      ending.resolve(end.failure);
+      return Promise.resolve();
+    };
     const end: LinkEnd = new LinkEnd(port, link, endpoint, { peerTimeoutMs, finish: () => undefined, drop });
     port.readers[link] = end;
     const proof = new PathTest(end, {

@@ -49,12 +49,12 @@ export class RailHost extends ShardHost {
       if (abortion) throw abortion;
       const full = { ...order, endpoint: handlesOf(endpoint), peerTimeoutMs: patience.ownMs };
       const failure = await bondThread.call((control) => control.proveRail(rail, full));
-      if (failure) throw abortion ?? errorOf(failure);
+      if (failure) throw errorOf(failure);
     });
     let isOver = false;
     const closed = proven
       .then(() => bondThread.call((control) => control.awaitRailEnd(rail)))
-      .then(errorOf, asShardwireError)
+      .then(errorOf, (error: unknown) => asShardwireError(abortion ?? error))
       .then(async (cause) => {
         isOver = true;
         await this.dropLink(rail.link, endpoint);

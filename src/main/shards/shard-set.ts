@@ -69,16 +69,16 @@ export class ShardSet {
 
   /** This and `addRail` own the endpoint, also if they throw. */
   addLink(device: Device, endpoint: Endpoint, patience: Patience): NewLink {
-    return this.place({ device }, endpoint, (host: EngineHost) => host.addLink(endpoint, patience));
+    return this.place({ device }, endpoint, (host) => ofClass(EngineHost, host).addLink(endpoint, patience));
   }
 
   addRail(purpose: Required<Pick<Purpose, 'device' | 'seat'>>, ...rail: Parameters<RailHost['addRail']>): NewRail {
-    return this.place(purpose, rail[0], (host: RailHost) => host.addRail(...rail));
+    return this.place(purpose, rail[0], (host) => ofClass(RailHost, host).addRail(...rail));
   }
 
   /** For a new bond. */
   findBondHost(device: Device): EngineHost {
-    return this.hostFor({ device, isBonding: true }, undefined) as EngineHost;
+    return ofClass(EngineHost, this.hostFor({ device, isBonding: true }, undefined));
   }
 
   async stop(): Promise<void> {
@@ -100,9 +100,9 @@ export class ShardSet {
     this.pool.trim();
   }
 
-  private place<T>(purpose: Purpose, endpoint: Endpoint, add: (host: never) => T): T {
+  private place<T>(purpose: Purpose, endpoint: Endpoint, add: (host: ShardHost) => T): T {
     try {
-      return add(this.hostFor(purpose, endpoint.station) as never);
+      return add(this.hostFor(purpose, endpoint.station));
     } catch (error) {
       void closeEndpoint(endpoint);
       throw error;
@@ -169,4 +169,9 @@ function serves(host: ShardHost, { device, isBonding = false, seat }: Purpose): 
 
 function shardHasStopped({ device }: Purpose): ShardwireError {
   return new ShardwireError('ERR_UNREACHABLE', `The ${device.kind} shard has stopped.`);
+}
+
+function ofClass<H extends ShardHost>(Host: new (...parts: never[]) => H, host: ShardHost): H {
+  if (host instanceof Host) return host;
+  throw new Error('A link has come to the wrong kind of shard.');
 }
