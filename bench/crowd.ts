@@ -8,7 +8,8 @@ const METRICS = [RATE, BANDWIDTH, ROUND_TRIP];
 const SET_UP_ROUNDS = 3;
 /** A whole number of heartbeats. */
 const IDLE_MS = 30_000;
-/** V8 collects and shrinks its heap for this long after a load. */
+const IDLE_WINDOWS = 3;
+/** V8 collects and shrinks its heap after a load, mostly within this time. */
 const SETTLING_MS = 25_000;
 
 export async function measureCrowds(rounds: number, durationMs: number): Promise<void> {
@@ -30,7 +31,8 @@ async function measure(device: string, count: number, rounds: number, durationMs
   await crowded.client.call('crowd', count);
   const eachBytes = Math.max(...(await resident()).map((bytes, side) => bytes - before[side])) / count;
   await sleep(SETTLING_MS);
-  const idle = await crowded.idleLoad(IDLE_MS);
+  const idles = [];
+  for (let window = 0; window < IDLE_WINDOWS; window++) idles.push(100 * (await crowded.idleLoad(IDLE_MS)));
 
   const [setUps, growths]: number[][] = [[], []];
   const setUp = async (size: number): Promise<number> => {
@@ -51,7 +53,7 @@ async function measure(device: string, count: number, rounds: number, durationMs
     device,
     String(count),
     `${digits(eachBytes / 1024)} KiB`,
-    `${(100 * idle).toFixed(2)}%`,
+    withSpread(idles, '%'),
     withSpread(setUps, ' s'),
     withSpread(growths, 'x'),
     ...METRICS.map((metric) => withSpread(results.ratios(crowded, alone, metric), 'x')),

@@ -1,6 +1,7 @@
 // Rails over loopback, where a port that is named twice carries two. Cables are cut in test/lab.
 import { createHash, createHmac, randomBytes } from 'node:crypto';
 import { describe, expect, test } from 'vitest';
+import { networkInterfacePorts } from '../dist/shared/devices/network-interface.js';
 import { connectPeers, Traffic } from './support/failover.js';
 import { runProgram, startEngine, startPeer, withCode } from './support/peer.js';
 import { fragment, frame, hello, KIND, proof, RawSocket, record, TERMS, u64 } from './support/raw-peer.js';
@@ -45,6 +46,9 @@ test('a connection takes as many rails as both sides allow and have ports for', 
     expect(isPattern(await first(connection.stream()), 3e6)).toBe(true);
     expect(connection.stats().links).toMatchObject(Array(count).fill({ device: 'tcp', up: true }));
     expect(engine.stats().shards).toHaveLength(count);
+    expect(connection.skipped).toEqual(
+      count > 1 ? [] : [{ device: 'tcp rails', reason: expect.stringMatching(/two ports/) }],
+    );
   }
 });
 
@@ -61,6 +65,20 @@ test('rails need the secret, and let the process exit once they have closed', as
     stdout: '2',
     stderr: '',
   });
+});
+
+test.each([
+  ['10.1.0.9', false, true],
+  ['10.2.0.9', false, false],
+  ['10.2.0.9', true, true],
+  ['127.0.0.1', true, false],
+  ['169.254.1.1', true, false],
+  ['::ffff:127.0.0.1', true, false],
+  ['nowhere', true, false],
+])('a listener may plan a rail to %s where ports are named (%s): %s', (to, isNamed, isAllowed) => {
+  const port = { name: 'eth1', addresses: ['10.1.0.1/24'] };
+  expect(networkInterfacePorts.allows(port, { from: '10.1.0.1', to }, isNamed)).toBe(isAllowed);
+  expect(networkInterfacePorts.allows(port, { from: '10.1.0.2', to }, isNamed)).toBe(false);
 });
 
 describe('a peer that speaks the wire format itself', () => {
@@ -106,6 +124,21 @@ describe('a peer that speaks the wire format itself', () => {
     await until(() => connection?.stats().links.every(({ bytesSent, up }) => up || bytesSent > 0));
     return { address, token, rails, connection, position: pathTest.length };
   }
+
+  test('does not hold up the listener by leaving before any rail has joined', async () => {
+    const listening = await startEngine(railsOver('tcp'));
+    const { address } = await listening.listen({}, () => {});
+    const main = await RawSocket.connect(address);
+    await main.ask(hello());
+    await main.ask({ type: 'request', ...TERMS, rails: 2 });
+    const token = randomBytes(16).toString('base64');
+    await main.ask({ type: 'offer', device: 'tcp', token, localAddress: '127.0.0.1', ports: [LOOPBACK, LOOPBACK] });
+    main.socket.destroy();
+    const start = performance.now();
+    await listening.close();
+    // The handshake's own deadline is 10 s.
+    expect(performance.now() - start).toBeLessThan(9000);
+  });
 
   test('has stripes put in order, and repeats dropped', async () => {
     const { address, token, rails, connection, position } = await connectRaw();

@@ -55,6 +55,59 @@ const step = fc.oneof(
   fc.tuple(fc.constant('shortOfMemory'), rail, words(500)),
 );
 
+/** Two bonds in virtual time, the first of which always has more to send. `cables` may be changed between runs. */
+function timedBonds(cables) {
+  let [nowMs, postedBytes, readBytes] = [0, 0, 0];
+  const [sender, receiver] = [0, 1].map(() => {
+    const gauges = openGauges(new Layout(new SharedArrayBuffer(1024)), cables.length);
+    return new Bond({ poolBytes: SOURCE, gauges, nowMs: () => nowMs, wake: () => {} });
+  });
+  const ways = cables.flatMap((cable, index) => {
+    const ends = [new End(), new End()];
+    [sender, receiver].forEach((bond, side) => bond.addRail(index, ends[side]));
+    return ends.map((from, side) => ({ cable, from, to: ends[1 - side], wire: new End(), creditBytes: 0 }));
+  });
+  const sink = Buffer.alloc(SOURCE.length);
+  const carry = (way) => {
+    const { cable, from, to, wire } = way;
+    way.creditBytes = Math.min(way.creditBytes, 0) + cable.bytesPerMs;
+    while (from.queue.length > 0 && way.creditBytes > 0) {
+      way.creditBytes -= from.queue[0].length;
+      wire.queue.push({ ...from.queue.shift(), dueMs: nowMs + cable.delayMs });
+    }
+    while (wire.queue[0]?.dueMs <= nowMs) wire.deliverTo(to, Infinity);
+  };
+  /** Returns the bytes that were delivered a millisecond. */
+  return (durationMs) => {
+    const before = readBytes;
+    for (const endMs = nowMs + durationMs; nowMs < endMs; nowMs++) {
+      for (; postedBytes - readBytes < SOURCE.length; postedBytes += 65_536) sender.backlog.add(1, 0, 65_536);
+      ways.forEach(carry);
+      readBytes += receiver.reorder.read(sink, 0, sink.length);
+      while (sender.backlog.takeDelivered());
+      for (const bond of [sender, receiver]) {
+        if (nowMs % 10 === 0) bond.tick(10);
+        bond.transmit();
+      }
+    }
+    return (readBytes - before) / durationMs;
+  };
+}
+
+test('rails with a round trip of 200 ms are filled', () => {
+  const run = timedBonds([0, 1].map(() => ({ bytesPerMs: 5000, delayMs: 100 })));
+  run(8000);
+  expect(run(2000)).toBeGreaterThan(8000);
+});
+
+test('a rail that slows to a trickle does not hold up the other', () => {
+  const cables = [0, 1].map(() => ({ bytesPerMs: 50_000, delayMs: 1 }));
+  const run = timedBonds(cables);
+  run(500);
+  cables[0].bytesPerMs = 1000;
+  expect(run(1000)).toBeGreaterThan(35_000);
+});
+
 test('a bond delivers each byte once and in order, whatever its rails do', () => {
   fc.assert(
     fc.property(fc.array(step, { minLength: 30, maxLength: 120 }), (steps) => {

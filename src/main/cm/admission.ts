@@ -7,7 +7,7 @@ import type { Frame } from '../../shared/wire/handshake.js';
 import type { Connection, ListenOptions } from '../api.js';
 import { listPorts, pairPorts, writePlan } from '../rails/plan.js';
 import { BOND_ID_BYTES, type RailSet } from '../rails/rail-set.js';
-import { checkPrivateData, type Manager, readTerms, type Terms, writeTerms } from './agreement.js';
+import { checkPrivateData, type Manager, readTerms, type Terms } from './agreement.js';
 import { checkSpareDescriptors } from './descriptors.js';
 import type { Entrance } from './entrance.js';
 import { greetConnector } from './greeting.js';
@@ -88,14 +88,14 @@ export class Admission extends Handshake {
     if (!decision) return;
     this.allow(CLIENT_TIMEOUT_MS);
     if (!decision.accept) return conversation.send('reject', { privateData: decision.privateData });
-    void conversation.send('accept', writeTerms(settings, decision.privateData));
+    void conversation.send('accept', this.writeTerms(decision.privateData));
 
     let nextOffer = conversation.receive('offer');
     for (let count = 0; count < MOST_OFFERS; count++) {
       const offer = await nextOffer;
       nextOffer = this.receiveLaterOffer();
       const signal = this.giveUpOn(nextOffer);
-      await (offer.has('ports') ? this.answerRails(offer, terms) : this.answer(offer, terms, signal));
+      await (offer.has('ports') ? this.answerRails(offer, terms, signal) : this.answer(offer, terms, signal));
       if (this.connected) return;
     }
     throw protocolError(`it made more than ${MOST_OFFERS} offers`);
@@ -169,7 +169,7 @@ export class Admission extends Handshake {
     this.pathTest = undefined;
   }
 
-  private async answerRails(offer: Frame, terms: Terms): Promise<void> {
+  private async answerRails(offer: Frame, terms: Terms, signal: AbortSignal): Promise<void> {
     const kind = offer.text('device');
     const token = offer.bytes('token', TOKEN_BYTES);
     const { bonds } = this.host;
@@ -189,7 +189,13 @@ export class Admission extends Handshake {
       rails.signal.addEventListener('abort', () => bonds.delete(id));
     }
     this.listSkipped(kind, terms);
-    await this.testRails(rails, rails.link.attached, terms, this.onConnected).catch(() => undefined);
+    const tested = this.testRails(rails, rails.link.attached, terms, this.onConnected);
+    // A bond without rails has no socket or heartbeat by which it would notice that the client has gone.
+    const giveUp = (): void => (rails.hasHadRail ? undefined : this.pathTest?.abort(signal.reason as Error));
+    if (signal.aborted) giveUp();
+    signal.addEventListener('abort', giveUp);
+    await tested.catch(() => undefined);
+    signal.removeEventListener('abort', giveUp);
     this.pathTest = undefined;
   }
 

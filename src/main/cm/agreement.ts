@@ -8,6 +8,8 @@ import type { RailSet } from '../rails/rail-set.js';
 import type { Settings } from '../settings.js';
 import type { ShardSet } from '../shards/shard-set.js';
 
+const LONGEST_BUNDLE = 160;
+
 /** What a handshake needs of its engine. */
 export interface Manager {
   readonly settings: Settings;
@@ -24,6 +26,8 @@ export interface Terms {
   readonly peerTimeoutMs: number;
   readonly deviceKinds: readonly string[];
   readonly rails: number;
+  /** The peer's half of the name of the link's bundle. A side with several shards for a device gives none. */
+  readonly bundle: string | undefined;
 }
 
 export interface Skip {
@@ -47,6 +51,7 @@ export interface Agreement {
 export function writeTerms(
   { maxMessageBytes, peerTimeoutMs, devices, rails }: Settings,
   privateData: Buffer,
+  bundle: string | undefined,
 ): FieldValues {
   return {
     features: FEATURES,
@@ -55,6 +60,7 @@ export function writeTerms(
     peerTimeoutMs,
     devices: devices.map(({ device }) => device.kind),
     rails,
+    bundle,
   };
 }
 
@@ -65,6 +71,7 @@ export function readTerms(frame: Frame): Terms {
     peerTimeoutMs: Math.min(frame.integer('peerTimeoutMs', 1), LONGEST_TIMER_MS),
     deviceKinds: frame.texts('devices'),
     rails: frame.has('rails') ? frame.integer('rails', 1) : 1,
+    bundle: frame.has('bundle') ? frame.text('bundle').slice(0, LONGEST_BUNDLE) : undefined,
   };
 }
 

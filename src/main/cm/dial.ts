@@ -7,7 +7,7 @@ import type { Connection, ConnectOptions } from '../api.js';
 import { listPorts, readPlan, writePorts } from '../rails/plan.js';
 import type { DeviceChoice } from '../settings.js';
 import { parseAddress } from './address.js';
-import { checkPrivateData, type Manager, readPrivateData, readTerms, type Terms, writeTerms } from './agreement.js';
+import { checkPrivateData, type Manager, readPrivateData, readTerms, type Terms } from './agreement.js';
 import { Call } from './call.js';
 import { greetListener } from './greeting.js';
 import { NOT_LISTED_BY_PEER } from './handshake.js';
@@ -48,7 +48,7 @@ export class Dial extends Call {
     await greetListener(conversation, settings.secret);
 
     this.waitingFor = 'a decision from';
-    void conversation.send('request', writeTerms(settings, privateData));
+    void conversation.send('request', this.writeTerms(privateData));
     const reply = await conversation.receive('accept', 'reject');
     if (reply.type === 'reject') {
       throw new ShardwireError('ERR_REJECTED', `${this.address} rejected the connection.`, {
@@ -77,7 +77,11 @@ export class Dial extends Call {
     const lack = await this.attempt(() => this.manager.shards.checkRoomFor(device));
     if (typeof lack === 'string') return lack;
     const isFirstOfKind = this.manager.settings.devices.find((other) => other.device === device) === choice;
-    if (isFirstOfKind && (await this.tryRails(device, terms))) return undefined;
+    if (isFirstOfKind && device.ports && this.manager.settings.rails > 1) {
+      const reason = await this.tryRails(device, terms);
+      if (reason === undefined) return undefined;
+      this.skipped.push({ device: `${device.kind} rails`, reason });
+    }
 
     const token = randomBytes(TOKEN_BYTES);
     const endpoint = await this.negotiate(device, this.meeting(choice, token, this.aborter.signal));
@@ -91,26 +95,28 @@ export class Dial extends Call {
     }
   }
 
-  /** False if the connection has to do with one link. */
-  private async tryRails(device: Device, terms: Terms): Promise<boolean> {
+  /** Returns why the connection has to do with one link, or undefined once it is made. */
+  private async tryRails(device: Device, terms: Terms): Promise<string | undefined> {
     const { manager } = this;
-    const mostRails = Math.min(manager.settings.rails, terms.rails);
-    if (mostRails < 2) return false;
+    if (terms.rails < 2) return 'the peer has not set "rails"';
     const localAddress = this.conversation.socket.localAddress ?? '';
     const own = await this.attempt(() => listPorts(manager.settings, device, localAddress));
-    if (typeof own === 'string' || own.ports.length < 2) return false;
+    if (typeof own === 'string') return own;
+    if (own.ports.length < 2) return 'this host has fewer than two ports that could reach the peer';
     const token = randomBytes(TOKEN_BYTES);
     const answer = await this.propose({ ...writePorts(own, localAddress), device: device.kind, token });
-    if (typeof answer === 'string') return false;
+    if (typeof answer === 'string') return answer;
+    const plan = await this.attempt(() => readPlan(device, answer, own, Math.min(manager.settings.rails, terms.rails)));
+    if (typeof plan === 'string') return plan;
 
-    const rails = this.openRails(device, readPlan(answer, own, mostRails), token, terms);
+    const rails = this.openRails(device, plan, token, terms);
     const laid = layRails(manager, rails, { host: this.remoteAddress, port: this.target.port });
     try {
       await this.testRails(rails, Promise.all([rails.link.attached, laid]), terms, this.resolve);
-      return true;
+      return undefined;
     } catch (error) {
       if (this.isFatal(error)) throw error;
-      return false;
+      return this.reasonFrom(error);
     }
   }
 

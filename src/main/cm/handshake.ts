@@ -2,13 +2,14 @@ import type { Socket } from 'node:net';
 import { PathTest } from '../../shared/channel/path-test.js';
 import { closeEndpoint, type Device, type Endpoint, type Meeting } from '../../shared/devices/device.js';
 import type { Patience } from '../../shared/link/heartbeat.js';
+import type { FieldValues } from '../../shared/wire/handshake.js';
 import type { Connection } from '../api.js';
 import type { PlannedRail } from '../rails/plan.js';
 import { RailSet } from '../rails/rail-set.js';
 import type { DeviceChoice } from '../settings.js';
 import type { NewLink } from '../shards/engine-host.js';
 import type { NewRail, RailSeat } from '../shards/rail-host.js';
-import type { Manager, Skip, Terms } from './agreement.js';
+import { type Manager, type Skip, type Terms, writeTerms } from './agreement.js';
 import { Conversation } from './conversation.js';
 import { PeerPath } from './peer-path.js';
 
@@ -26,6 +27,7 @@ export abstract class Handshake {
   protected pathTest: { abort(cause: Error): void } | undefined = undefined;
   /** Settles when the shard has the latest link. */
   protected attaching: Promise<unknown> | undefined = undefined;
+  private ownBundle: string | undefined = undefined;
   /** Of the latest meeting. */
   private peerPath: PeerPath | undefined = undefined;
 
@@ -44,6 +46,14 @@ export abstract class Handshake {
   }
 
   protected abstract explainHangUp(error: NodeJS.ErrnoException | undefined): Error;
+
+  /** The connecting side names the addresses, so that a NAT between the two cannot make them count differently. */
+  protected writeTerms(privateData: Buffer): FieldValues {
+    const { settings, shards } = this.manager;
+    const route = this.isConnectingSide ? ` ${this.conversation.socket.localAddress ?? ''} ${this.remoteAddress}` : '';
+    this.ownBundle = settings.shardsPerDevice === 1 ? shards.id + route : undefined;
+    return writeTerms(settings, privateData, this.ownBundle);
+  }
 
   protected meeting(
     { name, device }: Omit<DeviceChoice, 'label'>,
@@ -78,7 +88,8 @@ export abstract class Handshake {
     onConnected: OnConnected,
   ): Promise<Connection> {
     this.commitTo(device, endpoint);
-    const link = this.manager.shards.addLink(device, endpoint, this.patienceFor(device, terms));
+    const bundleName = this.ownBundle && terms.bundle && `${this.ownBundle}/${terms.bundle}`;
+    const link = this.manager.shards.addLink(device, endpoint, this.patienceFor(device, terms), bundleName);
     const result = this.test(link, { device, token }, terms, onConnected);
     this.peerPath?.follow(result);
     return result;

@@ -12,12 +12,18 @@ const JOIN_TIMEOUT_MS = 5000;
 /** Between tries it waits an eighth of the time that the rail has been missing, within these bounds. */
 const SHORTEST_PAUSE_MS = 50;
 const LONGEST_PAUSE_MS = 30_000;
+/** Between any two of this thread's tries, since one cut cable can cost thousands of connections a rail. */
+const REDIAL_SPACING_MS = 10;
+const LEAST_GRACE_MS = 500;
+
+let nextRedialMs = 0;
 
 /**
- * Dials each of a bond's rails, and again whenever it is lost. Resolves when one has joined and no other is about to,
- * so that the connection starts with all rails that work, and waits for none that is cut.
+ * Dials each of a bond's rails, and again whenever it is lost. Resolves when one has joined and the others that reach
+ * the peer have had a while to, so that the connection starts with all rails that work.
  */
 export async function layRails(manager: Manager, rails: RailSet, target: Target): Promise<void> {
+  const startMs = performance.now();
   const firstTries = rails.terms.plan.map((_, index) => {
     const dial = (): RailDial => new RailDial(manager, rails, index, target);
     const first = dial();
@@ -27,7 +33,9 @@ export async function layRails(manager: Manager, rails: RailSet, target: Target)
   await Promise.any(firstTries.map(({ joined }) => joined)).catch((cause: unknown) => {
     throw new ShardwireError('ERR_UNREACHABLE', 'No rail could be made.', { cause });
   });
-  await Promise.allSettled(firstTries.filter(({ hasReachedPeer }) => hasReachedPeer).map(({ joined }) => joined));
+  const others = firstTries.filter(({ hasReachedPeer }) => hasReachedPeer).map(({ joined }) => joined);
+  const graceMs = Math.max(2 * (performance.now() - startMs), LEAST_GRACE_MS);
+  await Promise.race([Promise.allSettled(others), sleep(graceMs, undefined, { ref: false })]);
 }
 
 async function keepRail(rails: RailSet, index: number, first: RailDial, dial: () => RailDial): Promise<void> {
@@ -42,9 +50,21 @@ async function keepRail(rails: RailSet, index: number, first: RailDial, dial: ()
       if (!signal.aborted) rails.noteProblem(index, messageOf(error));
     }
     const pauseMs = Math.min(Math.max((performance.now() - missingSinceMs) / 8, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
-    await sleep(pauseMs, undefined, { signal }).catch(() => undefined);
-    if (signal.aborted) return;
+    try {
+      await sleep(pauseMs, undefined, { signal });
+      await sleep(takeRedialTurn(), undefined, { signal });
+    } catch {
+      return;
+    }
   }
+}
+
+/** Returns how long to wait for it. */
+function takeRedialTurn(): number {
+  const nowMs = performance.now();
+  const waitMs = Math.max(nextRedialMs - nowMs, 0);
+  nextRedialMs = nowMs + waitMs + REDIAL_SPACING_MS;
+  return waitMs;
 }
 
 /** One try at joining a rail to its bond. */

@@ -1,5 +1,4 @@
 // Which ports a connection's rails run between. The connecting side lists its own, and the listening side pairs them.
-import { isIP } from 'node:net';
 import { protocolError } from '../../shared/base/errors.js';
 import type { Device } from '../../shared/devices/device.js';
 import type { DevicePort, Match } from '../../shared/devices/ports.js';
@@ -65,12 +64,14 @@ export function writePlan(plan: ReturnType<typeof pairPorts>): FieldValues {
   return { rails: plan.map(({ peerPort, between }) => ({ port: peerPort, ...between })) };
 }
 
-/** For the connecting side. */
-export function readPlan(answer: Frame, { ports }: OwnPorts, mostRails: number): PlannedRail[] {
+/** For the connecting side, which does not let the listener send it anywhere it likes. */
+export function readPlan(device: Device, answer: Frame, own: OwnPorts, mostRails: number): PlannedRail[] {
   const plan = answer.frames('rails', mostRails).map((rail) => {
+    const port = own.ports[rail.integer('port', 0, own.ports.length - 1)];
     const between = rail.has('to') ? { from: rail.text('from'), to: rail.text('to') } : undefined;
-    if (between && !(isIP(between.from) && isIP(between.to))) throw protocolError("a rail's address is malformed");
-    return { portName: ports[rail.integer('port', 0, ports.length - 1)].name, between };
+    if (between && !device.ports?.allows?.(port, between, own.isNamed))
+      throw protocolError(`it planned a rail to an address that is not in the subnet of ${port.name}`);
+    return { portName: port.name, between };
   });
   if (plan.length === 0) throw protocolError('it has planned no rail');
   return plan;

@@ -36,6 +36,7 @@ export class RailSet {
   readonly id: Buffer;
   readonly key: Buffer;
   readonly link: NewLink;
+  hasHadRail = false;
   private readonly aborter = new AbortController();
   private readonly host: EngineHost;
   private readonly gauges: Gauges;
@@ -77,6 +78,7 @@ export class RailSet {
     const { device, patience, isConnectingSide } = this.terms;
     if (this.signal.aborted) void closeEndpoint(endpoint);
     this.signal.throwIfAborted();
+    this.hasHadRail = true;
     const order = { bond: this.link.id, index, isConnectingSide, token, probeBytes: device.probeBytes };
     const rail = this.shards.addRail({ device, seat: this.seatOf(index) }, endpoint, hastened(patience), order);
     const abort = (): void => rail.abort(this.signal.reason as Error);

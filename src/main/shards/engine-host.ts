@@ -7,6 +7,7 @@ import { MOST_EXPOSURES } from '../../shared/shard/exposures.js';
 import { Reader } from '../../shared/shard/inbox.js';
 import { Port } from '../../shared/shard/port.js';
 import { KEY_WORDS } from '../../shared/wire/one-sided.js';
+import { Bundles } from './bundles.js';
 import { EngineLink, type ExposureSlot } from './engine-link.js';
 import { handlesOf, type HostParts, ShardHost } from './shard-host.js';
 
@@ -22,6 +23,7 @@ export class EngineHost extends ShardHost {
   /** Shards that ring this one's doorbell, and so must stop before it is closed. */
   readonly dependents = new Set<ShardHost>();
   private readonly port: Port;
+  private readonly bundles = new Bundles();
   private readonly freeSlots: number[] = [];
   private slotCount = 0;
   private crash: ShardwireError | undefined = undefined;
@@ -39,8 +41,10 @@ export class EngineHost extends ShardHost {
   }
 
   /** Owns the endpoint if it returns. */
-  addLink(endpoint: Endpoint, patience: Patience): NewLink {
+  addLink(endpoint: Endpoint, patience: Patience, bundleName?: string): NewLink {
     const id = this.nextLinkId();
+    // With stations, a device has several shards even where shardsPerDevice is 1.
+    const bundle = bundleName && !this.parts.station ? this.bundles.add(id, bundleName) : undefined;
     const peerTimeoutMs = patience.ownMs;
     const end = new EngineLink(this.port, id, endpoint, {
       peerTimeoutMs,
@@ -53,10 +57,11 @@ export class EngineHost extends ShardHost {
       expose: (grant) => this.expose(id, grant),
     });
     this.port.readers[id] = end;
-    return { id, end, attached: this.attach(id, endpoint, patience, Reader.Engine) };
+    return { id, end, attached: this.attach(id, endpoint, { ...patience, bundle }, Reader.Engine) };
   }
 
   protected forget(link: LinkId): void {
+    this.bundles.remove(link);
     this.port.forget(link);
   }
 

@@ -1,7 +1,7 @@
+import { randomUUID } from 'node:crypto';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { closeEndpoint, type Device, type Endpoint, type Station } from '../../shared/devices/device.js';
 import { Drops } from '../../shared/link/drops.js';
-import type { Patience } from '../../shared/link/heartbeat.js';
 import { Layout } from '../../shared/memory/layout.js';
 import { FragmentPool } from '../../shared/memory/pool.js';
 import { Driver } from '../../shared/shard/driver.js';
@@ -22,6 +22,8 @@ interface Purpose {
 
 /** An engine's shards and the pool that they share. A shard starts when its device is first used. */
 export class ShardSet {
+  /** Tells this engine from any other. */
+  readonly id = randomUUID();
   readonly drops = new Drops();
   private readonly poolBuffer = FragmentPool.createBuffer();
   private readonly pool = new FragmentPool(new Layout(this.poolBuffer));
@@ -68,8 +70,8 @@ export class ShardSet {
   }
 
   /** This and `addRail` own the endpoint, also if they throw. */
-  addLink(device: Device, endpoint: Endpoint, patience: Patience): NewLink {
-    return this.place({ device }, endpoint, (host) => ofClass(EngineHost, host).addLink(endpoint, patience));
+  addLink(device: Device, ...link: Parameters<EngineHost['addLink']>): NewLink {
+    return this.place({ device }, link[0], (host) => ofClass(EngineHost, host).addLink(...link));
   }
 
   addRail(purpose: Required<Pick<Purpose, 'device' | 'seat'>>, ...rail: Parameters<RailHost['addRail']>): NewRail {

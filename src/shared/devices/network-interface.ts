@@ -16,6 +16,8 @@ export function checkInterface({ deviceName, localAddress }: Meeting): void {
   throw new ShardwireError('ERR_UNSUPPORTED', `${reason} ${deviceName}`);
 }
 
+const NEVER_ROUTED = ['0.0.0.0/8', '127.0.0.0/8', '169.254.0.0/16', '::/127', 'fe80::/10'];
+
 const enum Merit {
   Named,
   SameSubnet,
@@ -54,9 +56,16 @@ export const networkInterfacePorts: Ports = {
     }
     return best;
   },
+
+  allows(own, { from, to }, isNamed) {
+    const cidr = own.addresses.find((each) => addressOf(each) === from);
+    if (cidr === undefined || isIP(to) !== isIP(from)) return false;
+    return contains(cidr, to) || (isNamed && !NEVER_ROUTED.some((range) => contains(range, to)));
+  },
 };
 
-function plain(address: string): string {
+/** Without what a dual-stack socket puts before it, or a scope after it. */
+export function plain(address: string): string {
   return address.replace(/^::ffff:|%.*$/g, '');
 }
 
@@ -70,8 +79,8 @@ function addressOf(cidr: string): string {
 }
 
 function contains(cidr: string, address: string): boolean {
-  const family = isIP(address) === 6 ? 'ipv6' : 'ipv4';
+  const [own, other] = [addressOf(cidr), address].map((each) => (isIP(each) === 6 ? 'ipv6' : 'ipv4'));
   const subnet = new BlockList();
-  subnet.addSubnet(addressOf(cidr), Number(cidr.split('/')[1]), family);
-  return subnet.check(address, family);
+  subnet.addSubnet(addressOf(cidr), Number(cidr.split('/')[1]), own);
+  return subnet.check(address, other);
 }

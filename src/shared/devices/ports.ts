@@ -27,4 +27,6 @@ export interface Ports {
   list(deviceName: string | undefined, localAddress: string): DevicePort[] | Promise<DevicePort[]>;
   /** For the listening side. The peer's addresses are unchecked text. */
   match(own: DevicePort, peer: Pick<DevicePort, 'addresses'>, route: Route): Match | undefined;
+  /** For the connecting side: whether it would have chosen these addresses itself. Without this, none are. */
+  allows?(own: DevicePort, between: NonNullable<Match['between']>, isNamed: boolean): boolean;
 }

@@ -10,6 +10,8 @@ export interface Patience {
   readonly peerMs: number;
   /** Until the peer is first heard. Without it, only the handshake's deadline applies. */
   readonly firstMs?: number;
+  /** From 1. A **bundle** is the links between the same two shards by the same addresses, as both sides count them. */
+  readonly bundle?: number;
 }
 
 export interface HeartbeatActions {
@@ -21,6 +23,15 @@ const PULSES_PER_TIMEOUT = 4;
 /** A shard with thousands of links beats more slowly, towards this rate, as long as the peer is left this slack. */
 const MOST_PULSES_PER_SECOND = 500;
 const LEAST_SLACK_MS = 2500;
+/**
+ * In a large bundle a few links beat for all, and the others only once in some timeouts, in case their own path fails.
+ * A side bears that from a smaller bundle, and for longer, than it does so itself: the two never count at one instant.
+ */
+const RESTING_BUNDLE = 512;
+const RESTING_TIMEOUTS = 3;
+const SHELTERING_BUNDLE = 128;
+const SHELTERED_TIMEOUTS = 4;
+const PULSES_PER_BUNDLE = 8;
 const SWEEPS_PER_TIMEOUT = 8;
 const SHORTEST_PERIOD_MS = 2;
 const LONGEST_PERIOD_MS = 100;
@@ -34,6 +45,17 @@ const enum Field {
   SincePulseMs,
   Hearing,
   SilentMs,
+  Bundle,
+  /** Its bundle has been large since it was last heard. */
+  IsSheltered,
+}
+
+const enum BundleField {
+  Size,
+  /** By `Word.ListenedMs`, as is the next. */
+  HeardMs,
+  PulsedMs,
+  OwedPulses,
 }
 
 const enum Hearing {
@@ -46,18 +68,22 @@ const enum Hearing {
 const enum Word {
   PeriodMs,
   LastSweepUs,
+  /** A clock that wraps, and stands while this process does. */
+  ListenedMs,
 }
 
 /** Decides when each link owes its peer a sign of life, and when a peer has been silent for too long. */
 export class Heartbeat {
   private readonly links: IndexSet;
   private readonly records: Records<Field>;
+  private readonly bundles: Records<BundleField>;
   private readonly words: Int32Array;
 
   constructor(layout: Layout) {
     this.links = new IndexSet(layout, MAX_LINKS);
     this.records = new Records(layout, MAX_LINKS);
-    this.words = layout.words(2);
+    this.words = layout.words(3);
+    this.bundles = new Records(layout, MAX_LINKS + 1);
   }
 
   /** How often `sweep` must be called; Infinity without links. */
@@ -65,7 +91,7 @@ export class Heartbeat {
     return this.links.size === 0 ? Infinity : this.words[Word.PeriodMs];
   }
 
-  add(link: LinkId, { ownMs, peerMs, firstMs = 0 }: Patience): void {
+  add(link: LinkId, { ownMs, peerMs, firstMs = 0, bundle = 0 }: Patience): void {
     const wantedMs = Math.max(Math.min(ownMs, peerMs) / SWEEPS_PER_TIMEOUT, SHORTEST_PERIOD_MS);
     this.words[Word.PeriodMs] = Math.min(this.periodMs, wantedMs, LONGEST_PERIOD_MS);
     this.records.clear(link);
@@ -74,10 +100,18 @@ export class Heartbeat {
     this.records.set(link, Field.FirstTimeoutMs, firstMs);
     this.records.set(link, Field.PulseEveryMs, peerMs / PULSES_PER_TIMEOUT);
     this.records.set(link, Field.RarestPulseMs, Math.max(peerMs - LEAST_SLACK_MS, 0));
+    this.records.set(link, Field.Bundle, bundle);
     this.links.add(link);
+    if (bundle === 0) return;
+    const size = this.bundles.get(bundle, BundleField.Size);
+    if (size === 0) this.bundles.set(bundle, BundleField.PulsedMs, this.words[Word.ListenedMs]);
+    this.bundles.set(bundle, BundleField.HeardMs, this.words[Word.ListenedMs]);
+    this.bundles.set(bundle, BundleField.Size, size + 1);
   }
 
   remove(link: LinkId): void {
+    const bundle = this.links.has(link) ? this.records.get(link, Field.Bundle) : 0;
+    if (bundle > 0) this.bundles.set(bundle, BundleField.Size, this.bundles.get(bundle, BundleField.Size) - 1);
     this.links.delete(link);
   }
 
@@ -102,31 +136,63 @@ export class Heartbeat {
     // Time in which this process itself did not run is not held against its peers.
     const listenedMs = Math.min(passedMs, 2 * periodMs);
     const crowdedEveryMs = (1000 * links.size) / MOST_PULSES_PER_SECOND;
+    words[Word.ListenedMs] += listenedMs;
 
     let nextPeriodMs = LONGEST_PERIOD_MS;
     for (let position = links.size - 1; position >= 0; position--) {
       const link = links.at(position);
       const wasEverHeard = records.get(link, Field.Hearing) !== Hearing.Never;
       const timeoutMs = records.get(link, wasEverHeard ? Field.TimeoutMs : Field.FirstTimeoutMs);
-      if (timeoutMs > 0 && this.silenceOf(link, listenedMs) >= timeoutMs) {
+      if (timeoutMs > 0 && this.hasFallenSilent(link, listenedMs, timeoutMs)) {
         actions.fellSilent(link, wasEverHeard);
         continue;
       }
       nextPeriodMs = Math.min(nextPeriodMs, records.get(link, Field.WantedPeriodMs));
       const sincePulseMs = records.get(link, Field.SincePulseMs) + passedMs;
-      const slowedMs = Math.min(crowdedEveryMs, records.get(link, Field.RarestPulseMs));
-      const due = sincePulseMs >= Math.max(records.get(link, Field.PulseEveryMs), slowedMs);
+      const due = this.isPulseDue(link, sincePulseMs, crowdedEveryMs);
       records.set(link, Field.SincePulseMs, due ? 0 : sincePulseMs);
       if (due) actions.pulseDue(link);
     }
     words[Word.PeriodMs] = nextPeriodMs;
   }
 
-  private silenceOf(link: LinkId, listenedMs: number): number {
-    const hearing: Hearing = this.records.get(link, Field.Hearing);
-    const silentMs = hearing === Hearing.SinceLastSweep ? 0 : this.records.get(link, Field.SilentMs) + listenedMs;
-    if (hearing === Hearing.SinceLastSweep) this.records.set(link, Field.Hearing, Hearing.Earlier);
-    this.records.set(link, Field.SilentMs, silentMs);
-    return silentMs;
+  private hasFallenSilent(link: LinkId, listenedMs: number, timeoutMs: number): boolean {
+    const { records, bundles } = this;
+    const hearing: Hearing = records.get(link, Field.Hearing);
+    const bundle = records.get(link, Field.Bundle);
+    const isLarge = bundles.get(bundle, BundleField.Size) >= SHELTERING_BUNDLE;
+    if (hearing === Hearing.SinceLastSweep) {
+      records.set(link, Field.Hearing, Hearing.Earlier);
+      records.set(link, Field.SilentMs, 0);
+      records.set(link, Field.IsSheltered, Number(isLarge));
+      bundles.set(bundle, BundleField.HeardMs, this.words[Word.ListenedMs]);
+      return false;
+    }
+    if (isLarge && hearing === Hearing.Earlier) records.set(link, Field.IsSheltered, 1);
+    const silentMs = records.get(link, Field.SilentMs) + listenedMs;
+    records.set(link, Field.SilentMs, silentMs);
+    if (silentMs < timeoutMs) return false;
+    const isVouchedFor = records.get(link, Field.IsSheltered) && this.since(bundle, BundleField.HeardMs) < timeoutMs;
+    return !isVouchedFor || silentMs >= SHELTERED_TIMEOUTS * timeoutMs;
+  }
+
+  private isPulseDue(link: LinkId, sincePulseMs: number, crowdedEveryMs: number): boolean {
+    const { records, bundles } = this;
+    const everyMs = records.get(link, Field.PulseEveryMs);
+    if (sincePulseMs < everyMs) return false;
+    const bundle = records.get(link, Field.Bundle);
+    if (bundles.get(bundle, BundleField.Size) < RESTING_BUNDLE)
+      return sincePulseMs >= Math.min(crowdedEveryMs, records.get(link, Field.RarestPulseMs));
+    if (this.since(bundle, BundleField.PulsedMs) >= everyMs) {
+      bundles.set(bundle, BundleField.PulsedMs, this.words[Word.ListenedMs]);
+      bundles.set(bundle, BundleField.OwedPulses, PULSES_PER_BUNDLE);
+    }
+    const owed = bundles.get(bundle, BundleField.OwedPulses);
+    if (owed > 0) bundles.set(bundle, BundleField.OwedPulses, owed - 1);
+    return owed > 0 || sincePulseMs >= RESTING_TIMEOUTS * PULSES_PER_TIMEOUT * everyMs;
+  }
+
+  private since(bundle: number, field: BundleField): number {
+    return (this.words[Word.ListenedMs] - this.bundles.get(bundle, field)) >>> 0;
   }
 }

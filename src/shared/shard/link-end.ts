@@ -163,7 +163,7 @@ export class LinkEnd implements Transport, InboxReader {
       return protocolError('a fragment has an impossible length or place, or is a malformed one-sided call');
     if (loss === Loss.Unanswered) return new ShardwireError('ERR_UNREACHABLE', 'Nothing has come back on this path.');
     if (loss === Loss.Crashed)
-      return new ShardwireError('ERR_INTERNAL', 'Cannot go on: the worker of the last rail has stopped.');
+      return new ShardwireError('ERR_INTERNAL', 'Cannot go on: the last rail was lost to a fault in this process.');
     if (loss >= Loss.Device) {
       const { kind, explainLoss } = this.port.shard.parts.device;
       return new ShardwireError(

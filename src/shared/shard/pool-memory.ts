@@ -41,10 +41,7 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
     const modest = this.outbox.heldBytes(this.link) > 0;
     const fragment = pool.allocate(Reserve.Transmit, HEADER_BYTES + wishBytes, this.port.shard.parts.owner, modest);
     if (fragment === NO_FRAGMENT) {
-      this.retry ??= setTimeout(() => {
-        this.retry = undefined;
-        this.onRoom();
-      }, EMPTY_POOL_RETRY_MS);
+      this.awaitFragment();
       return undefined;
     }
     this.fragment = fragment;
@@ -84,6 +81,16 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
 
   release(fragment: FragmentId): void {
     this.pool.release(fragment);
+  }
+
+  /** A link that holds fragments hears when one of them has left. */
+  private awaitFragment(): void {
+    this.outbox.wantRoom(this.link);
+    if (this.outbox.heldBytes(this.link) > 0) return;
+    this.retry ??= setTimeout(() => {
+      this.retry = undefined;
+      this.onRoom();
+    }, EMPTY_POOL_RETRY_MS);
   }
 
   private letGo(towardsBatchBytes: number): void {

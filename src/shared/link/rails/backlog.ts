@@ -7,6 +7,8 @@ import { BOND_WINDOW_BYTES } from '../../wire/rail.js';
 export class Stripe extends ListItem {
   /** While it is in flight: its rail's count of bytes, with this one's. */
   railBytes = 0;
+  /** By its rail's clock. */
+  sentMs = 0;
 
   constructor(
     public position: number,

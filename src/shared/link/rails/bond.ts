@@ -89,7 +89,7 @@ export class Bond implements RailOwner {
   /** False if there is more to send. */
   transmit(): boolean {
     const { rails, backlog } = this;
-    if (rails.some((rail) => !rail.isStalled)) for (const rail of rails) if (rail.isStalled) rail.recall();
+    for (const rail of rails) if (rails.some((other) => rail.lagsBehind(other))) rail.recall();
     const askingMs = backlog.isEmpty ? -Infinity : this.nowMs();
     this.hasSaidFarewell ||= this.isFinishing && backlog.isEmpty;
     for (const rail of rails) {

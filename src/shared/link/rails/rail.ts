@@ -22,6 +22,8 @@ import type { Reorder } from './reorder.js';
 const ASK_EVERY_MS = 50;
 /** Each stripe may hold one of the sender's fragments. */
 const PROMPT_RECEIPT_STRIPES = 16;
+/** So that rails which are slow alike do not pass their stripes back and forth. */
+const LAG_FACTOR = 4;
 
 export interface RailLink extends Pick<Transport, 'listener' | 'claim' | 'commit' | 'drop'> {
   readonly loss: Loss;
@@ -55,6 +57,8 @@ export class Rail implements TransportListener {
   /** Since when the rail has been under load without a receipt. */
   private loadedSinceMs: number | undefined = undefined;
   private overdueMs = 0;
+  /** The sum of its ticks. */
+  private listenedMs = 0;
   private askedMs = -Infinity;
   private question: 'none' | 'due' | 'timed' | 'queued' = 'none';
   private countedRetransmits = 0;
@@ -101,6 +105,7 @@ export class Rail implements TransportListener {
     copyBytes(block.bytes, offset + HEADER_BYTES, pool, stripe.at, length);
     this.commit(length, Commit.Batched);
     stripe.railBytes = this.sentBytes += length;
+    stripe.sentMs = this.listenedMs;
     this.flight.push(stripe);
     if (this.flightBytes >= PROMPT_RECEIPT_BYTES) this.loadedSinceMs ??= this.bond.nowMs();
   }
@@ -143,10 +148,21 @@ export class Rail implements TransportListener {
   }
 
   tick(listenedMs: number): void {
+    this.listenedMs += listenedMs;
     if (this.untoldBytes > 0) this.oweReceipt();
     if (this.flightBytes === 0 && this.question === 'none') return;
     this.overdueMs += listenedMs;
     if (this.overdueMs >= this.pace.patienceMs) this.setStalled(true);
+  }
+
+  /** Whether `other` should take its stripes. One that has slowed to a trickle never stalls, yet holds up all behind it. */
+  lagsBehind(other: Rail): boolean {
+    if (other === this || other.isStalled || !this.flight.first) return false;
+    if (this.isStalled) return true;
+    const ageMs = this.listenedMs - this.flight.first.sentMs;
+    return (
+      ageMs >= this.pace.patienceMs && ageMs >= LAG_FACTOR * other.pace.delayMs(other.flightBytes + this.flightBytes)
+    );
   }
 
   /** Gives the stripes that have not been confirmed to the other rails. */
@@ -224,7 +240,7 @@ export class Rail implements TransportListener {
 
   private onAnswer(): void {
     if (this.question === 'none' || this.question === 'due') throw protocolError('it answered no question on a rail');
-    if (this.question === 'timed' && !this.isStalled) this.pace.onRoundTrip(this.bond.nowMs() - this.askedMs);
+    if (this.question === 'timed') this.pace.onRoundTrip(this.bond.nowMs() - this.askedMs);
     this.question = 'none';
     this.setStalled(false);
   }
