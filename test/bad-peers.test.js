@@ -148,9 +148,9 @@ describe('on a tcp link', () => {
     ['an unknown kind', fragment(99), /unknown kind 99/],
     ['a payload where none belongs', fragment(KIND.end, 0, Buffer.alloc(8)), /has a payload/],
     ['a message past the limit', data(0, u32(2 ** 30 + 1, 0)), /over the limit/],
-    ['data on a stream that nobody opened', data(65_536, record('x')), /nobody opened/],
+    ['data on a stream that nobody opened', data(65_600, record('x')), /nobody opened/],
     ['a stream id past 2^53', data(2n ** 63n, record('x')), /nobody opened/],
-    ["opening one of the other side's ids", fragment(KIND.open, 65_537), /opened stream 65537/],
+    ["opening one of the other side's ids", fragment(KIND.open, 65_601), /opened stream 65601/],
     ['data after the end', Buffer.concat([fragment(KIND.end, 1), data(1, record('x'))]), /after ending/],
     ['an end in mid-message', Buffer.concat([data(1, u32(100, 0)), fragment(KIND.end, 1)]), /mid-message/],
     ['credit for nothing', fragment(KIND.credit, 0, u64(0, 8)), /never sent/],
@@ -167,7 +167,7 @@ describe('on a tcp link', () => {
   });
 
   test('no sequence of fragments does more than fail its connection', async () => {
-    const subject = fc.constantFrom(0, 1, 65_536, 65_537, 65_538);
+    const subject = fc.constantFrom(0, 1, 65_600, 65_601, 65_602);
     const payload = fc
       .array(fc.constantFrom(0, 0, 1, 8, 16, 24, 2 ** 30, 2 ** 32 - 1), { maxLength: 4 })
       .map((words) => u64(...words));

@@ -31,7 +31,7 @@ export interface EngineOptions {
 /** Later releases add members. */
 export type DeviceKind = 'shm' | 'tcp' | 'udp' | 'verbs' | 'verbs-ud' | 'sctp' | (string & {});
 
-/** Disposing an engine, listener or connection closes it, and never throws because of a peer. */
+/** Disposing an engine, listener, connection or group closes it, and never throws because of a peer. */
 export interface Engine extends AsyncDisposable {
   /** What `onConnection` sends before it returns is delivered, even if the peer is already closing. */
   listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener>;
@@ -41,7 +41,7 @@ export interface Engine extends AsyncDisposable {
   allocate(byteLength: number): Region;
   readonly paths: PathCache;
   stats(): EngineStats;
-  /** Closes every listener and connection gracefully, then stops the workers. Default deadline 30 s. */
+  /** Closes every listener, connection and group gracefully, then stops the workers. Default deadline 30 s. */
   close(options?: Deadline): Promise<void>;
 }
 

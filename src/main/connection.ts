@@ -2,6 +2,7 @@ import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from 
 import { invalidArgument, ShardwireError } from '../shared/base/errors.js';
 import type { RemoteRegion, Stream, Traffic } from '../shared/channel/api.js';
 import { StreamChannel } from '../shared/channel/channel.js';
+import { LAST_NUMBERED_STREAM } from '../shared/channel/stream-table.js';
 import type { SharedChannel } from '../shared/sharing/shared-channel.js';
 import { KEY_BYTES } from '../shared/wire/one-sided.js';
 import type { ChannelHandle, Connection, ConnectionStats, DeviceKind, Exposure, Region } from './api.js';
@@ -138,6 +139,21 @@ export class EngineConnection implements Connection {
   async [Symbol.asyncDispose](): Promise<void> {
     // The cause stays available from `closed`.
     await this.close().catch(() => undefined);
+  }
+
+  static of(connection: Connection): EngineConnection {
+    if (connection instanceof EngineConnection) return connection;
+    throw invalidArgument('connection', "one of an engine's", connection);
+  }
+
+  /** For a group: one of the streams that the application cannot name. */
+  static innerStream(connection: EngineConnection, index: number): Stream {
+    return connection.#streams.fixedStream(LAST_NUMBERED_STREAM + 1 + index);
+  }
+
+  /** For a group: whether it takes no more messages. */
+  static isEnding(connection: EngineConnection): boolean {
+    return connection.#closedHere || connection.#streams.isEnding;
   }
 
   get #streams(): StreamChannel | SharedChannel {

@@ -17,6 +17,7 @@ import type { Agreement, Manager } from './cm/agreement.js';
 import { Dial } from './cm/dial.js';
 import { SocketListener } from './cm/listener.js';
 import { CLOSE_TIMEOUT_MS, EngineConnection } from './connection.js';
+import type { Premises, Tenant } from './group/premises.js';
 import { Paths } from './paths/cache.js';
 import { OwnedRegion } from './region.js';
 import { readSettings, type Settings } from './settings.js';
@@ -31,11 +32,14 @@ export async function createEngine(options?: EngineOptions): Promise<Engine> {
   return new ShardedEngine(settings, await Paths.open(settings.paths));
 }
 
-class ShardedEngine implements Engine {
+export class ShardedEngine implements Engine {
   readonly #manager: Manager;
   readonly #listeners = new Set<SocketListener>();
   readonly #dials = new Set<Dial>();
   readonly #connections = new Set<Connection>();
+  readonly #tenants = new Set<Tenant>();
+  /** Those that a tenant closes itself, once it has sent what it still holds. */
+  readonly #tenantsConnections = new WeakSet<Connection>();
   readonly #regions = new Set<OwnedRegion>();
   readonly #pastTraffic = noTraffic();
   /** Set by the first `close`. It resolves when the workers have stopped. */
@@ -92,7 +96,8 @@ class ShardedEngine implements Engine {
       deadline.signal = AbortSignal.any([deadline.signal]);
       setMaxListeners(0, deadline.signal);
     }
-    const closes = [...this.#connections].map((connection) => connection.close(deadline));
+    const own = [...this.#connections].filter((connection) => !this.#tenantsConnections.has(connection));
+    const closes = [...own, ...this.#tenants].map((each) => each.close(deadline));
     // A connection's own deadline has been set first, so it fires first and says what was not delivered.
     const stopWatching = watchDeadline(
       deadline,
@@ -110,13 +115,32 @@ class ShardedEngine implements Engine {
     await this.close().catch(() => undefined);
   }
 
+  /** What a group needs of the engine. */
+  static premises(engine: ShardedEngine): Premises {
+    return {
+      manager: {
+        ...engine.#manager,
+        adopt: (agreement) => {
+          const connection = engine.#adopt(agreement);
+          engine.#tenantsConnections.add(connection);
+          return connection;
+        },
+      },
+      admit: (tenant) => {
+        engine.#checkOpen('form a group');
+        engine.#tenants.add(tenant);
+        void tenant.finished.then(() => engine.#tenants.delete(tenant));
+      },
+    };
+  }
+
   async #stop(): Promise<void> {
     const cause = new ShardwireError('ERR_CLOSED', 'The engine was closed.');
     for (const dial of this.#dials) dial.abort(cause);
     await Promise.all([
       this.paths.close(),
       ...[...this.#listeners].map((each) => each.close()),
-      ...[...this.#dials].map((each) => each.finished),
+      ...[...this.#dials, ...this.#tenants].map((each) => each.finished),
     ]);
     // These include any whose handshake was too far along to be stopped.
     await Promise.allSettled([...this.#connections].map((connection) => connection.close({ timeoutMs: Infinity })));

@@ -10,6 +10,6 @@ process.on('message', async ({ id, source, argument }) => {
   try {
     process.send({ id, result: await (0, eval)(`(${source})`)(context, argument) });
   } catch (error) {
-    process.send({ id, error: { message: error.message, code: error.code, stack: error.stack } });
+    process.send({ id, error: { message: error.message, code: error.code, rank: error.rank, stack: error.stack } });
   }
 });

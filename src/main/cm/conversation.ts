@@ -9,12 +9,11 @@ import {
   MAX_FRAME_BYTES,
 } from '../../shared/wire/handshake.js';
 
-/** A side sends at most two frames without waiting for an answer. */
-const MOST_UNREAD_BYTES = 2 * MAX_FRAME_BYTES;
-const LONGEST_REASON = 500;
+export const LONGEST_REASON = 500;
 
 /** The handshake's frames on one socket. Once it has failed, every `receive` rejects with the cause. */
 export class Conversation {
+  longestFrameBytes = MAX_FRAME_BYTES;
   private unread: Buffer = Buffer.alloc(0);
   private failure: Error | undefined = undefined;
   private wake: (() => void) | undefined = undefined;
@@ -25,7 +24,8 @@ export class Conversation {
   ) {
     socket.setNoDelay(true);
     socket.on('data', (bytes: Buffer) => {
-      if (this.unread.length + bytes.length > MOST_UNREAD_BYTES) {
+      // A side sends at most two frames without waiting for an answer.
+      if (this.unread.length + bytes.length > 2 * this.longestFrameBytes) {
         this.abort(protocolError('it sent more than a handshake holds'));
         return;
       }
@@ -52,11 +52,11 @@ export class Conversation {
 
   /** One call at a time. An `error` frame rejects. */
   async receive(...expected: FrameType[]): Promise<Frame> {
-    let frame = decodeFrame(this.unread);
+    let frame = decodeFrame(this.unread, this.longestFrameBytes);
     while (!frame) {
       if (this.failure) throw this.failure;
       await new Promise<void>((resolve) => (this.wake = resolve));
-      frame = decodeFrame(this.unread);
+      frame = decodeFrame(this.unread, this.longestFrameBytes);
     }
     this.unread = this.unread.subarray(frame.byteLength);
     if (frame.type === 'error') throw new PeerError(frame);

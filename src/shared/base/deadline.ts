@@ -64,6 +64,23 @@ export function watchDeadline(
   return stop;
 }
 
+/** Settles as `work` does, unless a checked deadline passes first. That ends the waiting, not the work. */
+export function within<T>(deadline: Deadline | undefined, waitingFor: () => string, work: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    void work.then(resolve, reject).finally(watchDeadline(deadline, waitingFor, reject));
+  });
+}
+
+/** Settles as `work` does, or rejects with the signal's own reason. */
+export function unlessAborted<T>(signal: AbortSignal, work: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const abort = (): void => reject(signal.reason as Error);
+    if (signal.aborted) abort();
+    signal.addEventListener('abort', abort);
+    void work.then(resolve, reject).finally(() => signal.removeEventListener('abort', abort));
+  });
+}
+
 /** Callers that wait for the same thing, each until its own deadline. */
 export class Waiters {
   private readonly waiting = new Set<(error?: Error) => void>();

@@ -26,11 +26,18 @@ export class ShardwireError extends Error {
   readonly code: ErrorCode;
   /** With ERR_REJECTED: the peer's reason. */
   readonly privateData?: Buffer;
+  /** From a group: the rank that was lost, has left, or is otherwise at fault. */
+  readonly rank?: number;
 
-  constructor(code: ErrorCode, message: string, details: { cause?: unknown; privateData?: Buffer } = {}) {
+  constructor(
+    code: ErrorCode,
+    message: string,
+    details: { cause?: unknown; privateData?: Buffer; rank?: number } = {},
+  ) {
     super(message, details);
     this.code = code;
     if (details.privateData) this.privateData = details.privateData;
+    if (details.rank !== undefined) this.rank = details.rank;
   }
 }
 ShardwireError.prototype.name = 'ShardwireError';

@@ -88,7 +88,11 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   }
 
   stream(id = 0): Stream {
-    return this.streams.numbered(checkInteger('id', id, 0, LAST_NUMBERED_STREAM)).front;
+    return this.fixedStream(checkInteger('id', id, 0, LAST_NUMBERED_STREAM));
+  }
+
+  fixedStream(id: number): Stream {
+    return this.streams.numbered(id).front;
   }
 
   openStream(): Stream {

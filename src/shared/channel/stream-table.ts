@@ -6,6 +6,8 @@ import type { ChannelHandover } from './handover.js';
 import { ChannelStream, type StreamOwner } from './stream.js';
 
 export const LAST_NUMBERED_STREAM = 65_535;
+/** The ids in between are numbered streams too, but the engine's own: a group's messages travel on them. */
+export const LAST_FIXED_STREAM = LAST_NUMBERED_STREAM + 64;
 /** For each side. */
 export const MOST_OPENED_STREAMS = 65_536;
 
@@ -46,8 +48,8 @@ export class StreamTable implements StreamOwner {
     isConnectingSide: boolean,
     private readonly mostOvertaking: number,
   ) {
-    this.own = new Series(LAST_NUMBERED_STREAM + (isConnectingSide ? 1 : 2));
-    this.peers = new Series(LAST_NUMBERED_STREAM + (isConnectingSide ? 2 : 1));
+    this.own = new Series(LAST_FIXED_STREAM + (isConnectingSide ? 1 : 2));
+    this.peers = new Series(LAST_FIXED_STREAM + (isConnectingSide ? 2 : 1));
   }
 
   /** Whether every stream has sent its last word. */
@@ -73,7 +75,7 @@ export class StreamTable implements StreamOwner {
 
   /** For an id from the peer. Undefined if that stream has been retired. */
   find(id: number): ChannelStream | undefined {
-    if (id <= LAST_NUMBERED_STREAM) return this.numbered(id);
+    if (id <= LAST_FIXED_STREAM) return this.numbered(id);
     const stream = this.streams.get(id);
     if (!stream && id >= this.seriesOf(id).nextId) throw protocolError(`it used stream ${id}, which nobody opened`);
     return stream;
@@ -118,7 +120,7 @@ export class StreamTable implements StreamOwner {
     this.peers.nextId = nextPeerId;
     for (const handover of streams) {
       const { id, announced } = handover;
-      if (id > LAST_NUMBERED_STREAM) this.seriesOf(id).openCount++;
+      if (id > LAST_FIXED_STREAM) this.seriesOf(id).openCount++;
       const stream = this.create(id, announced);
       stream.takeOver(handover);
       if (!announced) this.announcer.add(stream);
@@ -134,7 +136,7 @@ export class StreamTable implements StreamOwner {
   }
 
   onRetired(stream: ChannelStream): void {
-    if (stream.id <= LAST_NUMBERED_STREAM) return;
+    if (stream.id <= LAST_FIXED_STREAM) return;
     const series = this.seriesOf(stream.id);
     this.streams.delete(stream.id);
     series.openCount--;

@@ -3,7 +3,7 @@ import { asShardwireError, ShardwireError } from '../base/errors.js';
 import { type ChannelObserver, StreamChannel } from '../channel/channel.js';
 import type { ChannelHandover } from '../channel/handover.js';
 import type { ChannelStream } from '../channel/stream.js';
-import { LAST_NUMBERED_STREAM } from '../channel/stream-table.js';
+import { LAST_FIXED_STREAM } from '../channel/stream-table.js';
 import type { Transport } from '../link/transport.js';
 import { Layout } from '../memory/layout.js';
 import { addon } from '../native/addon.js';
@@ -159,7 +159,7 @@ export class Hub implements ChannelObserver {
   }
 
   private relayOf(id: number): Relay | undefined {
-    if (id <= LAST_NUMBERED_STREAM) this.channel.stream(id);
+    if (id <= LAST_FIXED_STREAM) this.channel.fixedStream(id);
     else for (const opened of this.channel.streams.openUpTo(id)) this.unclaimed.add(opened);
     return this.relays.get(id);
   }

@@ -6,7 +6,12 @@ import type { Channel, RemoteRegion, Stream } from '../channel/api.js';
 import { Announcer } from '../channel/announcer.js';
 import { OneSided } from '../channel/regions/one-sided.js';
 import type { StreamFront } from '../channel/stream-front.js';
-import { LAST_NUMBERED_STREAM, MOST_OPENED_STREAMS, tooManyStreams } from '../channel/stream-table.js';
+import {
+  LAST_FIXED_STREAM,
+  LAST_NUMBERED_STREAM,
+  MOST_OPENED_STREAMS,
+  tooManyStreams,
+} from '../channel/stream-table.js';
 import type { ExpectRegion } from '../link/peer-memory.js';
 import { Layout } from '../memory/layout.js';
 import { addon } from '../native/addon.js';
@@ -59,7 +64,7 @@ export class SharedChannel implements Channel {
   }
 
   stream(id = 0): Stream {
-    return this.streamOf(checkInteger('id', id, 0, LAST_NUMBERED_STREAM)).front;
+    return this.fixedStream(checkInteger('id', id, 0, LAST_NUMBERED_STREAM));
   }
 
   openStream(): Stream {
@@ -92,6 +97,15 @@ export class SharedChannel implements Channel {
   }
 
   // The rest is for the engine thread, and for the mailroom.
+
+  /** Either side has begun to close it, or it has failed. */
+  get isEnding(): boolean {
+    return this.isOver || Boolean(look(this.room, COMMANDS_KEY, Change.Closed).ending);
+  }
+
+  fixedStream(id: number): Stream {
+    return this.streamOf(id).front;
+  }
 
   onStream(handler: (stream: Stream) => void): void {
     checkFunction('handler', handler);
@@ -160,7 +174,7 @@ export class SharedChannel implements Channel {
     if (stream.sender.ending === Ending.ConnectionFailed && stream.reader.ending === Ending.Ended) {
       stream.front.duplex?.failAfterEnd(this.post.errorOf(Ending.ConnectionFailed, id));
     }
-    if (id <= LAST_NUMBERED_STREAM || !stream.isOver) return;
+    if (id <= LAST_FIXED_STREAM || !stream.isOver) return;
     stream.reader.keepRest();
     stream.sender.leave();
     this.streams.delete(id);

@@ -18,13 +18,15 @@ const PREFIX_BYTES = 8;
 const MAX_BODY_BYTES = 16 * 1024;
 export const MAX_FRAME_BYTES = PREFIX_BYTES + MAX_BODY_BYTES;
 
-export type FrameType =
+type HandshakeFrameType =
   'hello' | 'proof' | 'request' | 'accept' | 'reject' | 'offer' | 'answer' | 'refusal' | 'ping' | 'pong' | 'error';
+type GroupFrameType = 'arrive' | 'later' | 'waiting' | 'welcome' | 'card' | 'cards' | 'failure' | 'left' | 'lost';
+export type FrameType = HandshakeFrameType | GroupFrameType;
 
 /** Bytes travel as base64. */
 export type FieldValues = Record<
   string,
-  string | number | boolean | Uint8Array | readonly (string | object)[] | undefined
+  string | number | boolean | Uint8Array | readonly (string | number | object)[] | undefined
 >;
 
 export function encodeFrame(type: FrameType, values: FieldValues): Buffer {
@@ -39,12 +41,12 @@ export function encodeFrame(type: FrameType, values: FieldValues): Buffer {
 }
 
 /** The frame at the start of `bytes`, or undefined if it is not all there. Throws as soon as it cannot be one. */
-export function decodeFrame(bytes: Buffer): Frame | undefined {
+export function decodeFrame(bytes: Buffer, mostBytes = MAX_FRAME_BYTES): Frame | undefined {
   const start = bytes.subarray(0, MAGIC.length);
   if (!start.equals(MAGIC.subarray(0, start.length))) throw protocolError('it does not speak shardwire');
   if (bytes.length < PREFIX_BYTES) return undefined;
   const byteLength = PREFIX_BYTES + bytes.readUInt32LE(MAGIC.length);
-  if (byteLength > MAX_FRAME_BYTES) throw protocolError(`a handshake frame has ${byteLength} bytes`);
+  if (byteLength > mostBytes) throw protocolError(`a handshake frame has ${byteLength} bytes`);
   if (bytes.length < byteLength) return undefined;
   let body: unknown;
   try {
@@ -67,6 +69,11 @@ export class Frame {
     return this.text('type');
   }
 
+  /** So that it can be passed on, in a list. */
+  toJSON(): object {
+    return this.fields;
+  }
+
   has(name: string): boolean {
     return this.fields[name] !== undefined;
   }
@@ -84,6 +91,14 @@ export class Frame {
   texts(name: string): string[] {
     const value = this.fields[name];
     if (!Array.isArray(value) || !value.every((item) => typeof item === 'string')) throw badField(name);
+    return value;
+  }
+
+  /** A list of integers from 0 up to, and without, `count`. */
+  indices(name: string, count: number): number[] {
+    const value = this.fields[name];
+    const isIndex = (item: unknown): item is number => typeof item === 'number' && item >>> 0 === item && item < count;
+    if (!Array.isArray(value) || !value.every(isIndex)) throw badField(name);
     return value;
   }
 

@@ -1,0 +1,144 @@
+// Plain sockets on which ranks meet and watch each other. They carry a few frames, and none of the application's data.
+import { once } from 'node:events';
+import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { messageOf, ShardwireError } from '../../shared/base/errors.js';
+import { systemError } from '../../shared/native/addon.js';
+import { MOST_RANKS } from '../../shared/wire/group.js';
+import { formatAddress } from '../cm/address.js';
+import { Conversation } from '../cm/conversation.js';
+import { greetConnector, greetListener } from '../cm/greeting.js';
+
+const BACKLOG = 4096;
+const MOST_STRANGERS = 4096;
+const GREETING_TIMEOUT_MS = 30_000;
+const TCP_TIMEOUT_MS = 10_000;
+/** Before a caller also tries the next address. */
+const HEAD_START_MS = 250;
+/** Room for a card from every rank of two jobs. */
+const LONGEST_FRAME_BYTES = 2 * MOST_RANKS * 128;
+/** Node then probes ten times, a second apart. The kernel answers, so a rank that computes is not taken for lost. */
+const KEEP_ALIVE_MS = 1000;
+
+export class Door {
+  private readonly server = createServer((socket) => void this.greet(socket));
+  /** Oldest first. */
+  private readonly strangers = new Set<Socket>();
+
+  /** `onCaller` gets those who have proven `secret`. If it rejects, they are told why and dropped. */
+  constructor(
+    private readonly secret: Buffer | undefined,
+    private readonly onCaller: (conversation: Conversation) => Promise<void>,
+  ) {}
+
+  /** Without a host, on every address. Returns the port. */
+  async open(host: string | undefined, port: number): Promise<number> {
+    try {
+      await once(this.server.listen({ host, port, backlog: BACKLOG, exclusive: true }), 'listening');
+    } catch (error) {
+      const name = (error as NodeJS.ErrnoException).code ?? messageOf(error);
+      const code = name === 'EADDRINUSE' ? 'ERR_ADDRESS_IN_USE' : 'ERR_INVALID_ARGUMENT';
+      throw systemError(code, `listen on port ${port}`, name, error);
+    }
+    // A failed accept concerns that caller alone.
+    this.server.on('error', () => undefined);
+    return (this.server.address() as AddressInfo).port;
+  }
+
+  /** Callers for whom `onCaller` has resolved stay. */
+  close(): void {
+    this.server.close();
+    for (const socket of this.strangers) socket.destroy();
+  }
+
+  private async greet(socket: Socket): Promise<void> {
+    const { strangers } = this;
+    if (strangers.size >= MOST_STRANGERS) {
+      const [oldest] = strangers;
+      strangers.delete(oldest);
+      oldest.destroy();
+    }
+    strangers.add(socket);
+    const timer = setTimeout(() => socket.destroy(), GREETING_TIMEOUT_MS);
+    const conversation = converse(socket, 'a caller');
+    try {
+      await greetConnector(conversation, await conversation.receive('hello'), this.secret);
+      await this.onCaller(trust(conversation));
+    } catch (error) {
+      await conversation.sendError(error);
+      socket.destroy();
+    } finally {
+      clearTimeout(timer);
+      strangers.delete(socket);
+    }
+  }
+}
+
+/** Tries the hosts in order, overlapping, and keeps the first that proves `secret`. */
+export async function callDoor(
+  { hosts, port }: { hosts: readonly string[]; port: number },
+  secret: Buffer | undefined,
+  signal: AbortSignal,
+): Promise<Conversation> {
+  signal.throwIfAborted();
+  const calls: Conversation[] = [];
+  let winner: Conversation | undefined;
+  let isOver = false;
+  const hangUp = (): void => {
+    isOver = true;
+    for (const call of calls) if (call !== winner) call.socket.destroy();
+  };
+  const attempt = async (host: string, place: number): Promise<Conversation> => {
+    if (place > 0) await sleep(place * HEAD_START_MS, undefined, { signal });
+    if (isOver) throw signal.reason;
+    const call = converse(dial(host, port), formatAddress(host, port));
+    calls.push(call);
+    await greetListener(call, secret);
+    return trust(call);
+  };
+  signal.addEventListener('abort', hangUp);
+  try {
+    return (winner = await Promise.any(hosts.map(attempt)));
+  } catch (error) {
+    signal.throwIfAborted();
+    const errors = (error as AggregateError).errors as ShardwireError[];
+    throw errors.find(({ code }) => code !== 'ERR_UNREACHABLE') ?? errors[0];
+  } finally {
+    signal.removeEventListener('abort', hangUp);
+    hangUp();
+  }
+}
+
+function dial(host: string, port: number): Socket {
+  const socket = connect({ host, port, autoSelectFamily: true, timeout: TCP_TIMEOUT_MS });
+  socket.once('timeout', () => socket.destroy(new Error(`no answer in ${TCP_TIMEOUT_MS} ms`)));
+  return socket.once('connect', () => {
+    socket.setTimeout(0);
+    // Who keeps calling a free port of this host may be given that very port, and reach itself.
+    if (socket.localPort === port && socket.localAddress === socket.remoteAddress) socket.resetAndDestroy();
+  });
+}
+
+function converse(socket: Socket, whom: string): Conversation {
+  return new Conversation(socket, (error) =>
+    systemError('ERR_UNREACHABLE', `reach ${whom}`, error?.code ?? error?.message ?? 'it hung up', error),
+  );
+}
+
+function trust(conversation: Conversation): Conversation {
+  conversation.longestFrameBytes = LONGEST_FRAME_BYTES;
+  conversation.socket.setKeepAlive(true, KEEP_ALIVE_MS);
+  return conversation;
+}
+
+/** Lets the last frames reach a peer that is still writing, which a plain close would answer with a reset. */
+export function part({ socket }: Conversation, patienceMs = 250): Promise<void> {
+  if (socket.destroyed) return Promise.resolve();
+  const timer = setTimeout(() => socket.destroy(), patienceMs);
+  return new Promise((resolve) =>
+    socket.end().once('close', () => {
+      clearTimeout(timer);
+      resolve();
+    }),
+  );
+}

@@ -1,0 +1,82 @@
+import { checkInteger } from '../../shared/base/checks.js';
+import { checkDeadline, type Deadline, unlessAborted, within } from '../../shared/base/deadline.js';
+import { invalidArgument } from '../../shared/base/errors.js';
+import type { Data } from '../../shared/channel/api.js';
+import type { Connection } from '../api.js';
+import type { Group, Ranks } from './api.js';
+import { Collectives } from './collectives.js';
+import type { Formed } from './forming/form.js';
+import { Ports } from './forming/ports.js';
+import type { Mesh } from './mesh.js';
+import type { Premises } from './premises.js';
+import { MeshRanks, partsOf } from './ranks.js';
+
+export class MeshGroup extends MeshRanks implements Group {
+  readonly rank: number;
+  readonly #mesh: Mesh;
+  readonly #collectives: Collectives;
+  readonly #ports: Ports;
+
+  /** `isGuarded`: the job has a secret, so its ports may face the network. */
+  constructor(premises: Premises, formed: Formed, isGuarded: boolean) {
+    super(formed.mesh);
+    this.rank = formed.mesh.roll.own;
+    this.#mesh = formed.mesh;
+    this.#collectives = new Collectives(formed.mesh);
+    this.#ports = new Ports(premises, formed, this.#collectives, isGuarded);
+  }
+
+  async peer(rank: number, options?: Deadline): Promise<Connection> {
+    const mesh = this.#mesh;
+    checkInteger('rank', rank, 0, this.size - 1);
+    checkDeadline(options);
+    mesh.checkOpen();
+    const { pairing } = mesh.peerOf(rank);
+    if (!pairing) throw invalidArgument('rank', "another rank than this one's own", rank);
+    for (;;) {
+      await within(options, () => `a connection to rank ${rank}`, unlessAborted(mesh.signal, pairing.prepareClaim()));
+      const connection = pairing.claim();
+      if (connection) return connection;
+    }
+  }
+
+  async barrier(options?: Deadline): Promise<void> {
+    checkDeadline(options);
+    await this.#collectives.run('barrier', 0, options, (rounds) => rounds.barrier());
+  }
+
+  async broadcast(root: number, data?: Data, options?: Deadline): Promise<Buffer> {
+    checkInteger('root', root, 0, this.size - 1);
+    checkDeadline(options);
+    const own = this.#copy(root === this.rank ? (data as Data) : []);
+    return await this.#collectives.run('broadcast', root, options, (rounds) => rounds.broadcast(root, own));
+  }
+
+  async allGather(data: Data, options?: Deadline): Promise<Buffer[]> {
+    checkDeadline(options);
+    const own = this.#copy(data);
+    return await this.#collectives.run('allGather', 0, options, (rounds) => rounds.allGather(own));
+  }
+
+  async openPort(options?: Deadline): Promise<string> {
+    checkDeadline(options);
+    return await this.#ports.open(options);
+  }
+
+  async accept(portName: string, options?: Deadline): Promise<Ranks> {
+    checkDeadline(options);
+    return new MeshRanks(await this.#ports.meet('accept', portName, options));
+  }
+
+  async connect(portName: string, options?: Deadline): Promise<Ranks> {
+    checkDeadline(options);
+    return new MeshRanks(await this.#ports.meet('connect', portName, options));
+  }
+
+  /** A collective may outlive its call, and returns its own share too. */
+  #copy(data: Data): Buffer {
+    const parts = partsOf(data);
+    this.#mesh.checkSize(parts);
+    return Buffer.concat(parts);
+  }
+}

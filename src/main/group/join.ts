@@ -1,0 +1,177 @@
+import { randomBytes } from 'node:crypto';
+import { lookup } from 'node:dns/promises';
+import { isIP } from 'node:net';
+import {
+  checkDeadline,
+  type Deadline,
+  unlessAborted,
+  watchDeadline,
+  withDefaultTimeout,
+} from '../../shared/base/deadline.js';
+import { Deferred } from '../../shared/base/deferred.js';
+import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/errors.js';
+import { pmiError } from '../../shared/wire/pmi.js';
+import { PORT_TOKEN_BYTES, type PortName, readPortName, writePortName } from '../../shared/wire/port-name.js';
+import type { Engine } from '../api.js';
+import { isLoopback } from '../cm/address.js';
+import { ShardedEngine } from '../engine.js';
+import type { Group } from './api.js';
+import { Attendance } from './forming/attendance.js';
+import { type Council, form, type Formed } from './forming/form.js';
+import { Gathering } from './forming/gathering.js';
+import { LOOPBACK, ownHosts, placeOf } from './forming/hosts.js';
+import { type Launch, readLaunch } from './forming/launcher.js';
+import { shareOverPmi } from './forming/pmi.js';
+import { MeshGroup } from './group.js';
+import { Mesh } from './mesh.js';
+import { deriveSecret, type Premises } from './premises.js';
+import { Roll } from './roll.js';
+
+const JOIN_TIMEOUT_MS = 120_000;
+
+/** What PMI gave. Later joins meet at the same place, as it cannot be asked twice. */
+let pmiPort: PortName | undefined;
+/** Of this process's latest join as rank 0, by port. The next one needs that port. */
+const gatherings = new Map<number, Gathering>();
+
+/**
+ * Joins the ranks that a launcher started (mpiexec, srun, RANK/WORLD_SIZE/MASTER_ADDR); alone, a group of one.
+ * Default deadline 120 s.
+ */
+export async function joinGroup(engine: Engine, options?: Deadline): Promise<Group> {
+  if (!(engine instanceof ShardedEngine)) throw invalidArgument('engine', 'the result of createEngine()', engine);
+  checkDeadline(options);
+  const premises = ShardedEngine.premises(engine);
+  const launch = readLaunch(process.env);
+  const formed = launch.size === 1 ? standAlone(premises) : await new Join(premises, launch).run(options);
+  return new MeshGroup(premises, formed, launch.pmiFd !== undefined || premises.manager.settings.secret !== undefined);
+}
+
+function standAlone(premises: Premises): Formed {
+  const mesh = new Mesh(premises, Roll.ofGroup(0, 1), randomBytes(PORT_TOKEN_BYTES));
+  return { mesh, listenHost: LOOPBACK, ownHost: LOOPBACK, rootHost: LOOPBACK };
+}
+
+/** Finds rank 0 as the launcher allows. From there on, all launchers are alike. */
+class Join {
+  private readonly joining = new AbortController();
+  private readonly secret: Buffer | undefined;
+  private side: Gathering | Attendance | undefined = undefined;
+  private isInPmi = false;
+  /** Of rank 0's door. */
+  private port = 0;
+
+  constructor(
+    private readonly premises: Premises,
+    private readonly launch: Launch,
+  ) {
+    this.secret = premises.manager.settings.secret;
+  }
+
+  async run(deadline: Deadline | undefined): Promise<Formed> {
+    const { joining, launch } = this;
+    const ending = new Deferred<undefined>();
+    const close = (): Promise<void> => {
+      joining.abort(new ShardwireError('ERR_CLOSED', `Rank ${launch.rank}'s engine was closed.`));
+      return ending.promise;
+    };
+    this.premises.admit({ close, finished: ending.promise });
+    const stopWatching = watchDeadline(
+      withDefaultTimeout(deadline, JOIN_TIMEOUT_MS),
+      () => (this.isInPmi || !this.side ? `all ${launch.size} ranks to call joinGroup` : this.side.waitingFor),
+      (error) => joining.abort(error),
+    );
+    try {
+      const council = await unlessAborted(
+        joining.signal,
+        launch.master ? this.atMaster(launch.master) : this.overPmi(),
+      );
+      const mesh = await form(this.premises, council);
+      const { side } = this;
+      side?.dismiss();
+      if (side instanceof Gathering) this.keepDoor(side, mesh);
+      const { listenHost, ownHost } = council;
+      return { mesh, listenHost, ownHost, rootHost: council.locate(0, LOOPBACK) };
+    } catch (error) {
+      joining.abort(error);
+      throw error;
+    } finally {
+      stopWatching();
+      ending.resolve(undefined);
+    }
+  }
+
+  private async atMaster({ host, port }: { host: string; port: number }): Promise<Council> {
+    const { secret, launch } = this;
+    const resolve = (): Promise<string> => (secret ? Promise.resolve(host) : resolveToLoopback(host));
+    if (launch.rank > 0) return await this.attend(secret).convene(async () => ({ hosts: [await resolve()], port }));
+    // A name may be loopback here and not elsewhere, and an address may be a translation that this host does not have.
+    const isWide = secret !== undefined && host !== 'localhost' && !(isIP(host) && isLoopback(host));
+    const gathering = await this.gather(secret, isWide ? undefined : await resolve(), port);
+    return await gathering.convene();
+  }
+
+  private async overPmi(): Promise<Council> {
+    if (this.launch.rank > 0) {
+      const name = (pmiPort ??= await this.share(undefined));
+      return await this.attend(deriveSecret(this.secret, name.token)).convene(() => Promise.resolve(placeOf(name)));
+    }
+    const token = pmiPort?.token ?? randomBytes(PORT_TOKEN_BYTES);
+    const gathering = await this.gather(deriveSecret(this.secret, token), undefined, pmiPort?.port ?? 0);
+    pmiPort ??= await this.share(writePortName({ hosts: ownHosts(), port: this.port, token }));
+    return await gathering.convene();
+  }
+
+  private async share(value: string | undefined): Promise<PortName> {
+    this.isInPmi = true;
+    const name = readPortName(await shareOverPmi(this.launch.pmiFd ?? -1, value, this.joining.signal));
+    this.isInPmi = false;
+    if (!name) throw pmiError("what it passed on is not rank 0's address");
+    return name;
+  }
+
+  private attend(secret: Buffer | undefined): Attendance {
+    return (this.side = new Attendance(this.launch, secret, this.joining));
+  }
+
+  private async gather(secret: Buffer | undefined, host: string | undefined, port: number): Promise<Gathering> {
+    const { signal } = this.joining;
+    signal.throwIfAborted();
+    gatherings.get(port)?.door.close();
+    const gathering = (this.side = new Gathering(this.launch.size, secret, this.joining));
+    try {
+      this.port = await gathering.door.open(host, port);
+    } catch (error) {
+      if (!(error instanceof ShardwireError) || error.code !== 'ERR_ADDRESS_IN_USE') throw error;
+      const advice = 'Either rank 0 was claimed twice, or the job needs another SHARDWIRE_PORT.';
+      throw new ShardwireError(error.code, `${error.message} ${advice}`, { rank: 0, cause: error });
+    }
+    if (signal.aborted) gathering.door.close();
+    signal.throwIfAborted();
+    return gathering;
+  }
+
+  private keepDoor(gathering: Gathering, mesh: Mesh): void {
+    const { port } = this;
+    const close = (): void => {
+      gathering.door.close();
+      if (gatherings.get(port) === gathering) gatherings.delete(port);
+    };
+    // A launcher that speaks PMI gives out each rank once.
+    if (!this.launch.master || mesh.signal.aborted) return close();
+    gatherings.set(port, gathering);
+    mesh.signal.addEventListener('abort', close);
+  }
+}
+
+async function resolveToLoopback(host: string): Promise<string> {
+  const { address } = await lookup(host).catch((cause: unknown) => {
+    throw new ShardwireError('ERR_UNREACHABLE', `Cannot find MASTER_ADDR ${host}: ${messageOf(cause)}.`, { cause });
+  });
+  if (isLoopback(address)) return address;
+  const advice = 'Give every rank\'s engine the same "secret", or set SHARDWIRE_SECRET';
+  throw new ShardwireError(
+    'ERR_INVALID_ARGUMENT',
+    `MASTER_ADDR ${host} is beyond loopback, where anyone could join. ${advice}.`,
+  );
+}

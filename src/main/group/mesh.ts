@@ -1,0 +1,254 @@
+import { type Deadline, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
+import { Deferred } from '../../shared/base/deferred.js';
+import { messageOf, protocolError, ShardwireError } from '../../shared/base/errors.js';
+import { byteLengthOf } from '../../shared/channel/payload.js';
+import { COLLECTIVE_STREAM, ENVELOPE_BYTES, streamOfTag } from '../../shared/wire/group.js';
+import type { Frame } from '../../shared/wire/handshake.js';
+import { CLOSE_TIMEOUT_MS } from '../connection.js';
+import type { TaggedMessage } from './api.js';
+import { type Address, Lifelines, type News } from './lifelines.js';
+import { Correspondent } from './messaging/correspondent.js';
+import { ANY, Matcher } from './messaging/matcher.js';
+import { Pairing } from './messaging/pairing.js';
+import { loopback, type OnMessage } from './messaging/route.js';
+import { Switchboard } from './messaging/switchboard.js';
+import type { Premises } from './premises.js';
+import type { Roll } from './roll.js';
+import { LONGEST_GRACE_MS } from './suspicions.js';
+
+/** Where a member is found. */
+export interface Card {
+  readonly host: string;
+  readonly port: number;
+  readonly lifelinePort: number;
+}
+
+interface Peer {
+  readonly correspondent: Correspondent;
+  /** A rank has none with itself. */
+  readonly pairing: Pairing | undefined;
+}
+
+/** One member's part in a group, or in two jobs that have met: its peers, and its life until it leaves or one is lost. */
+export class Mesh implements News {
+  readonly tagged = new Matcher((message) => this.onMatched(streamOfTag(message.tag), message));
+  readonly collective = new Matcher((message) => this.onMatched(COLLECTIVE_STREAM, message));
+  private readonly ending = new Deferred<undefined>();
+  /** Resolves when it holds nothing any more. */
+  readonly finished = this.ending.promise;
+  private readonly refusing = new AbortController();
+  /** Aborts when it takes no more calls. */
+  readonly signal: AbortSignal = this.refusing.signal;
+  private readonly switchboard: Switchboard;
+  private readonly lifelines: Lifelines;
+  private readonly longestBodyBytes: number;
+  /** By rank, from first use. */
+  private readonly peers = new Map<number, Peer>();
+  /** Ranks that have left, and whether all that they sent has been delivered. */
+  private readonly departed = new Map<number, { cause: ShardwireError; isDrained: boolean }>();
+  private addresses: readonly Address[] = [];
+  private loss: ShardwireError | undefined = undefined;
+  /** Set once a closing rank has sent everything, and makes no more connections. */
+  private farewell: ShardwireError | undefined = undefined;
+  private isEnding = false;
+
+  constructor(
+    premises: Premises,
+    readonly roll: Roll,
+    secret: Buffer,
+  ) {
+    this.switchboard = new Switchboard(premises.manager, secret);
+    this.lifelines = new Lifelines(roll, secret, this);
+    this.longestBodyBytes = premises.manager.settings.maxMessageBytes - ENVELOPE_BYTES;
+    // A loss has been reported to the group's own callers, and is no failure of the engine's close.
+    premises.admit({ finished: this.finished, close: (deadline) => this.leave(deadline) });
+  }
+
+  async listen(host: string): Promise<Omit<Card, 'host'>> {
+    const pairingFor = (request: Frame): Pairing => {
+      const { first, size } = this.roll;
+      const { pairing } = this.peerOf(request.integer('member', first, first + size - 1) - first);
+      if (!pairing) throw protocolError("it claims this rank's own place");
+      return pairing;
+    };
+    this.checkOpen();
+    const [port, lifelinePort] = await Promise.all([
+      this.switchboard.listen(host, {
+        decide: (request) => pairingFor(request).decide(request),
+        onConnection: (connection, request) => pairingFor(request).adopt(connection, request.integer('generation', 0)),
+      }),
+      this.lifelines.listen(host),
+    ]);
+    return { port, lifelinePort };
+  }
+
+  link(cards: readonly Card[]): Promise<void> {
+    this.addresses = cards;
+    return this.lifelines.connect(cards.map(({ host, lifelinePort }) => ({ host, port: lifelinePort })));
+  }
+
+  checkOpen(): void {
+    if (this.loss) throw this.loss;
+    this.signal.throwIfAborted();
+  }
+
+  checkSize(body: readonly Uint8Array[]): void {
+    const bodyBytes = byteLengthOf(body);
+    if (bodyBytes <= this.longestBodyBytes) return;
+    const limit = `maxMessageBytes leaves ${this.longestBodyBytes} for a message in a group`;
+    throw new ShardwireError('ERR_TOO_LARGE', `Cannot send a message of ${bodyBytes} bytes: ${limit}.`);
+  }
+
+  async send(
+    rank: number,
+    stream: number,
+    tag: number,
+    body: readonly Uint8Array[],
+    deadline?: Deadline,
+  ): Promise<void> {
+    this.checkOpen();
+    this.checkSize(body);
+    const departure = this.departed.get(rank);
+    if (departure) throw departure.cause;
+    await this.peerOf(rank).correspondent.send(stream, tag, body, deadline);
+  }
+
+  async receive(matcher: Matcher, from: number, tag: number, deadline?: Deadline): Promise<TaggedMessage> {
+    this.checkOpen();
+    const message = matcher.take(from, tag);
+    if (message) return message;
+    const silence = this.whySilent(from);
+    if (silence) throw silence;
+    return await matcher.wait(from, tag, deadline);
+  }
+
+  peerOf(rank: number): Peer {
+    let peer = this.peers.get(rank);
+    if (!peer) this.peers.set(rank, (peer = this.createPeer(rank)));
+    return peer;
+  }
+
+  /** Resolves when it has left, or a rank has been lost. Rejects if its deadline passes, which makes this one lost. */
+  async leave(deadline: Deadline | undefined): Promise<void> {
+    let expiry: Error | undefined;
+    const stopWatching = watchDeadline(
+      withDefaultTimeout(deadline, CLOSE_TIMEOUT_MS),
+      () => 'the other ranks to take what this one has sent',
+      (error) => {
+        if (!this.isEnding) expiry = error;
+        this.onLost(this.roll.own, 'it gave up closing the group before its messages were delivered.');
+      },
+    );
+    if (!this.signal.aborted) void this.depart();
+    await this.finished;
+    stopWatching();
+    if (expiry) throw expiry;
+  }
+
+  /** As `leave`, but a loss rejects. */
+  async close(deadline: Deadline | undefined): Promise<void> {
+    await this.leave(deadline);
+    if (this.loss) throw this.loss;
+  }
+
+  onLeft(member: number): void {
+    const rank = member - this.roll.first;
+    if (!this.roll.isAddressable(member) || this.departed.has(rank)) return;
+    const departure = { cause: this.roll.blame('ERR_CLOSED', member, 'has closed the group.'), isDrained: false };
+    this.departed.set(rank, departure);
+    const peer = this.peers.get(rank);
+    peer?.pairing?.refuse(departure.cause);
+    peer?.correspondent.rejectWaiting(departure.cause);
+    void Promise.resolve(peer?.pairing?.drained).then(() => {
+      departure.isDrained = true;
+      for (const matcher of [this.tagged, this.collective]) matcher.reject((from) => this.whySilent(from));
+    });
+  }
+
+  onLost(member: number, reason: string): void {
+    if (this.isEnding) return;
+    const loss = (this.loss = this.roll.blame('ERR_PEER_LOST', member, `was lost: ${reason}`));
+    this.end(this.lifelines.announceLoss(member, reason), loss);
+    for (const { pairing, correspondent } of this.peers.values()) {
+      pairing?.refuse(loss);
+      pairing?.destroy();
+      correspondent.rejectWaiting(loss);
+    }
+    this.refuseCalls(loss);
+  }
+
+  private async depart(): Promise<void> {
+    const cause = new ShardwireError('ERR_CLOSED', 'This rank has closed the group.');
+    // Dropping what is unmatched returns its credit, so ranks that close together do not wait for each other.
+    this.refuseCalls(cause);
+    await Promise.all([...this.peers.values()].map(({ correspondent }) => correspondent.idle));
+    this.farewell = cause;
+    const closes = [...this.peers].map(async ([rank, { pairing }]) => {
+      pairing?.refuse(cause);
+      await pairing?.close().catch((error: unknown) => {
+        this.onLost(this.roll.first + rank, `its connection failed. ${messageOf(error)}`);
+      });
+    });
+    await Promise.all(closes);
+    if (!this.isEnding) this.end(this.lifelines.leave(), cause);
+  }
+
+  private refuseCalls(cause: ShardwireError): void {
+    this.refusing.abort(cause);
+    this.tagged.close(cause);
+    this.collective.close(cause);
+  }
+
+  private end(parting: Promise<unknown>, cause: ShardwireError): void {
+    this.isEnding = true;
+    const drained = [...this.peers.values()].map(async ({ pairing }) => pairing?.drained);
+    void Promise.all([parting, this.switchboard.close(cause), ...drained]).then(() => this.ending.resolve(undefined));
+  }
+
+  /** Why nothing more can come from that rank. Of a group, a rank can always hear from itself. */
+  private whySilent(from: number): ShardwireError | undefined {
+    const { departed } = this;
+    if (from !== ANY) return departed.get(from)?.isDrained ? departed.get(from)?.cause : undefined;
+    if (departed.size < this.roll.size || [...departed.values()].some(({ isDrained }) => !isDrained)) return undefined;
+    return new ShardwireError('ERR_CLOSED', 'Every rank of the other job has closed the group.');
+  }
+
+  private onMatched(stream: number, message: TaggedMessage): void {
+    if (this.isEnding || this.departed.has(message.from)) return;
+    this.peerOf(message.from)
+      .correspondent.onMatched(stream, message)
+      .catch((error: unknown) => {
+        if (this.signal.aborted || this.departed.has(message.from)) return;
+        this.onLost(this.roll.own, `it could not return credit. ${messageOf(error)}`);
+      });
+  }
+
+  private createPeer(rank: number): Peer {
+    const { roll, lifelines } = this;
+    const member = roll.first + rank;
+    const onMessage: OnMessage = (stream, bytes) => {
+      try {
+        const message = correspondent.read(stream, bytes);
+        if (message) (stream === COLLECTIVE_STREAM ? this.collective : this.tagged).arrive(message);
+      } catch (error) {
+        this.onLost(member, messageOf(error));
+      }
+    };
+    const pairing =
+      member === roll.own
+        ? undefined
+        : new Pairing({
+            isCaller: roll.own < member,
+            onMessage,
+            call: (request) => this.switchboard.call(this.addresses[member], { ...request, member: roll.own }),
+            onLeft: () => this.onLeft(member),
+            onLost: (reason) => this.onLost(member, reason),
+            onSuspect: (reason) => lifelines.suspicions.raise(member, reason, LONGEST_GRACE_MS),
+            onAlive: () => lifelines.suspicions.clear(member),
+          });
+    const refusal = this.loss ?? this.farewell ?? this.departed.get(rank)?.cause;
+    if (refusal) pairing?.refuse(refusal);
+    const correspondent = new Correspondent(rank, pairing ?? loopback(onMessage));
+    return { correspondent, pairing };
+  }
+}

@@ -1,0 +1,124 @@
+import { type Deadline, watchDeadline } from '../../../shared/base/deadline.js';
+import { List, ListItem } from '../../../shared/base/list.js';
+import { LAST_TAG } from '../../../shared/wire/group.js';
+import type { TaggedMessage } from '../api.js';
+
+/** In place of a rank or a tag. */
+export const ANY = -1;
+
+class Receive extends ListItem {
+  constructor(
+    readonly from: number,
+    readonly ordinal: number,
+    readonly settle: (result: TaggedMessage | Error) => void,
+  ) {
+    super();
+  }
+}
+
+/** An unmatched message's place in the queue of one pattern. */
+class Place extends ListItem {
+  constructor(
+    readonly key: number,
+    readonly message: TaggedMessage,
+    /** With this one. */
+    readonly siblings: readonly Place[],
+  ) {
+    super();
+  }
+}
+
+/** A queue for each pattern that has one. */
+class Queues<T extends ListItem> extends Map<number, List<T>> {
+  push(key: number, item: T): void {
+    let queue = this.get(key);
+    if (!queue) this.set(key, (queue = new List()));
+    queue.push(item);
+  }
+
+  remove(key: number, item: T): void {
+    const queue = this.get(key);
+    queue?.remove(item);
+    if (!queue?.first) this.delete(key);
+  }
+
+  items(): T[] {
+    const items = [];
+    for (const queue of this.values()) for (let item = queue.first; item; item = item.later) items.push(item);
+    return items;
+  }
+}
+
+/** Gives the oldest message to the oldest receive that it fits. A message fits four patterns, so nothing is searched. */
+export class Matcher {
+  private readonly receives = new Queues<Receive>();
+  private readonly unmatched = new Queues<Place>();
+  private receiveCount = 0;
+  private isClosed = false;
+
+  /** `onTaken` hears of each message once it is held here no longer. */
+  constructor(private readonly onTaken: (message: TaggedMessage) => void) {}
+
+  arrive(message: TaggedMessage): void {
+    const { from, tag } = message;
+    const keys = [keyOf(from, tag), keyOf(from, ANY), keyOf(ANY, tag), keyOf(ANY, ANY)];
+    let oldest: Receive | undefined;
+    for (const key of keys) {
+      const receive = this.receives.get(key)?.first;
+      if (receive && receive.ordinal < (oldest?.ordinal ?? Infinity)) oldest = receive;
+    }
+    if (oldest || this.isClosed) {
+      oldest?.settle(message);
+      return this.onTaken(message);
+    }
+    const places: Place[] = [];
+    for (const key of keys) places.push(new Place(key, message, places));
+    for (const place of places) this.unmatched.push(place.key, place);
+  }
+
+  take(from: number, tag: number): TaggedMessage | undefined {
+    const place = this.unmatched.get(keyOf(from, tag))?.first;
+    if (!place) return undefined;
+    for (const sibling of place.siblings) this.unmatched.remove(sibling.key, sibling);
+    this.onTaken(place.message);
+    return place.message;
+  }
+
+  /** For when `take` has found nothing. */
+  wait(from: number, tag: number, deadline: Deadline | undefined): Promise<TaggedMessage> {
+    return new Promise((resolve, reject) => {
+      const key = keyOf(from, tag);
+      const receive: Receive = new Receive(from, this.receiveCount++, (result) => {
+        stopWatching();
+        this.receives.remove(key, receive);
+        if (result instanceof Error) reject(result);
+        else resolve(result);
+      });
+      const stopWatching = watchDeadline(deadline, () => describe(from, tag), receive.settle);
+      this.receives.push(key, receive);
+    });
+  }
+
+  /** Rejects the receives for whose rank `causeFor` has a cause. */
+  reject(causeFor: (from: number) => Error | undefined): void {
+    for (const receive of this.receives.items()) {
+      const cause = causeFor(receive.from);
+      if (cause) receive.settle(cause);
+    }
+  }
+
+  /** Drops what waits, and all that follows. */
+  close(cause: Error): void {
+    this.isClosed = true;
+    this.reject(() => cause);
+    while (this.take(ANY, ANY));
+  }
+}
+
+function keyOf(from: number, tag: number): number {
+  return (from + 1) * (LAST_TAG + 2) + tag + 1;
+}
+
+function describe(from: number, tag: number): string {
+  return `a message from ${from === ANY ? 'any rank' : `rank ${from}`} with ${tag === ANY ? 'any tag' : `tag ${tag}`}`;
+}

@@ -1,0 +1,205 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type Deadline, Waiters } from '../../../shared/base/deadline.js';
+import { asShardwireError, messageOf, ShardwireError } from '../../../shared/base/errors.js';
+import type { Stream } from '../../../shared/channel/api.js';
+import { GROUP_STREAMS } from '../../../shared/wire/group.js';
+import { encodeFrame, type FieldValues, Frame } from '../../../shared/wire/handshake.js';
+import { EngineConnection } from '../../connection.js';
+import { readFailure, writeFailure } from '../forming/failure.js';
+import type { OnMessage, Route } from './route.js';
+
+const ATTEMPTS = 3;
+/** Long enough for the lifelines to tell whether the rank has left or been lost. */
+const RETRY_MS = 400;
+const MOST_UNCLAIMED = 64;
+
+export interface PairingHost {
+  /** Of the two members, the one that makes their connections. */
+  readonly isCaller: boolean;
+  readonly onMessage: OnMessage;
+  call(request: FieldValues): Promise<EngineConnection | Frame>;
+  onLeft(): void;
+  onLost(reason: string): void;
+  /** The rank is lost, unless `onAlive` follows soon. */
+  onSuspect(reason: string): void;
+  onAlive(): void;
+}
+
+/**
+ * The connection between this member and one other, made when it is wanted and again after it has closed.
+ *
+ * Only the caller makes connections, so two never cross. The other member knocks: it sends a request that is refused
+ * once the caller has made one. Each new connection waits until the last has delivered everything, which keeps the
+ * order, and its request counts the messages so far, which shows whether a destroyed one took any with it.
+ */
+export class Pairing implements Route {
+  /** Resolves when the latest connection has closed and delivered its last message. */
+  drained: Promise<void> = Promise.resolve();
+  private current: EngineConnection | undefined = undefined;
+  private streams: Stream[] = [];
+  /** Whether the application has been given `current`. */
+  private isClaimed = false;
+  /** Connections that brought the application messages, and closed before it asked for them. */
+  private readonly unclaimed: EngineConnection[] = [];
+  /** Of the latest connection. The caller numbers them by its attempts. */
+  private generation = 0;
+  private attempts = 0;
+  private isMaking = false;
+  private sentCount = 0;
+  private receivedCount = 0;
+  private readonly waiters = new Waiters();
+  /** Why no more connections are made. */
+  private refusal: Error | undefined = undefined;
+
+  constructor(private readonly host: PairingHost) {}
+
+  get isOpen(): boolean {
+    return this.current !== undefined && !this.refusal && !EngineConnection.isEnding(this.current);
+  }
+
+  async open(): Promise<void> {
+    if (this.refusal) throw this.refusal;
+    if (this.isOpen) return;
+    if (!this.isMaking) void this.make();
+    await this.waiters.wait(undefined, String);
+  }
+
+  async write(stream: number, parts: readonly Uint8Array[], deadline: Deadline | undefined): Promise<boolean> {
+    const connection = this.current;
+    try {
+      await this.streams[stream].write(parts, deadline);
+    } catch (error) {
+      if (connection && EngineConnection.isEnding(connection)) return false;
+      throw error;
+    }
+    this.sentCount++;
+    return true;
+  }
+
+  /** Resolves when `claim` has a connection to give. */
+  async prepareClaim(): Promise<void> {
+    if (this.current && EngineConnection.isEnding(this.current)) await this.drained;
+    if (this.unclaimed.length === 0) await this.open();
+  }
+
+  claim(): EngineConnection | undefined {
+    if (this.unclaimed.length > 0) return this.unclaimed.shift();
+    this.isClaimed = true;
+    return this.current;
+  }
+
+  /** Resolves to nothing to accept the request, or to the refusal. */
+  async decide(request: Frame): Promise<Buffer | undefined> {
+    const { host } = this;
+    host.onAlive();
+    // The peer has seen the end of that connection, which may still look open from here.
+    if (request.integer('generation', 0) >= this.generation) await this.drained;
+    try {
+      if (host.isCaller) await this.open();
+      else this.checkRequest(request);
+      return host.isCaller ? encodeFrame('answer', {}) : undefined;
+    } catch (error) {
+      if (!this.refusal) return encodeFrame('failure', writeFailure(error));
+      await this.drained;
+      return encodeFrame('left', {});
+    }
+  }
+
+  adopt(connection: EngineConnection, generation: number): void {
+    if (this.refusal) return void connection[Symbol.asyncDispose]();
+    if (this.current) {
+      connection.destroy();
+      return this.host.onLost('it made a second connection while the first was open.');
+    }
+    this.current = connection;
+    this.generation = generation;
+    this.isClaimed = this.isMaking = false;
+    this.drained = this.follow(connection);
+    this.host.onAlive();
+    this.waiters.settle();
+  }
+
+  /** No more connections are made. The one that is open goes on. */
+  refuse(cause: Error): void {
+    this.refusal ??= cause;
+    this.waiters.settle(cause);
+  }
+
+  async close(): Promise<void> {
+    await this.current?.close({ timeoutMs: Infinity });
+  }
+
+  destroy(): void {
+    this.current?.destroy();
+  }
+
+  private async follow(connection: EngineConnection): Promise<void> {
+    const { host, receivedCount } = this;
+    this.streams = Array.from({ length: GROUP_STREAMS }, (_, index) => {
+      const stream = EngineConnection.innerStream(connection, index);
+      stream.onMessage((message) => {
+        this.receivedCount++;
+        host.onMessage(index, message);
+      });
+      return stream;
+    });
+    const [cause] = await Promise.all([connection.closed, ...this.streams.map((stream) => stream.ended)]);
+    this.current = undefined;
+    this.streams = [];
+    const hasOtherMessages = connection.stats().messagesReceived > this.receivedCount - receivedCount;
+    if (hasOtherMessages && !this.isClaimed) this.unclaimed.push(connection);
+    if (!cause || this.refusal) return;
+    // This side destroyed it. The next connection tells the peer that this rank lives, and what may have been lost.
+    if (cause.code === 'ERR_CLOSED' || cause.code === 'ERR_TIMEOUT') this.open().catch(() => undefined);
+    else host.onSuspect(`its connection failed. ${cause.message}`);
+  }
+
+  private async make(): Promise<void> {
+    const { generation } = this;
+    const isWanted = (): boolean => this.generation === generation && !this.refusal;
+    this.isMaking = true;
+    await this.drained;
+    for (let attempt = 1; isWanted(); attempt++) {
+      try {
+        await this.call();
+        return;
+      } catch (error) {
+        if (!isWanted()) return;
+        if (asShardwireError(error).code === 'ERR_NO_RESOURCES') {
+          this.isMaking = false;
+          this.waiters.settle(error as Error);
+          return;
+        }
+        if (attempt === ATTEMPTS) {
+          this.host.onLost(`it cannot be connected to. ${messageOf(error)}`);
+          return;
+        }
+      }
+      await sleep(RETRY_MS, undefined, { ref: false });
+    }
+  }
+
+  private async call(): Promise<void> {
+    const { host, sentCount, receivedCount } = this;
+    this.checkRoom();
+    const generation = host.isCaller ? ++this.attempts : this.generation;
+    const result = await host.call({ generation, sentCount, receivedCount });
+    if (!(result instanceof Frame)) this.adopt(result, generation);
+    else if (result.type === 'left') host.onLeft();
+    else if (result.type !== 'answer') throw readFailure(result);
+  }
+
+  private checkRequest(request: Frame): void {
+    const isWhole =
+      request.integer('sentCount', 0) === this.receivedCount && request.integer('receivedCount', 0) === this.sentCount;
+    if (!isWhole) this.host.onLost('a connection to it was destroyed while it carried messages of the group.');
+    if (this.refusal) throw this.refusal;
+    this.checkRoom();
+  }
+
+  private checkRoom(): void {
+    if (this.unclaimed.length < MOST_UNCLAIMED) return;
+    const problem = `${MOST_UNCLAIMED} closed connections between two ranks hold unread messages. Take them with peer().`;
+    throw new ShardwireError('ERR_NO_RESOURCES', problem);
+  }
+}

@@ -1,0 +1,24 @@
+import type { Deadline } from '../../../shared/base/deadline.js';
+
+/** The way to one rank. */
+export interface Route {
+  readonly isOpen: boolean;
+  /** Resolves when it has been open, which it may no longer be. */
+  open(): Promise<void>;
+  /** Needs `isOpen`. False if the way closed first, and nothing of the message will arrive. */
+  write(stream: number, parts: readonly Uint8Array[], deadline: Deadline | undefined): Promise<boolean>;
+}
+
+export type OnMessage = (stream: number, message: Buffer) => void;
+
+/** A rank's way to itself. */
+export function loopback(onMessage: OnMessage): Route {
+  return {
+    isOpen: true,
+    open: () => Promise.resolve(),
+    write(stream, parts) {
+      onMessage(stream, Buffer.concat(parts));
+      return Promise.resolve(true);
+    },
+  };
+}

@@ -1,0 +1,46 @@
+import { checkInteger } from '../../shared/base/checks.js';
+import { checkDeadline, type Deadline } from '../../shared/base/deadline.js';
+import type { Data } from '../../shared/channel/api.js';
+import { toMessage } from '../../shared/channel/payload.js';
+import { LAST_TAG, streamOfTag } from '../../shared/wire/group.js';
+import type { Ranks, TaggedMessage } from './api.js';
+import type { Mesh } from './mesh.js';
+import { ANY } from './messaging/matcher.js';
+
+export class MeshRanks implements Ranks {
+  readonly size: number;
+  readonly #mesh: Mesh;
+
+  constructor(mesh: Mesh) {
+    this.#mesh = mesh;
+    this.size = mesh.roll.size;
+  }
+
+  async send(rank: number, tag: number, data: Data, options?: Deadline): Promise<void> {
+    checkInteger('rank', rank, 0, this.size - 1);
+    checkInteger('tag', tag, 0, LAST_TAG);
+    checkDeadline(options);
+    await this.#mesh.send(rank, streamOfTag(tag), tag, partsOf(data), options);
+  }
+
+  async receive(match?: { from?: number; tag?: number } & Deadline): Promise<TaggedMessage> {
+    checkDeadline(match);
+    const from = match?.from === undefined ? ANY : checkInteger('from', match.from, 0, this.size - 1);
+    const tag = match?.tag === undefined ? ANY : checkInteger('tag', match.tag, 0, LAST_TAG);
+    return await this.#mesh.receive(this.#mesh.tagged, from, tag, match);
+  }
+
+  async close(options?: Deadline): Promise<void> {
+    checkDeadline(options);
+    await this.#mesh.close(options);
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    await this.close().catch(() => undefined);
+  }
+}
+
+export function partsOf(data: Data): readonly Uint8Array[] {
+  const message = toMessage(data);
+  return message instanceof Uint8Array ? [message] : message;
+}

@@ -1,0 +1,40 @@
+import { ShardwireError } from '../../shared/base/errors.js';
+
+/**
+ * Who is in a mesh. A **member** is a place in it: a group's members are its ranks, and where two jobs have met, the
+ * accepting job's ranks come first. `size` members from `first` on are the ranks that this one can address.
+ */
+export class Roll {
+  private constructor(
+    readonly own: number,
+    readonly count: number,
+    readonly first: number,
+    readonly size: number,
+  ) {}
+
+  static ofGroup(rank: number, size: number): Roll {
+    return new Roll(rank, size, 0, size);
+  }
+
+  static ofTwoJobs(rank: number, ownSize: number, otherSize: number, isAccepting: boolean): Roll {
+    const count = ownSize + otherSize;
+    return isAccepting ? new Roll(rank, count, ownSize, otherSize) : new Roll(otherSize + rank, count, 0, otherSize);
+  }
+
+  isAddressable(member: number): boolean {
+    return member >= this.first && member < this.first + this.size;
+  }
+
+  /** In its own job. */
+  rankOf(member: number): number {
+    const boundary = this.first || this.size;
+    return member < boundary ? member : member - boundary;
+  }
+
+  /** `predicate` completes the sentence "Rank 3 ...". */
+  blame(code: string, member: number, predicate: string): ShardwireError {
+    const rank = this.rankOf(member);
+    const job = this.size === this.count ? '' : this.isAddressable(member) ? ' of the other job' : ' of this job';
+    return new ShardwireError(code, `Rank ${rank}${job} ${predicate}`, { rank });
+  }
+}

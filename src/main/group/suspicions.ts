@@ -1,0 +1,33 @@
+export const LONGEST_GRACE_MS = 1000;
+/** A grace is counted in ticks, so that time in which this event loop could not have heard better news is left out. */
+const TICK_MS = 50;
+
+/** Members that seem lost, each with a while in which that may turn out wrong. */
+export class Suspicions {
+  private readonly timers = new Map<number, NodeJS.Timeout>();
+  private isStopped = false;
+
+  constructor(private readonly onConfirmed: (member: number, reason: string) => void) {}
+
+  raise(member: number, reason: string, graceMs: number): void {
+    if (this.isStopped || this.timers.has(member)) return;
+    let remainingMs = graceMs;
+    const tick = (): void => {
+      remainingMs -= TICK_MS;
+      if (remainingMs > 0) return;
+      this.clear(member);
+      this.onConfirmed(member, reason);
+    };
+    this.timers.set(member, setInterval(tick, TICK_MS));
+  }
+
+  clear(member: number): void {
+    clearInterval(this.timers.get(member));
+    this.timers.delete(member);
+  }
+
+  stop(): void {
+    this.isStopped = true;
+    for (const member of this.timers.keys()) this.clear(member);
+  }
+}

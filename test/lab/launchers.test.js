@@ -1,0 +1,92 @@
+// Needs root and Debian's mpich and openmpi-bin.
+import { execFile } from 'node:child_process';
+import { fileURLToPath } from 'node:url';
+import { promisify } from 'node:util';
+import { expect, test } from 'vitest';
+import { signalFile } from '../support/peer.js';
+import { expectFailures, freePort, startJob } from '../support/ranks.js';
+import { layCable } from './cable.js';
+
+const HALO = [process.execPath, fileURLToPath(new URL('../../examples/halo.js', import.meta.url))];
+const LAUNCHERS = {
+  mpich: ['mpiexec.mpich'],
+  openmpi: ['mpirun.openmpi', '--allow-run-as-root', '--oversubscribe', '--bind-to', 'none'],
+};
+
+/** Each of `parts` is a number of ranks and their command. Only Open MPI is told where to meet. */
+async function launch(launcher, parts, variables) {
+  const [command, ...flags] = LAUNCHERS[launcher];
+  const args = parts.flatMap(([count, ...program], index) => [...(index ? [':'] : []), '-n', `${count}`, ...program]);
+  const meeting = launcher === 'openmpi' && {
+    MASTER_ADDR: '127.0.0.1',
+    MASTER_PORT: (await freePort()) - 1,
+    ...variables,
+  };
+  const options = { env: { ...process.env, ...meeting }, timeout: 50_000 };
+  const { stdout, stderr } = await promisify(execFile)(command, [...flags, ...args], options);
+  return (stdout + stderr).trim();
+}
+
+const programOf = (body, ...args) => [
+  process.execPath,
+  '--input-type=module',
+  '-e',
+  `await (${body})(await import('shardwire'), await import('node:fs'), ...${JSON.stringify(args)})`,
+];
+
+for (const launcher of Object.keys(LAUNCHERS)) {
+  test.each([1, 2, 5, 16])(`the halo exchange runs under ${launcher} with %i ranks`, async (size) => {
+    const devices =
+      Array(size - 1)
+        .fill('shm')
+        .join(' ') || 'nothing';
+    expect(await launch(launcher, [[size, ...HALO]])).toBe(
+      `${size} ranks agree with one. Between neighbours: ${devices}`,
+    );
+  });
+
+  test(`the halo exchange runs under ${launcher} across two hosts`, async () => {
+    const { a, b } = layCable();
+    const parts = [a, b].map(({ prefix }) => [2, ...prefix, ...HALO]);
+    expect(await launch(launcher, parts, { MASTER_ADDR: a.address, SHARDWIRE_SECRET: 's' })).toBe(
+      '4 ranks agree with one. Between neighbours: shm tcp shm',
+    );
+  });
+}
+
+test('two jobs on two hosts meet by a port name, in the second group of each', async () => {
+  const meet = async ({ createEngine, joinGroup }, fs, verb, file) => {
+    const engine = await createEngine();
+    await (await joinGroup(engine)).close();
+    const group = await joinGroup(engine);
+    if (verb === 'accept') fs.writeFileSync(`${file}.${group.rank}`, await group.openPort());
+    if (verb === 'accept' && group.rank === 0) fs.renameSync(`${file}.0`, file);
+    while (!fs.existsSync(file)) await new Promise((resolve) => setTimeout(resolve, 10));
+    const others = await group[verb](fs.readFileSync(file, 'utf8'));
+    let total = 0;
+    for (let rank = 0; rank < others.size; rank++) await others.send(rank, 0, `${10 + group.rank}`);
+    for (let rank = 0; rank < others.size; rank++) total += Number((await others.receive()).data);
+    const totals = await group.allGather(`${total}`);
+    if (group.rank === 0) console.log(totals.join(' '));
+    await engine.close();
+  };
+  const { a, b } = layCable();
+  const file = signalFile();
+  const outputs = await Promise.all([
+    launch('mpich', [[2, ...a.prefix, ...programOf(meet, 'accept', file)]]),
+    // Its rank 0 is on the other job's host, and so reaches that by loopback, which its other ranks cannot.
+    launch('mpich', [
+      [1, ...a.prefix, ...programOf(meet, 'connect', file)],
+      [2, ...b.prefix, ...programOf(meet, 'connect', file)],
+    ]),
+  ]);
+  expect(outputs).toEqual(['33 33', '21 21 21']);
+});
+
+test('a host that is cut off is lost, also to ranks that have no connection to it', async () => {
+  const { a, b, cables } = layCable();
+  const job = startJob(3, (rank) => (rank < 2 ? a : b).prefix);
+  await job.join({ MASTER_ADDR: a.address }, { secret: 's' });
+  await cables('cut', 0, 'silent');
+  expectFailures(await job.first(2).failures(({ group }) => group.receive()), 'ERR_PEER_LOST', /went away/, 2);
+});
