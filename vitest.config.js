@@ -5,6 +5,7 @@ const common = {
   hookTimeout: 60_000,
   tags: [
     { name: 'huge', description: 'Needs hundreds of MiB or a million steps.' },
+    { name: 'thorough', description: 'Repeats a slow lab test on another device, or at another loss.' },
     { name: 'spawns', description: 'Starts processes of its own.' },
   ],
   // Node itself loads the build, as it does for users and for the workers.

@@ -51,6 +51,12 @@ void Shutdown(const Napi::CallbackInfo& info) {
   shutdown(args.Index(0), args.Flag(1) ? SHUT_RDWR : SHUT_WR);
 }
 
+void LimitUnacknowledged(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int milliseconds = args.Index(1);
+  setsockopt(args.Index(0), IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
+}
+
 // node:net's own keep-alive gives up after ten seconds of silence.
 void KeepAlive(const Napi::CallbackInfo& info) {
   Arguments args(info);
@@ -153,6 +159,7 @@ void ExportSockets(Napi::Object exports) {
   Export<Send>(exports, "send");
   Export<Receive>(exports, "receive");
   Export<Shutdown>(exports, "shutdown");
+  Export<LimitUnacknowledged>(exports, "limitUnacknowledged");
   Export<KeepAlive>(exports, "keepAlive");
   Export<ListenLocal>(exports, "listenLocal");
   Export<ConnectLocal>(exports, "connectLocal");

@@ -7,3 +7,4 @@ if (isStale('node_modules/.package-lock.json', ['package-lock.json'])) {
 }
 await import('./build-addon.js');
 run(process.execPath, ['node_modules/typescript/bin/tsc', '--build', '.', 'bench']);
+await import('./bundle.js');

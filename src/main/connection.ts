@@ -156,6 +156,11 @@ export class EngineConnection implements Connection {
     return connection.#closedHere || connection.#streams.isEnding;
   }
 
+  /** For a group. Other threads may add to a shared connection at any time. */
+  static mayHaveQueued(connection: EngineConnection): boolean {
+    return connection.#sharing !== undefined || connection.#channel.queuedBytes > 0;
+  }
+
   get #streams(): StreamChannel | SharedChannel {
     return this.#sharing?.hasMoved ? this.#sharing.channel : this.#channel;
   }

@@ -133,37 +133,66 @@ test('what came on a connection that closed before this rank asked for it is sti
 test.each([0, 1])('a connection that rank %i destroys while it is idle is made anew', async (destroyer) => {
   const job = await take(2).join();
   await job.run(({ group }) => group.barrier());
-  await job.ranks[destroyer].run(async ({ group, sleep }) => {
-    (await group.peer(1 - group.rank)).destroy();
-    // Past the time in which the other would take it for lost.
-    await sleep(1200);
+  await job.ranks[destroyer].run(async ({ group, block }) => {
+    const connection = await group.peer(1 - group.rank);
+    connection.destroy();
+    await connection.closed;
+    block(1500);
   });
   expect(await job.run(async ({ group }) => (await group.allGather(`${group.rank}`)).join())).toEqual(['0,1', '0,1']);
 });
 
-test('one that is destroyed with messages on it fails the group, rather than lose them', async () => {
-  const job = await take(2).join();
+test.each([false, true])(
+  'one that is destroyed with messages on it fails the group (the sender closes: %s)',
+  async (closes) => {
+    const job = await take(2).join();
+    await job.run(({ group }) => group.barrier());
+    const errors = await job.failures(
+      async ({ group, block, until, load }, [destroyed, blocked, closes]) => {
+        const { existsSync, writeFileSync } = await load('node:fs');
+        const connection = await group.peer(1 - group.rank);
+        if (group.rank === 1) {
+          await until(() => existsSync(blocked));
+          connection.destroy();
+          await connection.closed;
+          writeFileSync(destroyed, '');
+        } else {
+          // Blocked, so that it sends before it can hear of that.
+          writeFileSync(blocked, '');
+          while (!existsSync(destroyed)) block(1);
+          await group.send(1, 0, 'lost');
+          if (closes) return group.close();
+        }
+        await group.receive({ tag: 1 });
+      },
+      [signalFile(), signalFile(), closes],
+    );
+    expectFailures(errors, 'ERR_PEER_LOST', /destroyed while it carried messages/);
+  },
+);
+
+test('a rank can destroy an idle connection and close, or close while the other computes', async () => {
+  const job = await take(3).join();
   await job.run(({ group }) => group.barrier());
-  const errors = await job.failures(
-    async ({ group, block, until, load }, [destroyed, blocked]) => {
-      const { existsSync, writeFileSync } = await load('node:fs');
-      const connection = await group.peer(1 - group.rank);
-      if (group.rank === 1) {
-        await until(() => existsSync(blocked));
-        connection.destroy();
-        await connection.closed;
-        writeFileSync(destroyed, '');
-      } else {
-        // Blocked, so that it sends before it can hear of that.
-        writeFileSync(blocked, '');
-        while (!existsSync(destroyed)) block(1);
-        await group.send(1, 0, 'lost');
-      }
-      await group.receive({ tag: 1 });
-    },
-    [signalFile(), signalFile()],
-  );
-  expectFailures(errors, 'ERR_PEER_LOST', /destroyed while it carried messages/);
+  await job.ranks[1].run(async ({ group }) => {
+    (await group.peer(0)).destroy();
+    await group.close();
+  });
+  const closed = signalFile();
+  const heard = job.ranks[0].run(async ({ group, block, load }, closed) => {
+    const { existsSync } = await load('node:fs');
+    await group.send(2, 0, 'computing');
+    while (!existsSync(closed)) block(5);
+    const result = await group.receive({ from: 2 });
+    return [String(result.data), await group.receive({ from: 2 }).catch(({ code }) => code)];
+  }, closed);
+  await job.ranks[2].run(async ({ group, load }, closed) => {
+    await group.receive();
+    await group.send(0, 0, 'result');
+    await group.close({ timeoutMs: 1500 });
+    (await load('node:fs')).writeFileSync(closed, '');
+  }, closed);
+  expect(await heard).toEqual(['result', 'ERR_CLOSED']);
 });
 
 test('a rank that has closed is no loss, and those who wait for it are told', async () => {

@@ -16,9 +16,9 @@ async function inGuest(...command) {
 }
 
 describe.concurrent('in a guest with soft-RoCE and SCTP', { timeout: 1100 * SECONDS }, () => {
-  test.for(['verbs-ud', 'verbs', 'sctp'])(
-    '%s passes the conformance suite and a stress run',
-    async (device, { expect }) => {
+  for (const device of ['verbs-ud', 'verbs', 'sctp']) {
+    const tags = device === 'verbs' ? [] : ['thorough'];
+    test(`${device} passes the conformance suite and a stress run`, { tags }, async ({ expect }) => {
       const output = await inGuest('test/guest/exercise', device);
       const count = (what) => Number(new RegExp(`^${what} (\\d+)$`, 'm').exec(output)[1]);
       expect(output).toMatch(/Tests +\d\d passed/);
@@ -28,8 +28,8 @@ describe.concurrent('in a guest with soft-RoCE and SCTP', { timeout: 1100 * SECO
       if (device === 'sctp')
         for (let stream = 0; stream < 8; stream++) expect(count(`stream ${stream} packets`)).toBeGreaterThan(100);
       for (const adapter of ['rxe0', 'rxe1']) expect(count(`${adapter} packets`) > 20_000).toBe(device !== 'sctp');
-    },
-  );
+    });
+  }
 
   test('verbs meets other programs, failures and limits', async ({ expect }) => {
     const vitest = [

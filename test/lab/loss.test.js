@@ -19,7 +19,9 @@ async function runIn(host, args, env) {
 
 // At 10% the kernel's TCP, which carries the handshakes, takes seconds for some and misses their deadline by chance.
 describe.each([[0], [1], [10, 'udp']])('udp between two hosts at a loss of %d percent', (percent, ...only) => {
-  test('passes the conformance suite', { timeout: 10 * MINUTE }, async () => {
+  const tags = percent === 1 ? [] : ['thorough'];
+
+  test('passes the conformance suite', { timeout: 10 * MINUTE, tags }, async () => {
     const { a, b, countLost } = layCable(percent, ...only);
     const args = ['node_modules/vitest/vitest.mjs', 'run', '--project=suite', 'conformance', '-t', '^(?!.*1 GiB)'];
     const env = { SETUPS: 'udp auto', PEER_PREFIX: b.prefix.join(' '), PEER_HOST: b.address, OWN_HOST: a.address };
@@ -27,7 +29,7 @@ describe.each([[0], [1], [10, 'udp']])('udp between two hosts at a loss of %d pe
     expect(countLost() > 0).toBe(percent > 0);
   });
 
-  test('passes a stress run', { timeout: 10 * MINUTE }, async () => {
+  test('passes a stress run', { timeout: 10 * MINUTE, tags }, async () => {
     const { a, b } = layCable(percent, ...only);
     const where = ['--host', b.address, '--server-prefix', b.prefix.join(' ')];
     expect(await runIn(a, ['test/stress/main.js', '--device=udp', '--seconds=10', ...where])).toMatch(/^Passed/m);

@@ -21,7 +21,7 @@ const WAYS = {
   shared: { shared: true },
   rails: { rails: 2 },
 };
-const QUICK = ['shm auto', 'tcp worker', 'udp auto'];
+const QUICK = ['shm auto', 'tcp auto'];
 
 /**
  * The setups that the conformance suite runs on: a few, or those that SETUPS lists ("tcp worker,shm shared"). In the

@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
-import { systemError } from '../../shared/native/addon.js';
+import { addon, systemError } from '../../shared/native/addon.js';
 import { MOST_RANKS } from '../../shared/wire/group.js';
 import { formatAddress } from '../cm/address.js';
 import { Conversation } from '../cm/conversation.js';
@@ -19,6 +19,8 @@ const HEAD_START_MS = 250;
 const LONGEST_FRAME_BYTES = 2 * MOST_RANKS * 128;
 /** Node then probes ten times, a second apart. The kernel answers, so a rank that computes is not taken for lost. */
 const KEEP_ALIVE_MS = 1000;
+/** The kernel does not probe while something is unacknowledged, and would then try for a quarter of an hour. */
+const LONGEST_SILENCE_MS = 11_000;
 
 export class Door {
   private readonly server = createServer((socket) => void this.greet(socket));
@@ -128,6 +130,7 @@ function converse(socket: Socket, whom: string): Conversation {
 function trust(conversation: Conversation): Conversation {
   conversation.longestFrameBytes = LONGEST_FRAME_BYTES;
   conversation.socket.setKeepAlive(true, KEEP_ALIVE_MS);
+  if (!conversation.socket.destroyed) addon.limitUnacknowledged(conversation.fd, LONGEST_SILENCE_MS);
   return conversation;
 }
 

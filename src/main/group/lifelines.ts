@@ -1,16 +1,15 @@
 import { setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { unlessAborted } from '../../shared/base/deadline.js';
 import { asShardwireError, messageOf } from '../../shared/base/errors.js';
 import { type Conversation, LONGEST_REASON, readReason } from '../cm/conversation.js';
 import { callDoor, Door, part } from './door.js';
 import type { Roll } from './roll.js';
-import { LONGEST_GRACE_MS, Suspicions } from './suspicions.js';
+import { Suspicions } from './suspicions.js';
 
-/** A member's own last word may have been lost with its socket, and then comes by way of its other neighbours. */
-const HANG_UP_GRACE_MS = 250;
 /** Ranks tend to leave together, and then nothing needs mending. */
 const MEND_AFTER_MS = 200;
+/** By then the news of a member that was killed has come, unless all its neighbours are busy. */
+const GUESS_AFTER_MS = 1500;
 
 export interface Address {
   readonly host: string;
@@ -29,7 +28,7 @@ export interface News {
  * member whose event loop is busy, and no member is a hub.
  */
 export class Lifelines {
-  readonly suspicions = new Suspicions((member, reason) => this.news.onLost(member, reason));
+  private readonly suspicions = new Suspicions((member, reason) => this.news.onLost(member, reason));
   private readonly door: Door;
   /** With the member at the other end. */
   private readonly lines = new Map<Conversation, number>();
@@ -46,7 +45,8 @@ export class Lifelines {
   ) {
     setMaxListeners(0, this.stopping.signal);
     this.door = new Door(secret, async (line) => {
-      this.follow(line, (await line.receive('arrive')).integer('member', 0, roll.count - 1));
+      const member = (await line.receive('arrive')).integer('member', 0, roll.count - 1);
+      this.follow(line, member).catch(() => undefined);
     });
   }
 
@@ -102,36 +102,57 @@ export class Lifelines {
     const { host, port } = this.addresses[member];
     const { signal } = this.stopping;
     const line = await callDoor({ hosts: [host], port }, this.secret, signal);
+    void line.send('arrive', { member: this.roll.own });
+    await this.follow(line, member);
+  }
+
+  /** Resolves once the other end has spoken, and so follows the line too. Until then its end means nothing. */
+  private async follow(line: Conversation, member: number): Promise<void> {
     try {
-      void line.send('arrive', { member: this.roll.own });
-      this.noteLeft((await unlessAborted(signal, line.receive('left'))).indices('members', this.roll.count));
-      this.follow(line, member);
+      this.stopping.signal.throwIfAborted();
+      this.lines.set(line, member);
+      void line.send('left', { members: [...this.left] });
+      await this.hear(line);
     } catch (error) {
+      this.lines.delete(line);
       line.socket.destroy();
       throw error;
     }
+    void this.watch(line, member);
   }
 
-  private follow(line: Conversation, member: number): void {
-    this.stopping.signal.throwIfAborted();
-    this.lines.set(line, member);
-    void line.send('left', { members: [...this.left] });
-    this.read(line).catch((error: unknown) => {
+  private async watch(line: Conversation, member: number): Promise<void> {
+    try {
+      for (;;) await this.hear(line);
+    } catch (error) {
       line.socket.destroy();
       if (!this.lines.delete(line) || this.left.has(member)) return;
       const hungUp = asShardwireError(error).code === 'ERR_UNREACHABLE';
-      const reason = hungUp ? 'its process or host went away without closing the group.' : messageOf(error);
-      this.suspicions.raise(member, reason, HANG_UP_GRACE_MS);
-    });
+      this.suspicions.raise(
+        member,
+        hungUp ? 'its process or host went away without closing the group.' : messageOf(error),
+      );
+    }
   }
 
-  private async read(line: Conversation): Promise<never> {
+  private async hear(line: Conversation): Promise<void> {
     const { count } = this.roll;
-    for (;;) {
-      const frame = await line.receive('left', 'lost');
-      if (frame.type === 'left') this.noteLeft(frame.indices('members', count));
-      else if (!this.isStopped) this.news.onLost(frame.integer('member', 0, count - 1), readReason(frame));
-    }
+    const frame = await line.receive('left', 'gone', 'lost');
+    if (frame.type === 'left') this.noteLeft(frame.indices('members', count));
+    else if (frame.type === 'gone') this.noteGone(frame.indices('members', count));
+    else if (!this.isStopped) this.news.onLost(frame.integer('member', 0, count - 1), readReason(frame));
+  }
+
+  /** A guess that they have left, which gives way to what this member knows at first hand. */
+  private noteGone(guessed: readonly number[]): void {
+    const watched = new Set([this.roll.own, ...this.lines.values()]);
+    const members = guessed.filter(
+      (member) => !watched.has(member) && !this.suspicions.has(member) && !this.left.has(member),
+    );
+    if (this.isStopped || members.length === 0) return;
+    for (const member of members) this.left.add(member);
+    for (const line of this.lines.keys()) void line.send('gone', { members });
+    for (const member of members) this.news.onLeft(member);
   }
 
   private noteLeft(members: readonly number[]): void {
@@ -168,18 +189,22 @@ export class Lifelines {
     } finally {
       this.isMending = false;
     }
-    // All who heard them leave have left too. Had one been killed, a suspicion would have run out by then.
-    await sleep(2 * LONGEST_GRACE_MS, undefined, { signal });
-    this.noteLeft(gone);
+    // All who heard them leave have left too.
+    await sleep(GUESS_AFTER_MS, undefined, { signal });
+    this.noteGone(gone);
   }
 
+  /** False if its port is closed, or someone else's. Any other failure may pass. */
   private async reaches(member: number): Promise<boolean> {
-    try {
-      await this.call(member);
-      return true;
-    } catch (error) {
-      if (this.isStopped || asShardwireError(error).code === 'ERR_NO_RESOURCES') throw error;
-      return false;
+    for (; !this.left.has(member); await sleep(MEND_AFTER_MS, undefined, { signal: this.stopping.signal })) {
+      try {
+        await this.call(member);
+        break;
+      } catch (error) {
+        const { code, message } = asShardwireError(error);
+        if (code === 'ERR_AUTH' || code === 'ERR_PROTOCOL' || message.includes('ECONNREFUSED')) return false;
+      }
     }
+    return true;
   }
 }

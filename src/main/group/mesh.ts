@@ -1,3 +1,4 @@
+import { setMaxListeners } from 'node:events';
 import { type Deadline, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { messageOf, protocolError, ShardwireError } from '../../shared/base/errors.js';
@@ -14,7 +15,6 @@ import { loopback, type OnMessage } from './messaging/route.js';
 import { Switchboard } from './messaging/switchboard.js';
 import type { Premises } from './premises.js';
 import type { Roll } from './roll.js';
-import { LONGEST_GRACE_MS } from './suspicions.js';
 
 /** Where a member is found. */
 export interface Card {
@@ -57,6 +57,7 @@ export class Mesh implements News {
     readonly roll: Roll,
     secret: Buffer,
   ) {
+    setMaxListeners(0, this.signal);
     this.switchboard = new Switchboard(premises.manager, secret);
     this.lifelines = new Lifelines(roll, secret, this);
     this.longestBodyBytes = premises.manager.settings.maxMessageBytes - ENVELOPE_BYTES;
@@ -128,14 +129,15 @@ export class Mesh implements News {
     return peer;
   }
 
-  /** Resolves when it has left, or a rank has been lost. Rejects if its deadline passes, which makes this one lost. */
+  /** Resolves when it has left, or a rank has been lost. A deadline that leaves messages undelivered makes this one lost. */
   async leave(deadline: Deadline | undefined): Promise<void> {
     let expiry: Error | undefined;
     const stopWatching = watchDeadline(
       withDefaultTimeout(deadline, CLOSE_TIMEOUT_MS),
       () => 'the other ranks to take what this one has sent',
       (error) => {
-        if (!this.isEnding) expiry = error;
+        if (this.isEnding || this.leaveBusyRanks()) return;
+        expiry = error;
         this.onLost(this.roll.own, 'it gave up closing the group before its messages were delivered.');
       },
     );
@@ -183,14 +185,21 @@ export class Mesh implements News {
     this.refuseCalls(cause);
     await Promise.all([...this.peers.values()].map(({ correspondent }) => correspondent.idle));
     this.farewell = cause;
-    const closes = [...this.peers].map(async ([rank, { pairing }]) => {
-      pairing?.refuse(cause);
-      await pairing?.close().catch((error: unknown) => {
-        this.onLost(this.roll.first + rank, `its connection failed. ${messageOf(error)}`);
-      });
-    });
-    await Promise.all(closes);
+    await Promise.all([...this.peers.values()].map(async ({ pairing }) => pairing?.close(cause)));
     if (!this.isEnding) this.end(this.lifelines.leave(), cause);
+  }
+
+  /** A clean close needs the other rank's event loop. If its engine has everything, this rank can do without. */
+  private leaveBusyRanks(): boolean {
+    const { farewell } = this;
+    const pairings = [...this.peers.values()].flatMap(({ pairing }) => pairing ?? []);
+    if (!farewell || !pairings.every((pairing) => pairing.hasDelivered)) return false;
+    this.end(this.lifelines.leave(), farewell);
+    for (const pairing of pairings) {
+      pairing.refuse(farewell);
+      pairing.destroy();
+    }
+    return true;
   }
 
   private refuseCalls(cause: ShardwireError): void {
@@ -224,7 +233,7 @@ export class Mesh implements News {
   }
 
   private createPeer(rank: number): Peer {
-    const { roll, lifelines } = this;
+    const { roll } = this;
     const member = roll.first + rank;
     const onMessage: OnMessage = (stream, bytes) => {
       try {
@@ -243,8 +252,6 @@ export class Mesh implements News {
             call: (request) => this.switchboard.call(this.addresses[member], { ...request, member: roll.own }),
             onLeft: () => this.onLeft(member),
             onLost: (reason) => this.onLost(member, reason),
-            onSuspect: (reason) => lifelines.suspicions.raise(member, reason, LONGEST_GRACE_MS),
-            onAlive: () => lifelines.suspicions.clear(member),
           });
     const refusal = this.loss ?? this.farewell ?? this.departed.get(rank)?.cause;
     if (refusal) pairing?.refuse(refusal);

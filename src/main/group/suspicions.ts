@@ -1,4 +1,5 @@
-export const LONGEST_GRACE_MS = 1000;
+/** A member's own last word may have been lost with its socket, and then comes by way of its other neighbours. */
+const GRACE_MS = 250;
 /** A grace is counted in ticks, so that time in which this event loop could not have heard better news is left out. */
 const TICK_MS = 50;
 
@@ -9,9 +10,9 @@ export class Suspicions {
 
   constructor(private readonly onConfirmed: (member: number, reason: string) => void) {}
 
-  raise(member: number, reason: string, graceMs: number): void {
+  raise(member: number, reason: string): void {
     if (this.isStopped || this.timers.has(member)) return;
-    let remainingMs = graceMs;
+    let remainingMs = GRACE_MS;
     const tick = (): void => {
       remainingMs -= TICK_MS;
       if (remainingMs > 0) return;
@@ -19,6 +20,10 @@ export class Suspicions {
       this.onConfirmed(member, reason);
     };
     this.timers.set(member, setInterval(tick, TICK_MS));
+  }
+
+  has(member: number): boolean {
+    return this.timers.has(member);
   }
 
   clear(member: number): void {

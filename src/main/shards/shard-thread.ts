@@ -1,12 +1,14 @@
+import { pathToFileURL } from 'node:url';
 import { MessageChannel, type MessagePort } from 'node:worker_threads';
 import { type Remote, wrap } from 'comlink';
 import { Piscina } from 'piscina';
 import { Deferred } from '../../shared/base/deferred.js';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
 import { BUNDLING_ADVICE, systemError } from '../../shared/native/addon.js';
+import { packageFile } from '../../shared/native/files.js';
 import type { ShardControl, ShardPlan } from '../../workers/control.js';
 
-const WORKER_FILE = new URL('../../workers/shard-worker.js', import.meta.url).href;
+const WORKER_FILE = pathToFileURL(packageFile('dist/bundle/shard-worker.js')).href;
 
 /** A shard's worker thread, and the calls to it. It never keeps the process alive by itself. */
 export class ShardThread {

@@ -52,8 +52,9 @@ const enum Field {
 
 const enum BundleField {
   Size,
-  /** By `Word.ListenedMs`, as is the next. */
+  /** By `Word.ListenedMs`. */
   HeardMs,
+  /** By `Word.PassedMs`. */
   PulsedMs,
   OwedPulses,
 }
@@ -70,6 +71,8 @@ const enum Word {
   LastSweepUs,
   /** A clock that wraps, and stands while this process does. */
   ListenedMs,
+  /** One that does not stand. */
+  PassedMs,
 }
 
 /** Decides when each link owes its peer a sign of life, and when a peer has been silent for too long. */
@@ -82,7 +85,7 @@ export class Heartbeat {
   constructor(layout: Layout) {
     this.links = new IndexSet(layout, MAX_LINKS);
     this.records = new Records(layout, MAX_LINKS);
-    this.words = layout.words(3);
+    this.words = layout.words(4);
     this.bundles = new Records(layout, MAX_LINKS + 1);
   }
 
@@ -104,7 +107,7 @@ export class Heartbeat {
     this.links.add(link);
     if (bundle === 0) return;
     const size = this.bundles.get(bundle, BundleField.Size);
-    if (size === 0) this.bundles.set(bundle, BundleField.PulsedMs, this.words[Word.ListenedMs]);
+    if (size === 0) this.bundles.set(bundle, BundleField.PulsedMs, this.words[Word.PassedMs]);
     this.bundles.set(bundle, BundleField.HeardMs, this.words[Word.ListenedMs]);
     this.bundles.set(bundle, BundleField.Size, size + 1);
   }
@@ -137,6 +140,7 @@ export class Heartbeat {
     const listenedMs = Math.min(passedMs, 2 * periodMs);
     const crowdedEveryMs = (1000 * links.size) / MOST_PULSES_PER_SECOND;
     words[Word.ListenedMs] += listenedMs;
+    words[Word.PassedMs] += passedMs;
 
     let nextPeriodMs = LONGEST_PERIOD_MS;
     for (let position = links.size - 1; position >= 0; position--) {
@@ -172,7 +176,8 @@ export class Heartbeat {
     const silentMs = records.get(link, Field.SilentMs) + listenedMs;
     records.set(link, Field.SilentMs, silentMs);
     if (silentMs < timeoutMs) return false;
-    const isVouchedFor = records.get(link, Field.IsSheltered) && this.since(bundle, BundleField.HeardMs) < timeoutMs;
+    const isVouchedFor =
+      records.get(link, Field.IsSheltered) && this.since(bundle, BundleField.HeardMs, Word.ListenedMs) < timeoutMs;
     return !isVouchedFor || silentMs >= SHELTERED_TIMEOUTS * timeoutMs;
   }
 
@@ -183,16 +188,18 @@ export class Heartbeat {
     const bundle = records.get(link, Field.Bundle);
     if (bundles.get(bundle, BundleField.Size) < RESTING_BUNDLE)
       return sincePulseMs >= Math.min(crowdedEveryMs, records.get(link, Field.RarestPulseMs));
-    if (this.since(bundle, BundleField.PulsedMs) >= everyMs) {
-      bundles.set(bundle, BundleField.PulsedMs, this.words[Word.ListenedMs]);
+    if (this.since(bundle, BundleField.PulsedMs, Word.PassedMs) >= everyMs) {
+      bundles.set(bundle, BundleField.PulsedMs, this.words[Word.PassedMs]);
       bundles.set(bundle, BundleField.OwedPulses, PULSES_PER_BUNDLE);
     }
+    // The peer may not have that link yet, so a pulse on it would vouch for nothing.
+    if (records.get(link, Field.Hearing) === Hearing.Never) return true;
     const owed = bundles.get(bundle, BundleField.OwedPulses);
     if (owed > 0) bundles.set(bundle, BundleField.OwedPulses, owed - 1);
     return owed > 0 || sincePulseMs >= RESTING_TIMEOUTS * PULSES_PER_TIMEOUT * everyMs;
   }
 
-  private since(bundle: number, field: BundleField): number {
-    return (this.words[Word.ListenedMs] - this.bundles.get(bundle, field)) >>> 0;
+  private since(bundle: number, field: BundleField, clock: Word): number {
+    return (this.words[clock] - this.bundles.get(bundle, field)) >>> 0;
   }
 }

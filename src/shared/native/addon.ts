@@ -1,7 +1,7 @@
-import { createRequire } from 'node:module';
 import { constants } from 'node:os';
 import { getSystemErrorMap } from 'node:util';
 import { messageOf, ShardwireError } from '../base/errors.js';
+import { requireAddon } from './files.js';
 import type { MailroomConstructor } from './mailroom.js';
 
 /** A descriptor, count or id if it is not negative, else -errno. */
@@ -78,6 +78,8 @@ interface Addon {
   shutdown(fd: number, bothWays: boolean): void;
   /** Has the kernel probe an idle TCP socket this often. */
   keepAlive(fd: number, seconds: number): void;
+  /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
+  limitUnacknowledged(fd: number, milliseconds: number): void;
   /** Local sockets have abstract names, which belong to a network namespace and leave no file. */
   listenLocal(name: string): Result;
   connectLocal(name: string): Result;
@@ -149,7 +151,7 @@ export const BUNDLING_ADVICE = 'If the program is bundled, mark "shardwire" as e
 
 function load(): Addon {
   try {
-    return createRequire(import.meta.url)('../../../build/Release/shardwire.node') as Addon;
+    return requireAddon('shardwire') as Addon;
   } catch (cause) {
     const advice = `It needs Linux, and is built by "npm rebuild shardwire". ${BUNDLING_ADVICE}`;
     const reason = messageOf(cause).split('\n')[0];

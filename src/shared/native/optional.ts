@@ -1,10 +1,10 @@
-import { createRequire } from 'node:module';
 import { messageOf, ShardwireError } from '../base/errors.js';
+import { requireAddon } from './files.js';
 
 /** Loads an addon that is built only where its library's headers are. */
 export function loadOptionalAddon(name: string, library: string, debianPackage: string): unknown {
   try {
-    return createRequire(import.meta.url)(`../../../build/Release/${name}.node`);
+    return requireAddon(name);
   } catch (cause) {
     const message =
       (cause as NodeJS.ErrnoException).code === 'MODULE_NOT_FOUND'

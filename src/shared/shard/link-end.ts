@@ -178,3 +178,8 @@ export class LinkEnd implements Transport, InboxReader {
     return new ShardwireError('ERR_PEER_LOST', `The peer ${what}.`);
   }
 }
+
+/** Whether a connection's cause of failure is the peer's silence. Only its words cross from a hub's thread. */
+export function isSilence({ message }: ShardwireError): boolean {
+  return message.includes('(peerTimeoutMs)');
+}

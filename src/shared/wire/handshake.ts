@@ -20,7 +20,8 @@ export const MAX_FRAME_BYTES = PREFIX_BYTES + MAX_BODY_BYTES;
 
 type HandshakeFrameType =
   'hello' | 'proof' | 'request' | 'accept' | 'reject' | 'offer' | 'answer' | 'refusal' | 'ping' | 'pong' | 'error';
-type GroupFrameType = 'arrive' | 'later' | 'waiting' | 'welcome' | 'card' | 'cards' | 'failure' | 'left' | 'lost';
+type GroupFrameType =
+  'arrive' | 'later' | 'waiting' | 'welcome' | 'card' | 'cards' | 'failure' | 'left' | 'gone' | 'lost';
 export type FrameType = HandshakeFrameType | GroupFrameType;
 
 /** Bytes travel as base64. */

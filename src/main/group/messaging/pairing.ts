@@ -2,6 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type Deadline, Waiters } from '../../../shared/base/deadline.js';
 import { asShardwireError, messageOf, ShardwireError } from '../../../shared/base/errors.js';
 import type { Stream } from '../../../shared/channel/api.js';
+import { isSilence } from '../../../shared/shard/link-end.js';
 import { GROUP_STREAMS } from '../../../shared/wire/group.js';
 import { encodeFrame, type FieldValues, Frame } from '../../../shared/wire/handshake.js';
 import { EngineConnection } from '../../connection.js';
@@ -11,6 +12,9 @@ import type { OnMessage, Route } from './route.js';
 const ATTEMPTS = 3;
 /** Long enough for the lifelines to tell whether the rank has left or been lost. */
 const RETRY_MS = 400;
+/** A try that took this long met a busy event loop, on either side, and says little. */
+const SLOW_ATTEMPT_MS = 9000;
+const SLOW_ATTEMPTS = 30;
 const MOST_UNCLAIMED = 64;
 
 export interface PairingHost {
@@ -20,9 +24,6 @@ export interface PairingHost {
   call(request: FieldValues): Promise<EngineConnection | Frame>;
   onLeft(): void;
   onLost(reason: string): void;
-  /** The rank is lost, unless `onAlive` follows soon. */
-  onSuspect(reason: string): void;
-  onAlive(): void;
 }
 
 /**
@@ -45,6 +46,10 @@ export class Pairing implements Route {
   private generation = 0;
   private attempts = 0;
   private isMaking = false;
+  /** The latest connection ended badly, and may have lost messages. */
+  private isInDoubt = false;
+  /** The closing connection has nothing left to deliver, and waits only for the peer's event loop. */
+  private isHeldByPeer = false;
   private sentCount = 0;
   private receivedCount = 0;
   private readonly waiters = new Waiters();
@@ -91,7 +96,6 @@ export class Pairing implements Route {
   /** Resolves to nothing to accept the request, or to the refusal. */
   async decide(request: Frame): Promise<Buffer | undefined> {
     const { host } = this;
-    host.onAlive();
     // The peer has seen the end of that connection, which may still look open from here.
     if (request.integer('generation', 0) >= this.generation) await this.drained;
     try {
@@ -113,9 +117,8 @@ export class Pairing implements Route {
     }
     this.current = connection;
     this.generation = generation;
-    this.isClaimed = this.isMaking = false;
+    this.isClaimed = this.isMaking = this.isInDoubt = this.isHeldByPeer = false;
     this.drained = this.follow(connection);
-    this.host.onAlive();
     this.waiters.settle();
   }
 
@@ -125,12 +128,34 @@ export class Pairing implements Route {
     this.waiters.settle(cause);
   }
 
-  async close(): Promise<void> {
-    await this.current?.close({ timeoutMs: Infinity });
+  /** Whether destroying it now would lose nothing that this side has sent. */
+  get hasDelivered(): boolean {
+    return this.current ? this.isHeldByPeer : !this.isInDoubt || this.refusal !== undefined;
+  }
+
+  /** For when everything has been written. Ends with a connection that closes cleanly, unless the rank goes first. */
+  async close(cause: Error): Promise<void> {
+    while (this.current ?? (this.isInDoubt && !this.refusal)) {
+      if (this.current) await this.closeCurrent(this.current);
+      else
+        await this.open().catch((error: unknown) => {
+          if (!this.refusal) this.host.onLost(messageOf(error));
+        });
+    }
+    this.refuse(cause);
   }
 
   destroy(): void {
     this.current?.destroy();
+  }
+
+  private async closeCurrent(connection: EngineConnection): Promise<void> {
+    connection.close({ timeoutMs: Infinity }).catch(() => undefined);
+    if (!EngineConnection.mayHaveQueued(connection)) {
+      const onHeld = (): void => void (this.isHeldByPeer ||= this.current === connection);
+      this.streams[0].flush().then(onHeld, () => undefined);
+    }
+    await this.drained;
   }
 
   private async follow(connection: EngineConnection): Promise<void> {
@@ -149,9 +174,10 @@ export class Pairing implements Route {
     const hasOtherMessages = connection.stats().messagesReceived > this.receivedCount - receivedCount;
     if (hasOtherMessages && !this.isClaimed) this.unclaimed.push(connection);
     if (!cause || this.refusal) return;
-    // This side destroyed it. The next connection tells the peer that this rank lives, and what may have been lost.
-    if (cause.code === 'ERR_CLOSED' || cause.code === 'ERR_TIMEOUT') this.open().catch(() => undefined);
-    else host.onSuspect(`its connection failed. ${cause.message}`);
+    this.isInDoubt = true;
+    if (isSilence(cause) || cause.code === 'ERR_PROTOCOL') host.onLost(`its connection failed. ${cause.message}`);
+    // Either side may have destroyed it. The next one shows whether the rank lives, and what has been lost.
+    else this.open().catch(() => undefined);
   }
 
   private async make(): Promise<void> {
@@ -159,7 +185,8 @@ export class Pairing implements Route {
     const isWanted = (): boolean => this.generation === generation && !this.refusal;
     this.isMaking = true;
     await this.drained;
-    for (let attempt = 1; isWanted(); attempt++) {
+    for (let strikes = 0; isWanted();) {
+      const startMs = performance.now();
       try {
         await this.call();
         return;
@@ -170,7 +197,8 @@ export class Pairing implements Route {
           this.waiters.settle(error as Error);
           return;
         }
-        if (attempt === ATTEMPTS) {
+        strikes += performance.now() - startMs < SLOW_ATTEMPT_MS ? SLOW_ATTEMPTS / ATTEMPTS : 1;
+        if (strikes >= SLOW_ATTEMPTS) {
           this.host.onLost(`it cannot be connected to. ${messageOf(error)}`);
           return;
         }

@@ -16,9 +16,10 @@ export function loopback(onMessage: OnMessage): Route {
   return {
     isOpen: true,
     open: () => Promise.resolve(),
-    write(stream, parts) {
-      onMessage(stream, Buffer.concat(parts));
-      return Promise.resolve(true);
-    },
+    write: (stream, parts) =>
+      new Promise((resolve) => {
+        onMessage(stream, Buffer.concat(parts));
+        resolve(true);
+      }),
   };
 }

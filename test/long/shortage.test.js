@@ -1,8 +1,8 @@
 import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
-import { startPeer } from './support/peer.js';
-import { MiB } from './support/tools.js';
+import { startPeer } from '../support/peer.js';
+import { MiB } from '../support/tools.js';
 
 const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
 

@@ -1,11 +1,11 @@
 // Rails over loopback, where a port that is named twice carries two. Cables are cut in test/lab.
 import { createHash, createHmac, randomBytes } from 'node:crypto';
 import { describe, expect, test } from 'vitest';
-import { networkInterfacePorts } from '../dist/shared/devices/network-interface.js';
-import { connectPeers, Traffic } from './support/failover.js';
-import { runProgram, startEngine, startPeer, withCode } from './support/peer.js';
-import { fragment, frame, hello, KIND, proof, RawSocket, record, TERMS, u64 } from './support/raw-peer.js';
-import { first, isPattern, pattern, until } from './support/tools.js';
+import { networkInterfacePorts } from '../../dist/shared/devices/network-interface.js';
+import { connectPeers, Traffic } from '../support/failover.js';
+import { runProgram, startEngine, startPeer, withCode } from '../support/peer.js';
+import { fragment, frame, hello, KIND, proof, RawSocket, record, TERMS, u64 } from '../support/raw-peer.js';
+import { first, isPattern, pattern, until } from '../support/tools.js';
 
 const railsOver = (device, rails = 2) => ({ devices: Array(rails).fill(`${device}:lo`), rails });
 

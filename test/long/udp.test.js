@@ -5,11 +5,11 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { randomFrom } from './simulator/network.js';
-import { KIND } from './support/kinds.js';
-import { bindUdp, startMiddlebox } from './support/middlebox.js';
-import { signalFile, startEngine, startPeer, withCode } from './support/peer.js';
-import { SEEDED } from './support/seed.js';
-import { collect, echo, first, isPattern, MiB, pattern, sleep, until } from './support/tools.js';
+import { KIND } from '../support/kinds.js';
+import { bindUdp, startMiddlebox } from '../support/middlebox.js';
+import { signalFile, startEngine, startPeer, withCode } from '../support/peer.js';
+import { SEEDED } from '../support/seed.js';
+import { collect, echo, first, isPattern, MiB, pattern, sleep, until } from '../support/tools.js';
 
 /** Without heartbeats, a link that has nothing to do is silent. */
 const UDP = { devices: ['udp'], peerTimeoutMs: 3_600_000 };
@@ -314,7 +314,7 @@ describe('on a poorer kernel', () => {
   let folder;
   beforeAll(() => {
     folder = mkdtempSync(join(tmpdir(), 'shardwire-'));
-    const source = fileURLToPath(new URL('support/poor-kernel.cc', import.meta.url));
+    const source = fileURLToPath(new URL('../support/poor-kernel.cc', import.meta.url));
     execFileSync('g++', ['-shared', '-fPIC', '-o', join(folder, 'shim.so'), source, '-ldl']);
   });
   afterAll(() => rmSync(folder, { recursive: true }));

@@ -1,0 +1,13 @@
+// Joins the compiled modules into one file for each entry. Every thread loads the library anew, and Node takes several
+// times as long over a few hundred files as over one. Rollup leaves a `const` a `const`, which V8 folds into hot code.
+import { isStale } from './steps.js';
+
+const ENTRIES = { index: 'dist/main/index.js', 'shard-worker': 'dist/workers/shard-worker.js' };
+
+for (const [name, input] of Object.entries(ENTRIES)) {
+  const file = `dist/bundle/${name}.js`;
+  if (!isStale(file, ['dist/source.tsbuildinfo'])) continue;
+  const { rollup } = await import('rollup');
+  const bundle = await rollup({ input, external: (id) => !/^[./]/.test(id) && id !== input, treeshake: false });
+  await bundle.write({ file });
+}
