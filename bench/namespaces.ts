@@ -1,4 +1,4 @@
-import { execFileSync } from 'node:child_process';
+import { execFileSync, spawnSync } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
 
 const SCRIPT = fileURLToPath(new URL('../../test/lab/two-hosts', import.meta.url));
@@ -7,8 +7,13 @@ export const SERVER_ADDRESS = '10.213.0.2';
 
 /** Two network namespaces with a cable between them, until `run('down')`. */
 export class Hosts {
-  readonly client = `${NAME}-a`;
-  readonly server = `${NAME}-b`;
+  /** What to start a process under. */
+  readonly client = ['ip', 'netns', 'exec', `${NAME}-a`];
+  readonly server = ['ip', 'netns', 'exec', `${NAME}-b`];
+
+  static arePossible(): boolean {
+    return spawnSync('unshare', ['--net', 'ip', 'link']).status === 0;
+  }
 
   constructor(...loss: string[]) {
     this.run('up', ...loss);
@@ -16,7 +21,7 @@ export class Hosts {
 
   get congestionControl(): string {
     const file = '/proc/sys/net/ipv4/tcp_congestion_control';
-    return String(execFileSync('ip', ['netns', 'exec', this.client, 'cat', file])).trim();
+    return String(execFileSync('ip', [...this.client.slice(1), 'cat', file])).trim();
   }
 
   /** One of the script's commands. */

@@ -1,37 +1,47 @@
-import { type ChildProcess, fork } from 'node:child_process';
+import { type ChildProcessByStdio, spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { connect, createServer, type Socket } from 'node:net';
+import { createInterface } from 'node:readline';
+import type { Readable, Writable } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { fileURLToPath } from 'node:url';
 import type { Contender } from './contenders/contender.js';
-import type { CpuTime, Side, Workload } from './side.js';
+import { listenOn } from './contenders/sockets.js';
+import type { Workload } from './line.js';
+import type { Entrant, Figures } from './metrics.js';
+import type { CpuTime, Side } from './side.js';
 
-export const SMALL_MESSAGES: Workload = { messageBytes: 64, batch: 500_000 };
-export const LARGE_MESSAGES: Workload = { messageBytes: 1 << 20, batch: 256 };
-export const ROUND_TRIPS: Workload = { messageBytes: 64, batch: 1 };
-
-export interface Figures {
-  readonly messagesPerSecond: number;
-  readonly bytesPerSecond: number;
-  readonly medianUs: number;
-  readonly p99Us: number;
-  /** Of the two processes' application threads together. */
-  readonly cpuNsPerByte: number;
+/** Commands that the two processes are started under. */
+export interface Placement {
+  readonly client: readonly string[];
+  readonly server: readonly string[];
 }
+export const ANYWHERE: Placement = { client: [], server: [] };
+
+/** Long enough that a batch's receipt does not count, and short enough for a round to hold several. */
+const BATCH_MS = 50;
 
 class SideProcess {
-  private readonly child: ChildProcess;
+  private readonly child: ChildProcessByStdio<Writable, Readable, null>;
   private readonly pending = new Map<string, (result: never) => void>();
+  private isStopped = false;
 
-  constructor(contender: Contender, namespace: string | undefined) {
-    const [execPath, ...execArgv] = [
-      ...(namespace ? ['ip', 'netns', 'exec', namespace] : []),
-      process.execPath,
-      '--expose-gc',
-    ];
-    this.child = fork(new URL('side.js', import.meta.url), [JSON.stringify(contender)], { execPath, execArgv });
-    this.child.on('message', ({ method, result }: { method: string; result: never }) =>
-      this.pending.get(method)?.(result),
-    );
+  /** `channel` becomes its end of child_process's IPC, just as `fork` would pass it. */
+  constructor(contender: Contender, prefix: readonly string[], channel: Socket | undefined) {
+    const script = fileURLToPath(new URL('side.js', import.meta.url));
+    const [command, ...args] = [...prefix, process.execPath, '--expose-gc', script, JSON.stringify(contender)];
+    const env = {
+      ...process.env,
+      ...(channel && { NODE_CHANNEL_FD: '3', NODE_CHANNEL_SERIALIZATION_MODE: 'advanced' }),
+    };
+    this.child = spawn(command, args, { env, stdio: ['pipe', 'pipe', 'inherit', channel ?? 'ignore'] }) as never;
+    channel?.destroy();
+    createInterface(this.child.stdout).on('line', (line) => {
+      const { method, result } = JSON.parse(line) as { method: string; result: never };
+      this.pending.get(method)?.(result);
+    });
     this.child.on('exit', (code, signal) => {
-      if (code !== 0) throw new Error(`A ${contender.library} process failed with ${signal ?? code}.`);
+      if (!this.isStopped) throw new Error(`A ${contender.library} process failed with ${signal ?? code}.`);
     });
   }
 
@@ -39,46 +49,55 @@ class SideProcess {
     method: Method,
     ...[argument]: Parameters<Side[Method]>
   ): Promise<Awaited<ReturnType<Side[Method]>>> {
-    this.child.send({ method, argument });
+    this.child.stdin.write(`${JSON.stringify({ method, argument })}\n`);
     return new Promise((resolve) => this.pending.set(method, resolve));
   }
 
   stop(): void {
-    this.child.disconnect();
+    this.isStopped = true;
+    this.child.stdin.end();
   }
 }
 
 /** A contender's two processes, connected. */
-export class Pair {
+export class Pair implements Entrant {
+  medium = '';
+  private address = '';
+  private connections = 0;
+  private readonly batches = new Map<Workload, number>();
+
   private constructor(
+    readonly name: string,
     readonly server: SideProcess,
     readonly client: SideProcess,
-    readonly medium: string,
   ) {}
 
-  static async start(contender: Contender, namespaces?: { client: string; server: string }): Promise<Pair> {
-    const server = new SideProcess(contender, namespaces?.server);
-    const client = new SideProcess(contender, namespaces?.client);
-    return new Pair(server, client, await client.call('connect', await server.call('listen')));
+  static async start(contender: Contender, placement = ANYWHERE): Promise<Pair> {
+    const channels = contender.library === 'child_process' ? await socketPair() : [];
+    const pair = new Pair(
+      nameOf(contender),
+      new SideProcess(contender, placement.server, channels.at(0)),
+      new SideProcess(contender, placement.client, channels.at(1)),
+    );
+    pair.address = await pair.server.call('listen');
+    await pair.growTo(1);
+    return pair;
+  }
+
+  /** A batch is then spread over that many connections. */
+  async growTo(connections: number): Promise<void> {
+    for (; this.connections < connections; this.connections++)
+      this.medium = await this.client.call('connect', this.address);
+    this.batches.clear();
   }
 
   async measure(workload: Workload, durationMs: number): Promise<Figures> {
-    await this.server.call('prepare', workload);
-    await this.client.call('prepare', workload);
-    const before = await this.cpuTimes();
-    const { batches, meanMs, medianMs, p99Ms } = await this.client.call('measure', durationMs);
-    const cpuMs = (await this.cpuTimes()).reduce(
-      (sum, after, i) => sum + after.applicationThreadMs - before[i].applicationThreadMs,
-      0,
-    );
-    const messagesPerSecond = (workload.batch * 1000) / meanMs;
-    return {
-      messagesPerSecond,
-      bytesPerSecond: messagesPerSecond * workload.messageBytes,
-      medianUs: medianMs * 1000,
-      p99Us: p99Ms * 1000,
-      cpuNsPerByte: (cpuMs * 1e6) / (batches * workload.batch * workload.messageBytes),
-    };
+    const batch = this.batches.get(workload) ?? (await this.fitBatch(workload));
+    this.batches.set(workload, batch);
+    const figures = await this.run({ ...workload, batch }, durationMs);
+    // It may have been fitted while V8 was still compiling.
+    if (batch > 1) this.batches.set(workload, this.batchFor(workload, figures));
+    return figures;
   }
 
   /** The share of a core that the busier process uses, all its threads counted, while nothing is sent. */
@@ -93,7 +112,55 @@ export class Pair {
     this.server.stop();
   }
 
+  private async fitBatch(workload: Workload): Promise<number> {
+    if (workload.batch === 1) return 1;
+    const batch = Math.max(Math.ceil(workload.batch / 500 / this.connections), 2);
+    return this.batchFor(workload, await this.run({ ...workload, batch }, BATCH_MS));
+  }
+
+  private batchFor({ batch }: Workload, { messagesPerSecond = 0 }: Figures): number {
+    const fitting = Math.max((messagesPerSecond * BATCH_MS) / 1000, Math.min(batch, 32));
+    return Math.max(Math.ceil(Math.min(fitting, batch) / this.connections), 2);
+  }
+
+  private async run(workload: Workload, durationMs: number): Promise<Figures> {
+    await this.server.call('prepare', workload);
+    await this.client.call('prepare', workload);
+    const before = await this.cpuTimes();
+    const { batches, meanMs, medianMs, p99Ms, p999Ms } = await this.client.call('measure', durationMs);
+    if (workload.underBulk) await this.server.call('awaitEndOfBulk');
+    const after = await this.cpuTimes();
+    const messages = workload.batch * this.connections;
+    const nsPerByte = (of: keyof CpuTime): number =>
+      ((after[0][of] + after[1][of] - before[0][of] - before[1][of]) * 1e6) /
+      (batches * messages * workload.messageBytes);
+    const peaks = await Promise.all([this.server, this.client].map((side) => side.call('peakResidentBytes')));
+    return {
+      messagesPerSecond: (messages * 1000) / meanMs,
+      medianUs: medianMs * 1000,
+      p99Us: p99Ms * 1000,
+      p999Us: p999Ms * 1000,
+      applicationNsPerByte: nsPerByte('applicationThreadMs'),
+      totalNsPerByte: nsPerByte('processMs'),
+      peakBytes: Math.max(...peaks),
+    };
+  }
+
   private cpuTimes(): Promise<CpuTime[]> {
     return Promise.all([this.server.call('cpuTime'), this.client.call('cpuTime')]);
   }
+}
+
+export function nameOf(contender: Contender): string {
+  if (contender.library !== 'shardwire') return contender.library;
+  const { device, receiver, progress, rails = 1 } = contender;
+  return ['shardwire', device, receiver, progress, rails > 1 && `${rails} rails`].filter(Boolean).join(' ');
+}
+
+async function socketPair(): Promise<Socket[]> {
+  const server = createServer({ pauseOnConnect: true });
+  const near = connect(await listenOn(server, undefined));
+  const [[far]] = (await Promise.all([once(server, 'connection'), once(near, 'connect')])) as [[Socket], unknown];
+  server.close();
+  return [near, far];
 }

@@ -4,6 +4,16 @@ const VARIANTS = 3;
 const FULL_CHECK_EVERY = 61;
 const PAGE_BYTES = 4096;
 
+const variantsBySize = new Map<number, Uint8Array[]>();
+
+function makeVariants(messageBytes: number): Uint8Array[] {
+  return Array.from({ length: VARIANTS }, (_, variant) => {
+    const message = Buffer.alloc(messageBytes);
+    for (let at = 0; at < messageBytes; at++) message[at] = (Math.imul(at + 1, 0x9e3779b1) >> 24) + 85 * variant;
+    return message;
+  });
+}
+
 /** The messages of one size, the same in both processes. */
 export class Payloads {
   private readonly variants: Uint8Array[];
@@ -12,14 +22,8 @@ export class Payloads {
   private untilFullCheck = 1;
 
   constructor(readonly messageBytes: number) {
-    this.variants = Array.from({ length: VARIANTS }, (_, variant) =>
-      Buffer.alloc(messageBytes).map((_zero, at) => Math.imul(at + 1, 0x9e3779b1) / 2 ** 24 + 85 * variant),
-    );
-  }
-
-  rewound(): this {
-    this.sent = this.expected = 0;
-    return this;
+    this.variants = variantsBySize.get(messageBytes) ?? makeVariants(messageBytes);
+    variantsBySize.set(messageBytes, this.variants);
   }
 
   next(): Uint8Array {

@@ -1,23 +1,18 @@
-// One of a contender's two processes. The parent calls `Side`'s methods over the IPC channel.
+// One of a contender's two processes. The parent calls `Side`'s methods with lines of JSON on stdin.
 import { readFileSync } from 'node:fs';
+import { createInterface } from 'node:readline';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Bench } from 'tinybench';
 import type { Contender, Library, Pipe } from './contenders/contender.js';
-import { shardwire } from './contenders/shardwire.js';
-import { tunedNet } from './contenders/tuned-net.js';
-import { Payloads } from './payloads.js';
-
-/** The client sends `batch` messages and waits for one reply: an echo if that is 1, else a receipt. */
-export interface Workload {
-  readonly messageBytes: number;
-  readonly batch: number;
-}
+import { libraryOf } from './contenders/index.js';
+import { Line, type Workload } from './line.js';
 
 export interface Timing {
   readonly batches: number;
   readonly meanMs: number;
   readonly medianMs: number;
   readonly p99Ms: number;
+  readonly p999Ms: number;
 }
 
 export interface CpuTime {
@@ -25,51 +20,67 @@ export interface CpuTime {
   readonly processMs: number;
 }
 
-const RECEIPT = new Uint8Array(8);
+const CONNECTING_AT_ONCE = 50;
 
 export class Side {
-  private pipe!: Pipe;
-  private readonly payloadsBySize = new Map<number, Payloads>();
-  private payloads = new Payloads(1);
-  private batch = 1;
-  private untilReply = 1;
-  private onReply = (): void => undefined;
+  private readonly lines: Line[] = [];
+  private readonly idlePipes: Pipe[] = [];
+  private address = '';
+  private workload: Workload = { messageBytes: 1, batch: 1 };
+  /** Further pipes that the server accepts stay idle. */
+  private expectsCrowd = false;
 
   constructor(private readonly library: Library) {}
 
-  async listen(): Promise<string> {
-    const { address, pipe } = await this.library.listen((message) => {
-      this.payloads.check(message);
-      if (--this.untilReply > 0) return;
-      this.untilReply = this.batch;
-      this.pipe.send(this.batch === 1 ? this.payloads.next() : RECEIPT);
+  listen(): Promise<string> {
+    return this.library.listen((pipe) => {
+      if (this.expectsCrowd) return () => undefined;
+      const line = new Line();
+      line.pipe = pipe;
+      line.prepare(this.workload);
+      this.lines.push(line);
+      return line.serve;
     });
-    void pipe.then((accepted) => (this.pipe = accepted));
-    return address;
   }
 
-  /** Returns the medium in use. */
+  /** Adds a connection that takes part in the workloads. Returns the medium in use. */
   async connect(address: string): Promise<string> {
-    this.pipe = await this.library.connect(address, (reply) => {
-      if (this.batch === 1) this.payloads.check(reply);
-      this.onReply();
-    });
-    return this.pipe.medium;
+    const line = new Line();
+    line.pipe = await this.library.connect((this.address = address), line.hearReply);
+    this.lines.push(line);
+    return line.pipe.medium;
   }
 
-  prepare({ messageBytes, batch }: Workload): void {
-    this.payloads = this.payloadsBySize.get(messageBytes) ?? new Payloads(messageBytes);
-    this.payloadsBySize.set(messageBytes, this.payloads.rewound());
-    this.batch = this.untilReply = batch;
+  prepare(workload: Workload): void {
+    this.workload = workload;
+    for (const line of this.lines) line.prepare(workload);
   }
 
   async measure(durationMs: number): Promise<Timing> {
-    const bench = new Bench({ time: durationMs, iterations: 1, warmup: false, throws: true });
-    bench.add('batch', this.batch === 1 ? () => this.roundTrip() : () => this.sendBatch(), { async: true });
+    const { lines } = this;
+    const [first] = lines;
+    const { batch, idleMs, underBulk } = this.workload;
+    const stopping = new AbortController();
+    const bulk = underBulk && first.sendBulk(stopping.signal);
+    const bench = new Bench({
+      time: idleMs ? 0 : durationMs,
+      iterations: idleMs ? durationMs / idleMs : 1,
+      warmup: false,
+      throws: true,
+    });
+    const step = batch === 1 ? () => first.roundTrip() : () => Promise.all(lines.map((line) => line.sendBatch()));
+    bench.add('batch', step, { async: true, beforeEach: idleMs ? () => sleep(idleMs) : undefined });
     const [{ result }] = await bench.run();
+    stopping.abort();
+    await bulk;
     if (result.state !== 'completed') throw new Error(`The measurement ended as ${result.state}.`);
-    const { samplesCount, mean, p50, p99 } = result.latency;
-    return { batches: samplesCount, meanMs: mean, medianMs: p50, p99Ms: p99 };
+    const { samplesCount, mean, p50, p99, p999 } = result.latency;
+    return { batches: samplesCount, meanMs: mean, medianMs: p50, p99Ms: p99, p999Ms: p999 };
+  }
+
+  /** For the server. A library's second stream may be a line of its own there. */
+  async awaitEndOfBulk(): Promise<void> {
+    while (this.lines.every((line) => line.isInBulk)) await sleep(1);
   }
 
   cpuTime(): CpuTime {
@@ -78,10 +89,20 @@ export class Side {
     return { applicationThreadMs: Number(runNs) / 1e6, processMs: (user + system) / 1000 };
   }
 
-  /** Returns how many milliseconds that took. */
+  expectCrowd(): void {
+    this.expectsCrowd = true;
+  }
+
+  /** Opens or closes idle connections until there are that many. Returns how many milliseconds that took. */
   async crowd(count: number): Promise<number> {
+    const { idlePipes } = this;
     const start = performance.now();
-    await this.library.crowd?.(count);
+    await Promise.all(idlePipes.splice(count).map(async (pipe) => pipe.close?.()));
+    let missing = count - idlePipes.length;
+    const join = async (): Promise<void> => {
+      while (missing-- > 0) idlePipes.push(await this.library.connect(this.address, () => undefined));
+    };
+    await Promise.all(Array.from({ length: CONNECTING_AT_ONCE }, join));
     return performance.now() - start;
   }
 
@@ -90,54 +111,29 @@ export class Side {
     return process.memoryUsage.rss();
   }
 
+  peakResidentBytes(): number {
+    return 1024 * process.resourceUsage().maxRSS;
+  }
+
   /** For the server: the most milliseconds between two messages, in the time to come. */
   async longestPause(durationMs: number): Promise<number> {
+    const [line] = this.lines;
     let longestMs = 0;
-    let seen = this.untilReply;
+    let seen = line.untilReply;
     for (let now = performance.now(), since = now, end = now + durationMs; now < end;) {
       await sleep(1);
       now = performance.now();
       longestMs = Math.max(longestMs, now - since);
-      if (seen !== this.untilReply) [seen, since] = [this.untilReply, now];
+      if (seen !== line.untilReply) [seen, since] = [line.untilReply, now];
     }
     return longestMs;
   }
-
-  private roundTrip(): Promise<void> {
-    return new Promise((resolve) => {
-      this.onReply = resolve;
-      this.pipe.send(this.payloads.next());
-    });
-  }
-
-  private async sendBatch(): Promise<void> {
-    const replied = new Promise<void>((resolve) => (this.onReply = resolve));
-    for (let left = this.sendUntilFull(this.batch); left > 0; left = this.sendUntilFull(left)) await this.pipe.drain();
-    await replied;
-  }
-
-  /** Returns how many are left. */
-  private sendUntilFull(count: number): number {
-    const { pipe, payloads } = this;
-    let left = count;
-    while (left > 0) {
-      left--;
-      if (!pipe.send(payloads.next())) break;
-    }
-    return left;
-  }
-}
-
-async function libraryOf(contender: Contender): Promise<Library> {
-  const { host = '127.0.0.1' } = contender;
-  if (contender.library === 'node:net') return tunedNet(contender.socket, host);
-  if (contender.library === 'udx-native') return (await import('./contenders/udx.js')).udx(host);
-  const { device, progress, rails } = contender;
-  return shardwire({ devices: device ? [device] : undefined, progress, rails }, host);
 }
 
 const side = new Side(await libraryOf(JSON.parse(process.argv[2]) as Contender));
-process.on('message', ({ method, argument }: { method: keyof Side; argument: never }) => {
-  void Promise.resolve(side[method](argument)).then((result) => process.send?.({ method, result }));
-});
-process.on('disconnect', () => process.exit());
+createInterface(process.stdin)
+  .on('line', (line) => {
+    const { method, argument } = JSON.parse(line) as { method: keyof Side; argument: never };
+    void Promise.resolve(side[method](argument)).then((result) => console.log(JSON.stringify({ method, result })));
+  })
+  .on('close', () => process.exit());

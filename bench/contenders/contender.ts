@@ -1,26 +1,41 @@
+import { createRequire } from 'node:module';
 import type { EngineOptions } from 'shardwire';
 
-/** A way to move messages between two processes. `host` is the server's address, if that is not on loopback. */
+/** A way to move messages between two processes. `host` is the server's address; without it they use a Unix socket. */
 export type Contender = { readonly host?: string } & (
-  | ({ readonly library: 'shardwire'; readonly device?: string } & Pick<EngineOptions, 'progress' | 'rails'>)
-  | { readonly library: 'node:net'; readonly socket: 'unix' | 'tcp' }
-  | { readonly library: 'udx-native' }
+  | ({ readonly library: 'shardwire'; readonly device?: string; readonly receiver?: 'onMessage' } & Pick<
+      EngineOptions,
+      'progress' | 'rails'
+    >)
+  | { readonly library: 'tuned node:net' | 'ordinary node:net' | 'zeromq' | 'ws' | 'grpc-js' | 'udx-native' }
+  | { readonly library: 'child_process' }
 );
 
 /** The message is valid until the handler returns. */
 export type Handler = (message: Uint8Array) => void;
 
-export interface Pipe {
-  /** The device or kind of socket in use. */
-  readonly medium: string;
+export interface Sending {
   /** False asks to wait for `drain`. The message is not changed afterwards. */
   send(message: Uint8Array): boolean;
   drain(): Promise<unknown>;
 }
 
-export interface Library {
-  listen(onMessage: Handler): Promise<{ address: string; pipe: Promise<Pipe> }>;
-  connect(address: string, onMessage: Handler): Promise<Pipe>;
-  /** Opens or closes connections like the first, until there are that many beside it. They stay idle. */
-  crowd?(count: number): Promise<void>;
+export interface Pipe extends Sending {
+  /** The device or kind of socket in use. */
+  readonly medium: string;
+  /** A second stream of the same connection, where a library has those. */
+  openSecond?(): Sending;
+  close?(): Promise<void>;
 }
+
+/** Called with each new pipe, before its first message. */
+export type Accept = (pipe: Pipe) => Handler;
+
+export interface Library {
+  /** Returns the address. */
+  listen(accept: Accept): Promise<string>;
+  connect(address: string, onMessage: Handler): Promise<Pipe>;
+}
+
+/** From bench/peers, where `npm run bench` installs them. Their types are written out here, so the rest builds without. */
+export const requirePeer = createRequire(new URL('../../peers/', import.meta.url));

@@ -1,39 +1,35 @@
-import { type Connection, createEngine, type EngineOptions } from 'shardwire';
-import type { Handler, Library, Pipe } from './contender.js';
+import { type Connection, createEngine, type Stream } from 'shardwire';
+import type { Contender, Handler, Library, Pipe, Sending } from './contender.js';
 
-const CONNECTING_AT_ONCE = 50;
-
-export function shardwire(options: EngineOptions, host: string): Library {
-  const crowd: Connection[] = [];
-  let connect: () => Promise<Connection>;
+export async function shardwire(contender: Contender & { library: 'shardwire' }): Promise<Library> {
+  const { device, progress, rails, host, receiver = 'onView' } = contender;
+  const engine = await createEngine({ devices: device ? [device] : undefined, progress, rails });
   return {
-    async listen(onMessage) {
-      const engine = await createEngine(options);
-      let accept: (pipe: Pipe) => void;
-      const pipe = new Promise<Pipe>((resolve) => (accept = resolve));
-      const { address } = await engine.listen({ host, insecure: true }, (connection) =>
-        accept(pipeOf(connection, onMessage)),
-      );
-      return { address, pipe };
+    async listen(accept) {
+      const listener = await engine.listen({ host, insecure: true }, (connection) => {
+        const onMessage = accept(pipeOf(connection));
+        connection.stream()[receiver](onMessage);
+        connection.onStream((stream) => stream[receiver](onMessage));
+      });
+      return listener.address;
     },
-    async connect(address, onMessage) {
-      const engine = await createEngine(options);
-      connect = () => engine.connect(address);
-      return pipeOf(await connect(), onMessage);
-    },
-    async crowd(count) {
-      await Promise.all(crowd.splice(count).map((connection) => connection.close()));
-      let missing = count - crowd.length;
-      const join = async (): Promise<void> => {
-        while (missing-- > 0) crowd.push(await connect());
-      };
-      await Promise.all(Array.from({ length: CONNECTING_AT_ONCE }, join));
+    async connect(address, onMessage: Handler) {
+      const connection = await engine.connect(address);
+      connection.stream()[receiver](onMessage);
+      return pipeOf(connection);
     },
   };
 }
 
-function pipeOf(connection: Connection, onMessage: Handler): Pipe {
-  const stream = connection.stream();
-  stream.onView(onMessage);
-  return { medium: connection.device, send: (message) => stream.send(message), drain: () => stream.drain() };
+function pipeOf(connection: Connection): Pipe {
+  return {
+    ...sendingOn(connection.stream()),
+    medium: connection.device,
+    openSecond: () => sendingOn(connection.openStream()),
+    close: () => connection.close(),
+  };
+}
+
+function sendingOn(stream: Stream): Sending {
+  return { send: (message) => stream.send(message), drain: () => stream.drain() };
 }

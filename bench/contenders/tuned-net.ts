@@ -1,36 +1,34 @@
 // node:net at its best: messages with a u32 length, small ones gathered in a slab, large ones written uncopied, and
 // reads straight into one reused buffer.
 import { once } from 'node:events';
-import { type AddressInfo, connect, createServer, type OnReadOpts, Socket } from 'node:net';
+import { connect, createServer, type OnReadOpts, Socket } from 'node:net';
 import type { Handler, Library, Pipe } from './contender.js';
+import { corkedWriter, LARGEST_COPIED_BYTES } from './ordinary-net.js';
+import { listenOn, mediumOf, targetOf } from './sockets.js';
 
 const HIGH_WATER_BYTES = 1 << 20;
-const LARGEST_COPIED_BYTES = 8192;
 const SLAB_BYTES = 256 << 10;
 const READ_BUFFER_BYTES = 4 << 20;
 
-export function tunedNet(kind: 'unix' | 'tcp', host: string): Library {
+export function tunedNet(host: string | undefined): Library {
   const pipeOf = (socket: Socket): Pipe => ({
-    medium: kind,
+    medium: mediumOf(host),
     send: slabWriter(socket.setNoDelay(true)),
     drain: () => once(socket, 'drain'),
   });
   const optionsFor = (onMessage: Handler): object => ({ highWaterMark: HIGH_WATER_BYTES, onread: reader(onMessage) });
   return {
-    async listen(onMessage) {
-      const server = createServer({ pauseOnConnect: true, highWaterMark: HIGH_WATER_BYTES });
-      const path = `\0shardwire-bench-${process.pid}`;
-      await once(server.listen(kind === 'unix' ? { path } : { host, port: 0 }), 'listening');
-      const pipe = once(server, 'connection').then(([accepted]) => {
+    listen(accept) {
+      const server = createServer({ pauseOnConnect: true, highWaterMark: HIGH_WATER_BYTES }, (accepted) => {
         // An accepted socket has no public way to take `onread`.
-        const handle = (accepted as { _handle: unknown })._handle;
-        return pipeOf(new Socket({ ...optionsFor(onMessage), handle } as object));
+        const handle = (accepted as unknown as { _handle: unknown })._handle;
+        const onMessage: Handler = (message) => handler(message);
+        const handler = accept(pipeOf(new Socket({ ...optionsFor(onMessage), handle } as object)));
       });
-      return { address: kind === 'unix' ? path : String((server.address() as AddressInfo).port), pipe };
+      return listenOn(server, host);
     },
     async connect(address, onMessage) {
-      const target = kind === 'unix' ? { path: address } : { host, port: Number(address) };
-      const socket = connect({ ...target, ...optionsFor(onMessage) });
+      const socket = connect({ ...targetOf(address, host), ...optionsFor(onMessage) });
       await once(socket, 'connect');
       return pipeOf(socket);
     },
@@ -42,7 +40,7 @@ function slabWriter(socket: Socket): Pipe['send'] {
   let start = 0;
   let position = 0;
   let flushQueued = false;
-  let corked = false;
+  const writeLarge = corkedWriter(socket);
 
   const flush = (): boolean => {
     const from = start;
@@ -53,26 +51,13 @@ function slabWriter(socket: Socket): Pipe['send'] {
     flushQueued = false;
     flush();
   };
-  const uncork = (): void => {
-    corked = false;
-    socket.uncork();
-  };
-  const writeLarge = (message: Uint8Array): boolean => {
-    flush();
-    if (!corked) {
-      corked = true;
-      socket.cork();
-      process.nextTick(uncork);
-    }
-    const header = Buffer.allocUnsafe(4);
-    header.writeUInt32LE(message.length);
-    socket.write(header);
-    return socket.write(message);
-  };
 
   return (message) => {
     const { length } = message;
-    if (length > LARGEST_COPIED_BYTES) return writeLarge(message);
+    if (length > LARGEST_COPIED_BYTES) {
+      flush();
+      return writeLarge(message);
+    }
     let hasRoom = true;
     if (position + 4 + length > SLAB_BYTES) {
       hasRoom = flush();
@@ -93,24 +78,33 @@ function slabWriter(socket: Socket): Pipe['send'] {
 }
 
 function reader(onMessage: Handler): OnReadOpts {
-  const buffer = new ArrayBuffer(READ_BUFFER_BYTES);
-  const bytes = new Uint8Array(buffer);
-  const lengths = new DataView(buffer);
+  let bytes = new Uint8Array(READ_BUFFER_BYTES);
+  let view = new DataView(bytes.buffer);
   let read = 0;
   let written = 0;
   return {
     buffer: () => bytes.subarray(written),
     callback(count) {
+      const { buffer } = bytes;
+      const lengths = view;
+      let length = 0;
       written += count;
       while (written - read >= 4) {
-        const length = lengths.getUint32(read, true);
+        length = lengths.getUint32(read, true);
         if (read + 4 + length > written) break;
         onMessage(new Uint8Array(buffer, read + 4, length));
         read += 4 + length;
       }
       if (read === written) {
         read = written = 0;
-      } else if (read > READ_BUFFER_BYTES / 2) {
+      } else if (2 * (4 + length) > bytes.length) {
+        const rest = bytes.subarray(read, written);
+        bytes = new Uint8Array(4 * length);
+        bytes.set(rest);
+        view = new DataView(bytes.buffer);
+        written -= read;
+        read = 0;
+      } else if (read > bytes.length / 2) {
         bytes.copyWithin(0, read, written);
         written -= read;
         read = 0;

@@ -1,8 +1,7 @@
 // udx-native's reliable stream over UDP, with the framing of tuned-net.
 import { once } from 'node:events';
-import { createRequire } from 'node:module';
 import type { Duplex } from 'node:stream';
-import type { Handler, Library, Pipe } from './contender.js';
+import { type Accept, type Library, type Pipe, requirePeer } from './contender.js';
 
 interface UdxSocket extends NodeJS.EventEmitter {
   bind(port: number, host: string): void;
@@ -16,7 +15,7 @@ interface UdxStream extends Duplex {
   connect(socket: UdxSocket, remoteId: number, port: number, host: string): void;
 }
 
-const Udx = createRequire(import.meta.url)('udx-native') as new () => {
+const Udx = requirePeer('udx-native') as new () => {
   createSocket(): UdxSocket;
   createStream(id: number): UdxStream;
 };
@@ -31,27 +30,26 @@ export function udx(host: string): Library {
   socket.bind(0, '0.0.0.0');
   socket.setRecvBufferSize(SOCKET_BUFFER_BYTES);
   socket.setSendBufferSize(SOCKET_BUFFER_BYTES);
-  const open = (port: number, peer: string, onMessage: Handler): Pipe => {
+  const open = (port: number, peer: string, accept: Accept): Pipe => {
     const stream = instance.createStream(STREAM_ID);
     stream.connect(socket, STREAM_ID, port, peer);
-    return pipeOf(stream, onMessage);
+    const pipe = pipeOf(stream);
+    read(stream, accept(pipe));
+    return pipe;
   };
   return {
-    listen(onMessage) {
-      const pipe = once(socket, 'message').then(([, from]) => {
-        const peer = from as { host: string; port: number };
-        return open(peer.port, peer.host, onMessage);
-      });
-      return Promise.resolve({ address: String(socket.address().port), pipe });
+    listen(accept) {
+      socket.once('message', (_, from: { host: string; port: number }) => open(from.port, from.host, accept));
+      return Promise.resolve(String(socket.address().port));
     },
     async connect(port, onMessage) {
       for (let count = 0; count < 5; count++) await socket.send(Buffer.from('hello'), Number(port), host);
-      return open(Number(port), host, onMessage);
+      return open(Number(port), host, () => onMessage);
     },
   };
 }
 
-function pipeOf(stream: UdxStream, onMessage: Handler): Pipe {
+function read(stream: UdxStream, onMessage: ReturnType<Accept>): void {
   const held = Buffer.alloc(2 << 20);
   let filled = 0;
   stream.on('data', (bytes: Buffer) => {
@@ -64,6 +62,9 @@ function pipeOf(stream: UdxStream, onMessage: Handler): Pipe {
     }
     if (read > 0) filled = held.copy(held, 0, read, filled);
   });
+}
+
+function pipeOf(stream: UdxStream): Pipe {
   let unwritten = 0;
   return {
     medium: 'udx',

@@ -1,11 +1,22 @@
-// Puts and gets of 1 MiB from several threads, beside a local copy and messages from the same threads.
+// Messages, puts and gets from several threads of one process.
 import { fork } from 'node:child_process';
 import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
 import { type Connection, createEngine } from 'shardwire';
 import { Bench } from 'tinybench';
+import { options } from '../options.js';
+import { beginSection, keep } from '../record.js';
 import { digits, median, printTable, withSpread } from '../report.js';
-import { BATCH_PIECES, createMover, IN_FLIGHT, type Mover, type MoverData, PIECE_BYTES, type Way } from './mover.js';
+import {
+  BATCH_PIECES,
+  createMover,
+  IN_FLIGHT,
+  type Mover,
+  type MoverData,
+  PIECE_BYTES,
+  SMALL_PER_PIECE,
+  type Way,
+} from './mover.js';
 
 /** 0 stands for the engine thread, on a connection that is not shared. */
 const THREAD_COUNTS = [0, 1, 2, 4];
@@ -15,20 +26,23 @@ async function keyOf(connection: Connection): Promise<Uint8Array> {
   throw new Error('The owner sent no key.');
 }
 
-async function gigabytesPerSecond(movers: readonly Mover[], way: Way, durationMs: number): Promise<number> {
-  const bench = new Bench({ time: durationMs, iterations: 1, warmup: false, throws: true });
+const unitOf = (way: Way): string => (way === 'send small' ? 'M/s' : 'GB/s');
+const titleOf = (threads: number): string => (threads === 0 ? 'the engine thread' : `${threads} attached`);
+
+async function measureWay(movers: readonly Mover[], way: Way): Promise<number> {
+  const bench = new Bench({ time: options.ms, iterations: 1, warmup: false, throws: true });
   bench.add(way, () => Promise.all(movers.map((move) => move(way))), { async: true });
   const [{ result }] = await bench.run();
   if (result.state !== 'completed') throw new Error(`The measurement ended as ${result.state}.`);
-  return (movers.length * BATCH_PIECES * PIECE_BYTES) / result.latency.mean / 1e6;
+  return (
+    (movers.length * BATCH_PIECES * (way === 'send small' ? SMALL_PER_PIECE * 1000 : PIECE_BYTES)) /
+    result.latency.mean /
+    1e6
+  );
 }
 
-async function measureRow(
-  connection: Connection,
-  threads: number,
-  rounds: number,
-  durationMs: number,
-): Promise<string[]> {
+/** For each way, a figure a round. */
+async function measureRow(connection: Connection, threads: number, ways: readonly Way[]): Promise<number[][]> {
   const key = await keyOf(connection);
   const workers = Array.from({ length: threads }, (_, index) => {
     const workerData: MoverData = { handle: connection.share(), key, index };
@@ -40,39 +54,53 @@ async function measureRow(
   });
   if (threads === 0) movers.push(await createMover(connection, key, 0));
 
-  const ways: Way[] = [connection.device === 'shm' ? 'copy' : 'send', 'put', 'get'];
   const figures = ways.map((): number[] => []);
-  for (let round = 0; round <= rounds; round++) {
+  for (let round = 0; round <= options.rounds; round++) {
     for (const [index, way] of ways.entries()) {
-      const figure = await gigabytesPerSecond(movers, way, durationMs);
+      const figure = await measureWay(movers, way);
       if (round > 0) figures[index].push(figure);
     }
   }
   await Promise.all(workers.map((worker) => worker.terminate()));
   await connection.close();
-  const [reference, ...others] = figures;
-  return [
-    threads === 0 ? 'the engine thread' : `${threads} attached`,
-    withSpread(reference, ' GB/s'),
-    ...others.flatMap((values) => [
-      `${digits(median(values))} GB/s`,
-      withSpread(
-        values.map((value, round) => value / reference[round]),
-        'x',
-      ),
-    ]),
-  ];
+  ways.forEach((way, index) => keep(titleOf(threads), way, unitOf(way), figures[index]));
+  return figures;
 }
 
-export async function compareOneSided(device: string, rounds: number, durationMs: number): Promise<void> {
+async function tabulate(
+  device: string,
+  ways: Way[],
+  head: string[],
+  cellsOf: (figures: number[][]) => string[],
+): Promise<void> {
   const regionBytes = Math.max(...THREAD_COUNTS) * IN_FLIGHT * PIECE_BYTES;
   const owner = fork(new URL('owner.js', import.meta.url), [device, String(regionBytes)]);
   const [address] = (await once(owner, 'message')) as [string];
   const engine = await createEngine({ devices: [device] });
-  const rows = [[`${device}, 1 MiB`, device === 'shm' ? 'local copy' : 'messages', 'put', 'ratio', 'get', 'ratio']];
+  const rows = [['', ...head]];
   for (const threads of THREAD_COUNTS)
-    rows.push(await measureRow(await engine.connect(address), threads, rounds, durationMs));
+    rows.push([titleOf(threads), ...cellsOf(await measureRow(await engine.connect(address), threads, ways))]);
   printTable(rows);
   await engine.close();
   owner.disconnect();
+}
+
+export async function compareOneSided(device: string): Promise<void> {
+  beginSection(`${device}, one-sided operations of 1 MiB, on loopback`);
+  const head = [device === 'shm' ? 'local copy' : 'messages', 'put', 'ratio', 'get', 'ratio'];
+  await tabulate(device, [device === 'shm' ? 'copy' : 'send', 'put', 'get'], head, ([reference, ...others]) => [
+    withSpread(reference, ' GB/s'),
+    ...others.flatMap((values) => {
+      const ratios = values.map((value, round) => value / reference[round]);
+      return [`${digits(median(values))} GB/s`, withSpread(ratios, 'x')];
+    }),
+  ]);
+}
+
+export async function compareThreads(device: string): Promise<void> {
+  beginSection(`${device} by sending threads, on loopback`);
+  const ways: Way[] = ['send small', 'send'];
+  await tabulate(device, ways, ['64 B messages', '1 MiB bandwidth'], (figures) =>
+    figures.map((values, index) => withSpread(values, ` ${unitOf(ways[index])}`)),
+  );
 }

@@ -7,8 +7,10 @@ export const PIECE_BYTES = 1 << 20;
 /** Each thread has a part of the region with a place for every operation that it keeps in flight. */
 export const IN_FLIGHT = 4;
 export const BATCH_PIECES = 64;
+/** As many go in place of one piece. */
+export const SMALL_PER_PIECE = 4096;
 
-export type Way = 'copy' | 'send' | 'put' | 'get';
+export type Way = 'copy' | 'send' | 'send small' | 'put' | 'get';
 export type Mover = (way: Way) => Promise<unknown>;
 
 export interface MoverData {
@@ -19,7 +21,8 @@ export interface MoverData {
 
 export async function createMover(channel: Channel, key: Uint8Array, index: number): Promise<Mover> {
   const remote = await channel.openRegion(key);
-  const stream = channel.stream(1);
+  const stream = channel.stream(1 + index);
+  const small = new Payloads(64).next();
   const piece = new Payloads(PIECE_BYTES).next();
   const into = new Uint8Array(PIECE_BYTES);
   const local = new Uint8Array(IN_FLIGHT * PIECE_BYTES);
@@ -27,6 +30,9 @@ export async function createMover(channel: Channel, key: Uint8Array, index: numb
   const steps: Record<Way, (place: number) => unknown> = {
     copy: (place) => local.set(piece, place * PIECE_BYTES),
     send: () => stream.write(piece),
+    'send small': async () => {
+      for (let count = 0; count < SMALL_PER_PIECE; count++) if (!stream.send(small)) await stream.drain();
+    },
     put: (place) => remote.put(offsetOf(place), piece),
     get: (place) => remote.get(offsetOf(place), into),
   };
@@ -35,7 +41,7 @@ export async function createMover(channel: Channel, key: Uint8Array, index: numb
   };
   return async (way) => {
     await Promise.all(Array.from({ length: IN_FLIGHT }, (_, place) => repeat(way, place)));
-    if (way === 'send') await stream.flush();
+    if (way.startsWith('send')) await stream.flush();
     if (way === 'get' && Buffer.compare(into, piece) !== 0) throw new Error('A get differs from the put before it.');
   };
 }

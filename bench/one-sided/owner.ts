@@ -6,7 +6,7 @@ const engine = await createEngine({ devices: [device] });
 const region = engine.allocate(Number(regionBytes));
 const { address } = await engine.listen({}, (connection) => {
   connection.stream().send(connection.expose(region, 'readwrite').key);
-  connection.stream(1).onView(() => undefined);
+  for (const id of [1, 2, 3, 4]) connection.stream(id).onView(() => undefined);
 });
 process.send?.(address);
 process.on('disconnect', () => process.exit());

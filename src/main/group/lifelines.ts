@@ -196,7 +196,8 @@ export class Lifelines {
 
   /** False if its port is closed, or someone else's. Any other failure may pass. */
   private async reaches(member: number): Promise<boolean> {
-    for (; !this.left.has(member); await sleep(MEND_AFTER_MS, undefined, { signal: this.stopping.signal })) {
+    const { signal } = this.stopping;
+    while (!this.left.has(member)) {
       try {
         await this.call(member);
         break;
@@ -204,6 +205,7 @@ export class Lifelines {
         const { code, message } = asShardwireError(error);
         if (code === 'ERR_AUTH' || code === 'ERR_PROTOCOL' || message.includes('ECONNREFUSED')) return false;
       }
+      await sleep(MEND_AFTER_MS, undefined, { signal });
     }
     return true;
   }

@@ -1,8 +1,11 @@
 // Two rails between network namespaces, on cables shaped with tbf: what they add up to, and how long a cut pauses them.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Hosts, SERVER_ADDRESS } from './namespaces.js';
-import { Pair } from './pair.js';
-import { BANDWIDTH, digits, median, type Metric, printTable, Results, ROUND_TRIP, withSpread } from './report.js';
+import { Hosts, SERVER_ADDRESS } from '../namespaces.js';
+import { Pair } from '../pair.js';
+import { BANDWIDTH, type Metric, ROUND_TRIP } from '../metrics.js';
+import { beginSection, keep } from '../record.js';
+import { digits, median, printTable, withSpread } from '../report.js';
+import { Results } from '../results.js';
 
 const FAST_MBIT = 1000;
 const SECOND_CABLE_MBIT = [1000, 250, 100];
@@ -10,7 +13,7 @@ const SHAPED: Metric = {
   ...BANDWIDTH,
   workload: { ...BANDWIDTH.workload, batch: 64 },
   unit: 'Mbit/s',
-  of: (figures) => (8 * figures.bytesPerSecond) / 1e6,
+  of: (figures) => 8000 * BANDWIDTH.of(figures),
 };
 /** Messages short enough to time a pause with. */
 const STEADY = { messageBytes: 64 * 1024, batch: 4096 };
@@ -33,10 +36,10 @@ async function compare(hosts: Hosts, device: string, rounds: number, durationMs:
   const start = (rails: number): Promise<Pair> =>
     Pair.start({ library: 'shardwire', device, rails, host: SERVER_ADDRESS }, hosts);
   const [one, two] = [await start(1), await start(2)];
-  console.log(`\n${device} rails between namespaces, the first of ${FAST_MBIT} Mbit/s`);
+  beginSection(`${device} rails between namespaces, the first of ${FAST_MBIT} Mbit/s`);
   const rows = [['', 'one rail', 'two rails', 'ratio', 'of their sum']];
   const addRow = async (title: string, metric: Metric, sum?: number): Promise<void> => {
-    const results = await Results.gather([one, two], [metric], rounds, durationMs);
+    const results = await Results.gather([one, two], [{ ...metric, title }], rounds, durationMs);
     const figures = [one, two].map((pair) => `${digits(median(results.values(pair, metric)))} ${metric.unit}`);
     const ratios = results.ratios(two, one, metric);
     const shares =
@@ -58,6 +61,7 @@ async function compare(hosts: Hosts, device: string, rounds: number, durationMs:
   for (const how of ['down', 'silent']) {
     const pauses = [];
     for (let round = 0; round < rounds; round++) pauses.push(await timeCut(hosts, two, round % 2, how));
+    keep(two.name, `pause at a cut, ${how}`, 'ms', pauses);
     rows.push([`pause at a cut, ${how}`, '', withSpread(pauses, ' ms')]);
   }
   printTable(rows);

@@ -1,7 +1,10 @@
 // udp between two network namespaces, beside TCP and udx-native: on a clean cable, and on one that loses packets.
-import { Hosts, SERVER_ADDRESS } from './namespaces.js';
-import { Pair } from './pair.js';
-import { BANDWIDTH, digits, median, type Metric, printTable, Results, ROUND_TRIP, withSpread } from './report.js';
+import { Hosts, SERVER_ADDRESS } from '../namespaces.js';
+import { Pair } from '../pair.js';
+import { BANDWIDTH, type Metric, ROUND_TRIP, ROUND_TRIP_P99 } from '../metrics.js';
+import { beginSection } from '../record.js';
+import { digits, median, printTable, withSpread } from '../report.js';
+import { Results } from '../results.js';
 
 /** TCP then stalls for 200 ms at a time, and a short round would see too few round trips. */
 const LOSSY_ROUND_FACTOR = 4;
@@ -9,7 +12,7 @@ const LOSSY_ROUND_FACTOR = 4;
 const METRICS: Metric[] = [
   { ...BANDWIDTH, workload: { ...BANDWIDTH.workload, batch: 64 } },
   ROUND_TRIP,
-  { ...ROUND_TRIP, title: '64 B round trip, p99', of: (figures) => figures.p99Us },
+  ROUND_TRIP_P99,
 ];
 
 export async function compareBetweenHosts(rounds: number, durationMs: number): Promise<void> {
@@ -21,11 +24,11 @@ async function compareOnCable(title: string, loss: string[], rounds: number, dur
   const namespaces = new Hosts(...loss);
   try {
     const host = SERVER_ADDRESS;
-    const tcp = await Pair.start({ library: 'node:net', socket: 'tcp', host }, namespaces);
+    const tcp = await Pair.start({ library: 'tuned node:net', host }, namespaces);
     const udp = await Pair.start({ library: 'shardwire', device: 'udp', host }, namespaces);
     const udx = await Pair.start({ library: 'udx-native', host }, namespaces);
     const congestion = namespaces.congestionControl;
-    console.log(`\nudp between namespaces, MTU 1500, ${title}`);
+    beginSection(`udp between namespaces, MTU 1500, ${title}`);
     const results = await Results.gather([tcp, udp, udx], METRICS, rounds, durationMs);
     printTable([
       ['', 'udp', `node:net (${congestion})`, 'ratio', 'udx-native', 'ratio'],

@@ -3,7 +3,7 @@ import { spawnSync } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
 import { createEngine, type PathQuery } from 'shardwire';
 import { Bench } from 'tinybench';
-import { digits, median, printTable, withSpread } from './report.js';
+import { digits, median, printTable, withSpread } from '../report.js';
 
 interface Fabric {
   readonly prefix: readonly string[];
@@ -19,7 +19,7 @@ const PEEKS_PER_TASK = 1000;
 const STRIDE = 7919;
 
 export async function comparePaths(rounds: number, durationMs: number): Promise<void> {
-  const lab = (await import(new URL('../../test/lab/fabric/fabric.js', import.meta.url).href)) as {
+  const lab = (await import(new URL('../../../test/lab/fabric/fabric.js', import.meta.url).href)) as {
     Fabric: new () => Fabric;
   };
   const fabric = new lab.Fabric();

@@ -1,7 +1,10 @@
 // What thousands of idle connections cost: to make, to keep, and to the one that is busy.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Pair, SMALL_MESSAGES } from './pair.js';
-import { BANDWIDTH, digits, printTable, RATE, Results, ROUND_TRIP, withSpread } from './report.js';
+import { BANDWIDTH, RATE, ROUND_TRIP, SMALL_MESSAGES } from '../metrics.js';
+import { Pair } from '../pair.js';
+import { beginSection, keep } from '../record.js';
+import { digits, printTable, withSpread } from '../report.js';
+import { Results } from '../results.js';
 
 const CROWDS = { shm: 1000, tcp: 5000, udp: 5000 };
 const METRICS = [RATE, BANDWIDTH, ROUND_TRIP];
@@ -23,10 +26,11 @@ export async function measureCrowds(rounds: number, durationMs: number): Promise
 }
 
 async function measure(device: string, count: number, rounds: number, durationMs: number): Promise<string[]> {
-  console.log(`\n${count} idle connections over ${device}`);
+  beginSection(`${count} idle connections over ${device}`);
   const [alone, crowded] = await Promise.all([0, 1].map(() => Pair.start({ library: 'shardwire', device })));
   const resident = (): Promise<number[]> =>
     Promise.all([crowded.client, crowded.server].map((side) => side.call('residentBytes')));
+  await crowded.server.call('expectCrowd');
   const before = await resident();
   await crowded.client.call('crowd', count);
   const eachBytes = Math.max(...(await resident()).map((bytes, side) => bytes - before[side])) / count;
@@ -49,6 +53,9 @@ async function measure(device: string, count: number, rounds: number, durationMs
   for (const pair of [alone, crowded]) await pair.measure(SMALL_MESSAGES, 1000);
   const results = await Results.gather([alone, crowded], METRICS, rounds, durationMs);
   for (const pair of [alone, crowded]) pair.stop();
+  keep(crowded.name, 'memory, each', 'KiB', [eachBytes / 1024]);
+  keep(crowded.name, 'idle, of a core', '%', idles);
+  keep(crowded.name, 'set-up', 's', setUps);
   return [
     device,
     String(count),

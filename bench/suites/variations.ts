@@ -1,0 +1,55 @@
+// One device beside hand-tuned node:net, with one thing varied.
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Contender } from '../contenders/contender.js';
+import { BANDWIDTH, bandwidthOf, CPU, RATE, ROUND_TRIP } from '../metrics.js';
+import { Pair } from '../pair.js';
+import { beginSection, keep } from '../record.js';
+import { plainCopy } from '../tools.js';
+import { compareToFirst, Venue } from './venue.js';
+
+const SIZES = [6, 10, 14, 17, 20, 23, 26].map((power) => 2 ** power);
+const CONNECTION_COUNTS = [1, 10, 100, 1000];
+const IDLE_MS = 5000;
+
+const duel = (device: string): Contender[] => [{ library: 'tuned node:net' }, { library: 'shardwire', device }];
+
+export async function compareModes(device: string): Promise<void> {
+  using venue = new Venue(device);
+  beginSection(`${device} in both progress modes, ${venue.title}`);
+  const entrants = await venue.enter([...duel(device), { library: 'shardwire', device, progress: 'worker' }]);
+  await compareToFirst(entrants, [RATE, BANDWIDTH, ROUND_TRIP, CPU]);
+  // V8 goes on collecting and compiling for a moment after a load.
+  await sleep(1000);
+  const pairs = entrants.filter((entrant) => entrant instanceof Pair);
+  const loads = await Promise.all(pairs.map(async (pair) => 100 * (await pair.idleLoad(IDLE_MS))));
+  pairs.forEach(({ name }, index) => keep(name, 'idle, of a core', '%', [loads[index]]));
+  console.log(`idle, of a core: ${loads.map((load) => `${load.toFixed(2)}%`).join(', ')}`);
+}
+
+export async function compareSizes(device: string): Promise<void> {
+  using venue = new Venue(device);
+  beginSection(`${device} by size, ${venue.title}`);
+  const metrics = SIZES.map((messageBytes) =>
+    bandwidthOf({ messageBytes, batch: Math.min(2 ** 28 / messageBytes, 500_000) }),
+  );
+  await compareToFirst(
+    await venue.enter([...duel(device), { library: 'zeromq' }], venue.host ? [] : [plainCopy]),
+    metrics,
+  );
+}
+
+export async function compareConnections(device: string): Promise<void> {
+  using venue = new Venue(device);
+  const entrants = await venue.enter(duel(device));
+  for (const count of CONNECTION_COUNTS) {
+    beginSection(`${device} with ${count} busy connections, ${venue.title}`);
+    for (const entrant of entrants) if (entrant instanceof Pair) await entrant.growTo(count);
+    await compareToFirst(entrants, [RATE, bandwidthOf({ messageBytes: 1 << 16, batch: 8000 })]);
+  }
+}
+
+export async function compareOnOneCore(device: string): Promise<void> {
+  using venue = new Venue(device, ['taskset', '--cpu-list', '0']);
+  beginSection(`${device} on one core, ${venue.title}`);
+  await compareToFirst(await venue.enter(duel(device)), [RATE, BANDWIDTH, ROUND_TRIP]);
+}

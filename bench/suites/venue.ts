@@ -1,0 +1,71 @@
+import type { Contender } from '../contenders/contender.js';
+import type { Entrant, Metric } from '../metrics.js';
+import { Hosts, SERVER_ADDRESS } from '../namespaces.js';
+import { options } from '../options.js';
+import { ANYWHERE, nameOf, Pair, type Placement } from '../pair.js';
+import { digits, median, printTable, withSpread } from '../report.js';
+import { Results } from '../results.js';
+
+/** Where a device is compared with the rest. */
+export class Venue implements Disposable {
+  readonly title: string;
+  /** Without one, libraries use a Unix socket. */
+  readonly host: string | undefined;
+  readonly placement: Placement;
+  private readonly hosts: Hosts | undefined;
+  private readonly entrants: Entrant[] = [];
+
+  /** `prefix` is a command for both processes. */
+  constructor(
+    readonly device: string,
+    prefix: readonly string[] = [],
+  ) {
+    this.hosts = device !== 'shm' && Hosts.arePossible() ? new Hosts() : undefined;
+    this.host = device === 'shm' ? undefined : this.hosts ? SERVER_ADDRESS : '127.0.0.1';
+    this.title = device === 'shm' ? 'within a host' : this.hosts ? 'between namespaces' : 'on loopback';
+    const { client, server } = this.hosts ?? ANYWHERE;
+    this.placement = { client: [...client, ...prefix], server: [...server, ...prefix] };
+  }
+
+  /** Those that `--peer` lets through. */
+  async enter(contenders: readonly Contender[], tools: readonly Entrant[] = []): Promise<Entrant[]> {
+    const wanted = contenders.filter((contender) => options.peer.test(nameOf(contender)));
+    const pairs = await Promise.all(wanted.map((each) => Pair.start({ ...each, host: this.host }, this.placement)));
+    const entrants = [...pairs, ...tools.filter(({ name }) => options.peer.test(name))];
+    this.entrants.push(...entrants);
+    return entrants;
+  }
+
+  [Symbol.dispose](): void {
+    for (const entrant of this.entrants) entrant.stop();
+    this.hosts?.run('down');
+  }
+}
+
+/** Of the metrics that `--metric` lets through. */
+export async function gather(entrants: readonly Entrant[], all: readonly Metric[]): Promise<[Results, Metric[]]> {
+  const metrics = all.filter(({ title }) => options.metric.test(title));
+  return [await Results.gather(entrants, metrics, options.rounds, options.ms), metrics];
+}
+
+export function cellOf(values: readonly number[], unit: string): string {
+  return values.some(Number.isNaN) ? '' : `${digits(median(values))} ${unit}`;
+}
+
+/** A row for each metric, and for each entrant after the first its ratio to that one. */
+export async function compareToFirst(entrants: readonly Entrant[], all: readonly Metric[]): Promise<void> {
+  const [results, metrics] = await gather(entrants, all);
+  const [baseline, ...others] = entrants;
+  if (entrants.length === 0) return;
+  printTable([
+    ['', baseline.name, ...others.flatMap(({ name }) => [name, 'ratio'])],
+    ...metrics.map((metric) => [
+      metric.title,
+      withSpread(results.values(baseline, metric), ` ${metric.unit}`),
+      ...others.flatMap((entrant) => [
+        cellOf(results.values(entrant, metric), metric.unit),
+        withSpread(results.ratios(entrant, baseline, metric), 'x'),
+      ]),
+    ]),
+  ]);
+}
