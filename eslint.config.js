@@ -4,7 +4,7 @@ import globals from 'globals';
 import typescript from 'typescript-eslint';
 
 export default defineConfig(
-  globalIgnores(['**/dist/', 'build/']),
+  globalIgnores(['**/dist/', '**/build/']),
   js.configs.recommended,
   { languageOptions: { globals: globals.node } },
   {

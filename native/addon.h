@@ -128,6 +128,13 @@ auto Uninterrupted(Call call) {
   return result;
 }
 
+inline Napi::Object NewPipe(Napi::Env env, double round_trip_us, double window_bytes) {
+  Napi::Object pipe = Napi::Object::New(env);
+  pipe.Set("roundTripUs", round_trip_us);
+  pipe.Set("windowBytes", window_bytes);
+  return pipe;
+}
+
 template <auto Function>
 void Export(Napi::Object exports, const char* name) {
   exports.Set(name, Napi::Function::New<Function>(exports.Env(), name));

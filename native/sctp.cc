@@ -129,9 +129,19 @@ Napi::Value ReceiveSctp(const Napi::CallbackInfo& info) {
   return args.Result(count);
 }
 
+Napi::Value SctpPipe(const Napi::CallbackInfo& info) {
+  sctp_status state{};
+  socklen_t length = sizeof state;
+  if (getsockopt(Arguments(info).Index(0), IPPROTO_SCTP, SCTP_STATUS, &state, &length) < 0) return {};
+  const uint32_t congestion = state.sstat_primary.spinfo_cwnd;
+  return NewPipe(info.Env(), 1000.0 * state.sstat_primary.spinfo_srtt,
+                 std::min(congestion, state.sstat_rwnd));
+}
+
 }  // namespace
 
 void ExportSctp(Napi::Object exports) {
+  Export<SctpPipe>(exports, "sctpPipe");
   Export<CreateSctp>(exports, "createSctp");
   Export<ListenSctp>(exports, "listenSctp");
   Export<LimitSctpBackOff>(exports, "limitSctpBackOff");

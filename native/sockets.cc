@@ -1,6 +1,6 @@
 // Non-blocking socket calls, and the passing of descriptors between processes of one host.
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -55,6 +55,16 @@ void LimitUnacknowledged(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int milliseconds = args.Index(1);
   setsockopt(args.Index(0), IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
+}
+
+Napi::Value TcpPipe(const Napi::CallbackInfo& info) {
+  tcp_info state{};
+  socklen_t length = sizeof state;
+  if (getsockopt(Arguments(info).Index(0), IPPROTO_TCP, TCP_INFO, &state, &length) < 0) return {};
+  const double congestion = static_cast<double>(state.tcpi_snd_cwnd) * state.tcpi_snd_mss;
+  // Kernels before 5.4 leave the peer's window out.
+  const double peer = length > offsetof(tcp_info, tcpi_snd_wnd) ? state.tcpi_snd_wnd : congestion;
+  return NewPipe(info.Env(), state.tcpi_rtt, std::min(congestion, peer));
 }
 
 // node:net's own keep-alive gives up after ten seconds of silence.
@@ -160,6 +170,7 @@ void ExportSockets(Napi::Object exports) {
   Export<Receive>(exports, "receive");
   Export<Shutdown>(exports, "shutdown");
   Export<LimitUnacknowledged>(exports, "limitUnacknowledged");
+  Export<TcpPipe>(exports, "tcpPipe");
   Export<KeepAlive>(exports, "keepAlive");
   Export<ListenLocal>(exports, "listenLocal");
   Export<ConnectLocal>(exports, "connectLocal");

@@ -249,7 +249,7 @@ describe('device choice', () => {
     const { engine, address } = await serve({ server: {}, client: { shardsPerDevice: 2 } });
     expect(engine.stats().shards).toEqual([]);
     await Promise.all([1, 2, 3].map(async () => expectWorking(await engine.connect(address))));
-    expect(engine.stats().shards).toEqual([{ device: 'shm' }, { device: 'shm' }]);
+    expect(engine.stats().shards).toMatchObject([{ device: 'shm' }, { device: 'shm' }]);
   });
 });
 

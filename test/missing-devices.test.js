@@ -13,8 +13,8 @@ test.skipIf(hasAny)('a host without RDMA or SCTP passes them over in silence, an
   };
   const { status, stdout, stderr } = await runProgram(program);
   expect({ status, stderr }).toEqual({ status: 0, stderr: '' });
-  const noRdma = expect.stringMatching(/no RDMA device|built without libibverbs/);
-  expect(JSON.parse(stdout)).toEqual({
+  const noRdma = expect.stringMatching(/no RDMA device|built without libibverbs|libibverbs is not installed/);
+  expect(JSON.parse(stdout)).toMatchObject({
     device: 'tcp',
     skipped: [
       { device: 'verbs', reason: noRdma },

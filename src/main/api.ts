@@ -1,4 +1,5 @@
 import type { Deadline } from '../shared/base/deadline.js';
+import type { ShardwireError } from '../shared/base/errors.js';
 import type { Channel, Stream, Traffic } from '../shared/channel/api.js';
 import type { DropCounts } from '../shared/link/drops.js';
 import type { PathCache, PathOptions } from './paths/api.js';
@@ -126,7 +127,12 @@ export interface Exposure {
   revoke(options?: Deadline): Promise<void>;
 }
 
-export interface ConnectionStats extends Traffic {
+export interface Totals extends Traffic {
+  /** How often a stream had to wait because the peer's application had not read what it was sent. */
+  creditStalls: number;
+}
+
+export interface ConnectionStats extends Totals {
   /** How much of its messages this side has read straight from the sender's memory. */
   bytesPulled: number;
   /** One for each rail, whether it is up or not. */
@@ -141,16 +147,41 @@ export interface LinkStats {
   bytesSent: number;
   /** shardwire's own, not the kernel's: segments sent again, and stripes that another rail took over. */
   retransmits: number;
+  /** Smoothed. Absent for a link that is down, and over shm and verbs, which measure none. */
+  roundTripUs?: number;
+  /** How much the link may have in flight now. Absent likewise. */
+  windowBytes?: number;
   /** Of a rail: this side's interface, or its adapter and port. */
   port?: string;
   /** Of a rail: why its link was last lost, or could not be made. */
   lastFailure?: string;
 }
 
-export interface EngineStats extends Traffic {
+export interface EngineStats extends Totals {
   connections: number;
   /** Fragments that hold someone's data: 0 once every connection has closed. */
   fragmentsInUse: number;
   drops: DropCounts;
-  shards: { device: string }[];
+  shards: ShardStats[];
+}
+
+export interface ShardStats {
+  device: string;
+  links: number;
+  /** Rounds of polling that found work: those that the engine's own thread ran, and those that the worker did. */
+  inlineRounds: number;
+  workerRounds: number;
+  /** How long the worker has been awake, spinning included. */
+  workerBusyMs: number;
+}
+
+/** The channels of node:diagnostics_channel, each with its message. All are published on the engine's thread. */
+export interface DiagnosticEvents {
+  'shardwire:connect:start': { address: string };
+  'shardwire:connect:error': { address: string; error: Error };
+  /** A client's handshake has ended without a connection. */
+  'shardwire:accept:error': { remoteAddress: string; error: Error };
+  'shardwire:connection:open': { connection: Connection; isConnectingSide: boolean };
+  /** `error` is undefined after a clean close. */
+  'shardwire:connection:close': { connection: Connection; error: ShardwireError | undefined };
 }

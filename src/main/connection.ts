@@ -1,6 +1,6 @@
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import { invalidArgument, ShardwireError } from '../shared/base/errors.js';
-import type { RemoteRegion, Stream, Traffic } from '../shared/channel/api.js';
+import type { RemoteRegion, Stream } from '../shared/channel/api.js';
 import { StreamChannel } from '../shared/channel/channel.js';
 import { LAST_NUMBERED_STREAM } from '../shared/channel/stream-table.js';
 import type { SharedChannel } from '../shared/sharing/shared-channel.js';
@@ -31,7 +31,7 @@ export class EngineConnection implements Connection {
   #isNew = true;
 
   /** `onClosed` is called before `closed` resolves. */
-  constructor(agreement: Agreement, maxQueuedBytes: number, onClosed: (traffic: Traffic) => void) {
+  constructor(agreement: Agreement, maxQueuedBytes: number, onClosed: (cause: ShardwireError | undefined) => void) {
     const { link, maxMessageBytes, isConnectingSide } = agreement;
     this.remoteAddress = agreement.remoteAddress;
     this.privateData = agreement.privateData;
@@ -45,7 +45,7 @@ export class EngineConnection implements Connection {
     this.closed = this.#channel.closed.then(async (ownCause) => {
       const cause = this.#sharing ? this.#sharing.finish(ownCause) : ownCause;
       await Promise.all([...this.#exposures].map((exposure) => exposure.cutOff()));
-      onClosed(this.stats());
+      onClosed(cause);
       return cause;
     });
   }
@@ -94,12 +94,8 @@ export class EngineConnection implements Connection {
   }
 
   stats(): ConnectionStats {
-    const traffic = this.#channel.stats();
-    const { isUp, bytesSent, retransmits } = this.#link;
-    const links = [{ device: this.device, up: isUp, bytesSent, retransmits }];
-    const stats = { ...traffic, bytesPulled: this.#channel.pulls.bytesPulled, links };
-    this.#sharing?.addTo(stats);
-    return this.#rails ? { ...stats, links: this.#rails.stats() } : stats;
+    const stats = EngineConnection.counts(this);
+    return { ...stats, links: this.#rails?.stats() ?? [{ ...stats.links[0], ...this.#link.pipe }] };
   }
 
   async close(options?: Deadline): Promise<void> {
@@ -139,6 +135,20 @@ export class EngineConnection implements Connection {
   async [Symbol.asyncDispose](): Promise<void> {
     // The cause stays available from `closed`.
     await this.close().catch(() => undefined);
+  }
+
+  /** The part of `stats` that takes no system call. */
+  static counts(connection: EngineConnection): ConnectionStats {
+    const channel = connection.#channel;
+    const { isUp, bytesSent, retransmits } = connection.#link;
+    const stats = {
+      ...channel.stats(),
+      creditStalls: channel.outbound.creditStalls,
+      bytesPulled: channel.pulls.bytesPulled,
+      links: [{ device: connection.device, up: isUp, bytesSent, retransmits }],
+    };
+    connection.#sharing?.addTo(stats);
+    return stats;
   }
 
   static of(connection: Connection): EngineConnection {

@@ -1,7 +1,6 @@
 import { setMaxListeners } from 'node:events';
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import { ShardwireError } from '../shared/base/errors.js';
-import type { Traffic } from '../shared/channel/api.js';
 import { noTraffic } from '../shared/channel/context.js';
 import type {
   Connection,
@@ -12,11 +11,13 @@ import type {
   Listener,
   ListenOptions,
   Region,
+  Totals,
 } from './api.js';
 import type { Agreement, Manager } from './cm/agreement.js';
 import { Dial } from './cm/dial.js';
 import { SocketListener } from './cm/listener.js';
 import { CLOSE_TIMEOUT_MS, EngineConnection } from './connection.js';
+import { announceClose, announceOpen } from './diagnostics.js';
 import type { Premises, Tenant } from './group/premises.js';
 import { Paths } from './paths/cache.js';
 import { OwnedRegion } from './region.js';
@@ -36,12 +37,12 @@ export class ShardedEngine implements Engine {
   readonly #manager: Manager;
   readonly #listeners = new Set<SocketListener>();
   readonly #dials = new Set<Dial>();
-  readonly #connections = new Set<Connection>();
+  readonly #connections = new Set<EngineConnection>();
   readonly #tenants = new Set<Tenant>();
   /** Those that a tenant closes itself, once it has sent what it still holds. */
   readonly #tenantsConnections = new WeakSet<Connection>();
   readonly #regions = new Set<OwnedRegion>();
-  readonly #pastTraffic = noTraffic();
+  readonly #pastTotals: Totals = { ...noTraffic(), creditStalls: 0 };
   /** Set by the first `close`. It resolves when the workers have stopped. */
   #stopped: Promise<void> | undefined;
 
@@ -77,14 +78,14 @@ export class ShardedEngine implements Engine {
 
   stats(): EngineStats {
     const { shards } = this.#manager;
-    const traffic = { ...this.#pastTraffic };
-    for (const connection of this.#connections) addTraffic(traffic, connection.stats());
+    const totals = { ...this.#pastTotals };
+    for (const connection of this.#connections) addTotals(totals, EngineConnection.counts(connection));
     return {
-      ...traffic,
+      ...totals,
       connections: this.#connections.size,
       fragmentsInUse: shards.fragmentsInUse,
       drops: shards.drops.read(),
-      shards: shards.deviceKinds.map((device) => ({ device })),
+      shards: shards.stats(),
     };
   }
 
@@ -155,11 +156,13 @@ export class ShardedEngine implements Engine {
 
   #adopt(agreement: Agreement): Connection {
     const { settings } = this.#manager;
-    const connection = new EngineConnection(agreement, settings.maxQueuedBytes, (traffic) => {
+    const connection = new EngineConnection(agreement, settings.maxQueuedBytes, (cause) => {
       this.#connections.delete(connection);
-      addTraffic(this.#pastTraffic, traffic);
+      addTotals(this.#pastTotals, EngineConnection.counts(connection));
+      announceClose(connection, cause);
     });
     this.#connections.add(connection);
+    announceOpen(connection, agreement.isConnectingSide);
     return connection;
   }
 
@@ -168,9 +171,10 @@ export class ShardedEngine implements Engine {
   }
 }
 
-function addTraffic(total: Traffic, part: Traffic): void {
+function addTotals(total: Totals, part: Totals): void {
   total.messagesSent += part.messagesSent;
   total.messagesReceived += part.messagesReceived;
   total.bytesSent += part.bytesSent;
   total.bytesReceived += part.bytesReceived;
+  total.creditStalls += part.creditStalls;
 }

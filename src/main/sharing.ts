@@ -93,6 +93,7 @@ export class Sharing {
     stats.bytesSent += bytesSent;
     stats.messagesReceived += counts[Count.MessagesReceived];
     stats.bytesReceived += counts[Count.BytesReceived];
+    stats.creditStalls += counts[Count.CreditStalls];
     stats.bytesPulled += counts[Count.BytesPulled];
     stats.links[0].bytesSent += counts[Count.LinkBytesSent];
   }

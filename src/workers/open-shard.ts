@@ -3,6 +3,7 @@ import { Drops } from '../shared/link/drops.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
 import { Layout } from '../shared/memory/layout.js';
 import { FragmentPool } from '../shared/memory/pool.js';
+import { Reader } from '../shared/shard/inbox.js';
 import { Shard } from '../shared/shard/shard.js';
 import type { ShardPlan } from './control.js';
 
@@ -20,6 +21,7 @@ export function openShard(plan: ShardPlan): Shard {
     station,
     drops: new Drops(plan.dropsBuffer),
     spinUs,
+    thread: Reader.Worker,
     readerDoorbell: new Doorbell(plan.readerDoorbell.fd, plan.readerDoorbell.armed),
   });
 }

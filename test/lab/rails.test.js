@@ -37,7 +37,7 @@ describe.each(['tcp', 'udp'])('two %s rails', (device) => {
     async () => {
       const { client, cables, traffic } = await startTraffic({ devices });
       expect(await linksOf(client)).toMatchObject([0, 1].map((cable) => ({ device, port: `eth${cable}` })));
-      expect(await client.run(({ engine }) => engine.stats().shards)).toEqual([{ device }, { device }]);
+      expect(await client.run(({ engine }) => engine.stats().shards)).toMatchObject([{ device }, { device }]);
       for (let count = 0; count < 50; count++) {
         const rail = count % 2;
         await cables('cut', rail, count % 4 < 2 ? 'down' : 'silent');

@@ -4,7 +4,7 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
-import { randomFrom } from './simulator/network.js';
+import { randomFrom } from '../simulator/network.js';
 import { KIND } from '../support/kinds.js';
 import { bindUdp, startMiddlebox } from '../support/middlebox.js';
 import { signalFile, startEngine, startPeer, withCode } from '../support/peer.js';
@@ -88,7 +88,7 @@ describe('setting up', () => {
     const client = await startEngine(UDP);
     const connections = await Promise.all(Array.from({ length: 30 }, () => client.connect(listener.address)));
     await until(() => accepted.length === 30);
-    expect(server.stats().shards).toEqual(Array(3).fill({ device: 'udp' }));
+    expect(server.stats().shards).toMatchObject(Array(3).fill({ device: 'udp' }));
     expect(socketsOn(listener.port)).toHaveLength(31);
     await listener.close();
     await server.listen({ port: listener.port }, (connection) => echo(connection.stream()));

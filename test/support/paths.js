@@ -6,7 +6,7 @@ import { promisify } from 'node:util';
 import { onTestFinished } from 'vitest';
 import { signalFile } from './peer.js';
 
-export const COMMAND = [process.execPath, fileURLToPath(new URL('../../dist/main/cli/main.js', import.meta.url))];
+export const COMMAND = [process.execPath, fileURLToPath(new URL('../../dist/bundle/cli.js', import.meta.url))];
 
 export const ROUTES = `Channel Adapter 0x0000000000100003, base LID 12, LMC 2, port 1
 0x000c : 0 : 5 : 3

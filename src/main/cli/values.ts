@@ -10,6 +10,16 @@ export function parseInteger(text: string): number {
   return Number(parseBigInteger(text));
 }
 
+export function parseSeconds(text: string): number {
+  if (/^\d*\.?\d+$/.test(text) && Number(text) > 0 && Number(text) <= 3600) return Number(text);
+  throw new InvalidArgumentError('It takes a number above 0, and at most 3600.');
+}
+
+/** For an option that may be repeated, and may hold several with commas between. */
+export function parseList(text: string, earlier: readonly string[] = []): string[] {
+  return [...earlier, ...text.split(',').map((item) => item.trim())];
+}
+
 export function parseSelector(text: string): Selector {
   if (text === 'best') return text;
   const [, relation, digits] = (/^(>|<|above:|below:)?(\d+(?:\.\d+)?)$/.exec(text) ?? []) as (string | undefined)[];

@@ -5,6 +5,7 @@ import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { Answer, Device, Meeting } from '../../shared/devices/device.js';
 import type { Frame } from '../../shared/wire/handshake.js';
 import type { Connection, ListenOptions } from '../api.js';
+import { announceRefusal } from '../diagnostics.js';
 import { listPorts, pairPorts, writePlan } from '../rails/plan.js';
 import { BOND_ID_BYTES, type RailSet } from '../rails/rail-set.js';
 import { checkPrivateData, type Manager, readTerms, type Terms } from './agreement.js';
@@ -48,7 +49,10 @@ export class Admission extends Handshake {
     this.remoteAddress = socket.remoteAddress ?? '';
     socket.once('close', () => this.hungUp.resolve(undefined));
     this.finished = this.run()
-      .catch((error: unknown) => this.conversation.sendError(error))
+      .catch((error: unknown) => {
+        announceRefusal(this.remoteAddress, asShardwireError(error));
+        return this.conversation.sendError(error);
+      })
       .finally(() => {
         clearTimeout(this.timer);
         socket.destroy();
@@ -87,7 +91,10 @@ export class Admission extends Handshake {
     const decision = await Promise.race([this.decide(terms), this.hungUp.promise]);
     if (!decision) return;
     this.allow(CLIENT_TIMEOUT_MS);
-    if (!decision.accept) return conversation.send('reject', { privateData: decision.privateData });
+    if (!decision.accept) {
+      announceRefusal(this.remoteAddress, new ShardwireError('ERR_REJECTED', 'The listener decided against it.'));
+      return conversation.send('reject', { privateData: decision.privateData });
+    }
     void conversation.send('accept', this.writeTerms(decision.privateData));
 
     let nextOffer = conversation.receive('offer');

@@ -4,6 +4,7 @@ import { ShardwireError } from '../../shared/base/errors.js';
 import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { Device } from '../../shared/devices/device.js';
 import type { Connection, ConnectOptions } from '../api.js';
+import { announceDial } from '../diagnostics.js';
 import { listPorts, readPlan, writePorts } from '../rails/plan.js';
 import type { DeviceChoice } from '../settings.js';
 import { parseAddress } from './address.js';
@@ -33,6 +34,7 @@ export class Dial extends Call {
       this.resolve = resolve;
       this.reject = reject;
     });
+    announceDial(address, this.connection);
     const deadline = withDefaultTimeout(options, CONNECT_TIMEOUT_MS);
     this.finished = this.place(deadline, () => this.run(privateData)).catch(this.reject);
   }

@@ -12,6 +12,7 @@ import type { Patience } from '../../shared/link/heartbeat.js';
 import { Gauge, type Gauges, openGauges } from '../../shared/link/rails/gauges.js';
 import { Layout } from '../../shared/memory/layout.js';
 import type { LinkStats } from '../api.js';
+import { debug } from '../diagnostics.js';
 import type { EngineHost, NewLink } from '../shards/engine-host.js';
 import type { NewRail, RailSeat } from '../shards/rail-host.js';
 import type { ShardSet } from '../shards/shard-set.js';
@@ -100,6 +101,7 @@ export class RailSet {
 
   noteProblem(index: number, problem: string): void {
     this.problems[index] = problem;
+    if (!this.signal.aborted) debug('the rail on %s is down: %s', this.terms.plan[index].portName, problem);
   }
 
   stats(): LinkStats[] {
@@ -112,6 +114,8 @@ export class RailSet {
         up,
         bytesSent: gauges.get(index, Gauge.BytesSent),
         retransmits: gauges.get(index, Gauge.Retransmits),
+        roundTripUs: (up && gauges.get(index, Gauge.RoundTripUs)) || undefined,
+        windowBytes: (up && gauges.get(index, Gauge.WindowBytes)) || undefined,
         lastFailure: this.problems[index],
       };
     });

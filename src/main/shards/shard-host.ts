@@ -11,9 +11,11 @@ import type { FragmentPool } from '../../shared/memory/pool.js';
 import { addon, checked, errorName, systemError } from '../../shared/native/addon.js';
 import type { Driver } from '../../shared/shard/driver.js';
 import { fitGate } from '../../shared/shard/gate.js';
-import type { Reader } from '../../shared/shard/inbox.js';
+import { Reader } from '../../shared/shard/inbox.js';
 import { Shard } from '../../shared/shard/shard.js';
 import type { ShardPlan } from '../../workers/control.js';
+import type { ShardStats } from '../api.js';
+import { debug } from '../diagnostics.js';
 import type { Settings } from '../settings.js';
 import { ShardThread } from './shard-thread.js';
 
@@ -61,7 +63,8 @@ export abstract class ShardHost {
       const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
       const createGate = (): number => fitGate(own(addon.createPoller(), 'create a poller'), poller);
       const facts = { owner, poller, alarm, station: parts.station?.facts, spinUs: settings.spinUs };
-      const shardParts = { ...facts, device: isBonding ? bondOf(device) : device, pool, drops, readerDoorbell };
+      const dataHalf = isBonding ? bondOf(device) : device;
+      const shardParts = { ...facts, device: dataHalf, pool, drops, readerDoorbell, thread: Reader.Engine };
       const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));
       this.shard = new Shard(new Layout(shardBuffer), shardParts);
       this.workerDoorbell = new Doorbell(workerDoorbellFd, this.shard.workerArmed);
@@ -83,6 +86,18 @@ export abstract class ShardHost {
       throw error;
     }
     this.finished = this.thread.exited.then((death) => this.dismantle(death, descriptors));
+    debug('%s shard %d starts', device.kind, owner);
+  }
+
+  stats(): ShardStats {
+    const { busyRounds } = this.shard;
+    return {
+      device: this.parts.device.kind,
+      links: this.linkCount,
+      inlineRounds: busyRounds[Reader.Engine],
+      workerRounds: busyRounds[Reader.Worker],
+      workerBusyMs: this.thread.busyMs,
+    };
   }
 
   async stop(): Promise<void> {
@@ -123,6 +138,7 @@ export abstract class ShardHost {
   }
 
   private async dismantle(death: ShardwireError, descriptors: readonly number[]): Promise<void> {
+    debug('%s shard %d has stopped%s', this.parts.device.kind, this.parts.owner, this.isStopping ? '' : `: ${death.message}`);
     this.isStopping = true;
     await this.abandon(death);
     await this.parts.station?.close();

@@ -5,6 +5,7 @@ import { Drops } from '../../shared/link/drops.js';
 import { Layout } from '../../shared/memory/layout.js';
 import { FragmentPool } from '../../shared/memory/pool.js';
 import { Driver } from '../../shared/shard/driver.js';
+import type { ShardStats } from '../api.js';
 import type { Settings } from '../settings.js';
 import { EngineHost, type NewLink } from './engine-host.js';
 import { type NewRail, RailHost, type RailSeat } from './rail-host.js';
@@ -36,9 +37,9 @@ export class ShardSet {
   constructor(private readonly settings: Settings) {}
 
   /** A bonding shard has no device of its own. */
-  get deviceKinds(): string[] {
+  stats(): ShardStats[] {
     const running = [...this.hosts].filter(({ isStopping, parts }) => !isStopping && !parts.isBonding);
-    return running.map((host) => host.parts.device.kind);
+    return running.map((host) => host.stats());
   }
 
   get fragmentsInUse(): number {

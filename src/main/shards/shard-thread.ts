@@ -1,13 +1,15 @@
 import { pathToFileURL } from 'node:url';
 import { MessageChannel, type MessagePort } from 'node:worker_threads';
 import { type Remote, wrap } from 'comlink';
-import { Piscina } from 'piscina';
+import type { Piscina } from 'piscina';
 import { Deferred } from '../../shared/base/deferred.js';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
-import { BUNDLING_ADVICE, systemError } from '../../shared/native/addon.js';
-import { packageFile } from '../../shared/native/files.js';
+import { systemError } from '../../shared/native/addon.js';
+import { packageFile, requireInPlace } from '../../shared/native/files.js';
+import { BUNDLING_ADVICE } from '../../shared/native/system.js';
 import type { ShardControl, ShardPlan } from '../../workers/control.js';
 
+const { Piscina: Pool } = requireInPlace('piscina') as { Piscina: typeof Piscina };
 const WORKER_FILE = pathToFileURL(packageFile('dist/bundle/shard-worker.js')).href;
 
 /** A shard's worker thread, and the calls to it. It never keeps the process alive by itself. */
@@ -27,7 +29,7 @@ export class ShardThread {
     this.control = wrap<ShardControl>(port1);
     port1.unref();
     // With no minimum, piscina does not replace a thread that dies. The program's own flags may not suit a worker.
-    this.pool = new Piscina({
+    this.pool = new Pool({
       minThreads: 0,
       maxThreads: 1,
       idleTimeout: Infinity,
@@ -60,6 +62,10 @@ export class ShardThread {
     // After a failed start has been told.
     if (worker) worker.once('exit', () => setImmediate(onExit));
     else setImmediate(onExit);
+  }
+
+  get busyMs(): number {
+    return this.pool.threads.at(0)?.performance.eventLoopUtilization().active ?? 0;
   }
 
   /** Rejects if the thread is gone. A call that throws there ends the thread. */

@@ -47,6 +47,7 @@ class Control extends ListItem {
 export class Outbound {
   readonly writer: FragmentWriter;
   outstandingBytes = 0;
+  creditStalls = 0;
   private readonly controls = new List<Control>();
   private controlCount = 0;
   private readonly awaitingRoom = new List<Lane>();
@@ -187,7 +188,9 @@ export class Outbound {
   private creditFor(lane: MeteredLane, wantedBytes: number): number {
     this.writer.seal();
     const { outstandingBytes } = lane;
-    if (outstandingBytes + wantedBytes > STREAM_WINDOW_BYTES) return 0;
-    return allowanceBytes(outstandingBytes, this.outstandingBytes);
+    const fits = outstandingBytes + wantedBytes <= STREAM_WINDOW_BYTES;
+    const creditBytes = fits ? allowanceBytes(outstandingBytes, this.outstandingBytes) : 0;
+    if (creditBytes <= 0) this.creditStalls++;
+    return creditBytes;
   }
 }

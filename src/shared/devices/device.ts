@@ -1,7 +1,7 @@
 import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
 import type { Patience } from '../link/heartbeat.js';
-import type { LinkId } from '../link/link.js';
+import type { LinkId, Pipe } from '../link/link.js';
 import type { Linger } from '../link/linger.js';
 import type { ExpectRegion, PeerMemory } from '../link/peer-memory.js';
 import type { Outlet } from '../link/transport.js';
@@ -183,7 +183,7 @@ export interface QueueContext {
   readonly completions: Completions;
 }
 
-/** A device's data half. Every call but `forget` and `retransmitsOf` is made under the shard's lock, and does bounded work. */
+/** A device's data half. Every call does bounded work, and all but `forget` and the last two hold the shard's lock. */
 export interface Queue {
   /** Its links ride on others, whose shards watch for silence. */
   readonly needsNoHeartbeat?: boolean;
@@ -207,8 +207,9 @@ export interface Queue {
   finish(link: LinkId): void;
   /** Prepares for nobody polling. False if that cannot be yet. */
   rest(now: number): boolean;
-  /** In segments. Needs no lock. */
+  /** In segments. */
   retransmitsOf?(link: LinkId): number;
+  pipeOf?(link: LinkId): Pipe | undefined;
 }
 
 export interface Transmitter {

@@ -1,8 +1,8 @@
 import { constants } from 'node:os';
 import { getSystemErrorMap } from 'node:util';
-import { messageOf, ShardwireError } from '../base/errors.js';
-import { requireAddon } from './files.js';
+import { ShardwireError } from '../base/errors.js';
 import type { MailroomConstructor } from './mailroom.js';
+import { loadMainAddon } from './system.js';
 
 /** A descriptor, count or id if it is not negative, else -errno. */
 type Result = number;
@@ -13,6 +13,11 @@ export const enum PollFlag {
   Readable = 1,
   Writable = 2,
   HungUp = 4,
+}
+
+interface Pipe {
+  readonly roundTripUs: number;
+  readonly windowBytes: number;
 }
 
 export const enum SctpEvent {
@@ -79,6 +84,7 @@ interface Addon {
   /** Has the kernel probe an idle TCP socket this often. */
   keepAlive(fd: number, seconds: number): void;
   /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
+  tcpPipe(fd: number): Pipe | undefined;
   limitUnacknowledged(fd: number, milliseconds: number): void;
   /** Local sockets have abstract names, which belong to a network namespace and leave no file. */
   listenLocal(name: string): Result;
@@ -109,6 +115,7 @@ interface Addon {
   createSctp(like: number, streams: number): Result;
   listenSctp(fd: number): Result;
   /** The longest that the kernel waits before it sends a lost packet again, which it then keeps doing. */
+  sctpPipe(fd: number): Pipe | undefined;
   limitSctpBackOff(fd: number, ms: number): void;
   /** Moves an association to a socket of its own. */
   peelOff(fd: number, association: number): Result;
@@ -147,19 +154,7 @@ interface Addon {
   ): void;
 }
 
-export const BUNDLING_ADVICE = 'If the program is bundled, mark "shardwire" as external.';
-
-function load(): Addon {
-  try {
-    return requireAddon('shardwire') as Addon;
-  } catch (cause) {
-    const advice = `It needs Linux, and is built by "npm rebuild shardwire". ${BUNDLING_ADVICE}`;
-    const reason = messageOf(cause).split('\n')[0];
-    throw new ShardwireError('ERR_UNSUPPORTED', `Cannot load shardwire's addon: ${reason}. ${advice}`, { cause });
-  }
-}
-
-export const addon = load();
+export const addon = loadMainAddon() as Addon;
 
 const SHORTAGES: Record<string, string | undefined> = {
   EMFILE: ' Raise the limit with "ulimit -n".',

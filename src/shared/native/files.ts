@@ -6,7 +6,12 @@ export function packageFile(path: string): string {
   return join(dirname(createRequire(import.meta.url).resolve('shardwire/package.json')), path);
 }
 
-export function requireAddon(name: string): unknown {
-  const path = packageFile(`build/Release/${name}.node`);
-  return createRequire(path)(path);
+/** Out of a bundler's sight, for what finds files beside itself and would break if it were moved. */
+export function requireInPlace(name: string): unknown {
+  return createRequire(packageFile('package.json'))(name);
+}
+
+/** The one in that folder of the package that was built on this host, else the prebuilt one. */
+export function requireAddon(folder: string): unknown {
+  return (requireInPlace('node-gyp-build') as (folder: string) => unknown)(packageFile(folder));
 }

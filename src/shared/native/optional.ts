@@ -1,15 +1,18 @@
 import { messageOf, ShardwireError } from '../base/errors.js';
 import { requireAddon } from './files.js';
 
-/** Loads an addon that is built only where its library's headers are. */
+/** Loads an addon that needs one of rdma-core's libraries. */
 export function loadOptionalAddon(name: string, library: string, debianPackage: string): unknown {
   try {
-    return requireAddon(name);
+    return requireAddon(`native/${name}`);
   } catch (cause) {
-    const message =
-      (cause as NodeJS.ErrnoException).code === 'MODULE_NOT_FOUND'
-        ? `shardwire was built without ${library}: install ${debianPackage}, then run "npm rebuild shardwire"`
-        : `${library} cannot be loaded: ${messageOf(cause).split('\n')[0]}`;
+    const [reason] = messageOf(cause).split('\n');
+    const rebuild = `install ${library}-dev, then run "npm rebuild shardwire"`;
+    const message = reason.startsWith(`${library}.so`)
+      ? `${library} is not installed: install ${debianPackage} (Fedora, RHEL: ${library})`
+      : (cause as NodeJS.ErrnoException).code === 'ERR_DLOPEN_FAILED'
+        ? `${library} cannot be loaded (${reason}): ${rebuild}`
+        : `shardwire was built without ${library}: ${rebuild}`;
     throw new ShardwireError('ERR_UNSUPPORTED', message, { cause });
   }
 }

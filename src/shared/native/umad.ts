@@ -32,5 +32,5 @@ let loaded: Umad | undefined;
 
 /** Throws why it cannot be loaded. */
 export function umad(): Umad {
-  return (loaded ??= loadOptionalAddon('umad', 'libibumad', 'libibumad-dev') as Umad);
+  return (loaded ??= loadOptionalAddon('umad', 'libibumad', 'libibumad3') as Umad);
 }

@@ -194,5 +194,5 @@ let loaded: Verbs | undefined;
 
 /** Throws why it cannot be loaded. */
 export function verbs(): Verbs {
-  return (loaded ??= loadOptionalAddon('verbs', 'libibverbs', 'libibverbs-dev') as Verbs);
+  return (loaded ??= loadOptionalAddon('verbs', 'libibverbs', 'ibverbs-providers') as Verbs);
 }

@@ -1,6 +1,6 @@
 import { asShardwireError, protocolError, ShardwireError } from '../base/errors.js';
 import type { Endpoint, Inlet, LinkMemory, MemoryPosition } from '../devices/device.js';
-import { type LinkId, Loss } from '../link/link.js';
+import { type LinkId, Loss, type Pipe } from '../link/link.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import { type Claim, Commit, type Outlet, type Transport, type TransportListener } from '../link/transport.js';
 import type { FragmentId } from '../memory/pool.js';
@@ -69,6 +69,10 @@ export class LinkEnd implements Transport, InboxReader {
 
   get retransmits(): number {
     return this.isUp ? this.port.shard.retransmitsOf(this.link) : this.lastRetransmits;
+  }
+
+  get pipe(): Pipe | undefined {
+    return this.isUp ? this.port.shard.queue.pipeOf?.(this.link) : undefined;
   }
 
   claim(payloadBytes: number, wishBytes: number): Claim | undefined {

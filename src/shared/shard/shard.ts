@@ -33,6 +33,8 @@ export interface ShardParts {
   readonly drops: Drops;
   readonly station: StationFacts | undefined;
   readonly spinUs: number;
+  /** The one that this object is in. */
+  readonly thread: Reader;
   /** Of the engine thread. */
   readonly readerDoorbell: Doorbell;
 }
@@ -67,6 +69,8 @@ export class Shard implements Completions, HeartbeatActions {
   private readonly links: Records<Field>;
   private readonly owingPulse: IndexSet;
   private readonly owingNotices: IndexSet;
+  /** By `Reader`: the rounds in which each thread found work. */
+  readonly busyRounds: Float64Array;
   /** Set while input waits for the inbox's reader to free something. */
   private readonly starved: Int32Array;
   private starvedAnew = false;
@@ -86,6 +90,7 @@ export class Shard implements Completions, HeartbeatActions {
     this.owingPulse = new IndexSet(layout, MAX_LINKS);
     this.owingNotices = new IndexSet(layout, MAX_LINKS);
     this.starved = layout.words(1);
+    this.busyRounds = layout.doubles(2);
     const linger = new Linger(layout, Math.min(4 * spinUs, LONGEST_LINGER_US));
     this.queue = device.createQueue(layout, { poller, alarm, drops, station, pool, owner, linger, completions: this });
     this.exposures = new Exposures(layout);
@@ -200,7 +205,9 @@ export class Shard implements Completions, HeartbeatActions {
     // The reader may have freed everything just before it could see the flag, so one more round must follow.
     if (this.starvedAnew) work++;
     this.starvedAnew = false;
-    if (work > 0 && this.inboxes[Reader.Engine].length > 0) this.parts.readerDoorbell.ring();
+    if (work === 0) return 0;
+    this.busyRounds[this.parts.thread]++;
+    if (this.inboxes[Reader.Engine].length > 0) this.parts.readerDoorbell.ring();
     return work;
   }
 

@@ -107,11 +107,12 @@ export class Hub implements ChannelObserver {
 
   onTraffic(): void {
     const { counts } = this.state;
-    const { traffic, pulls } = this.channel;
+    const { traffic, pulls, outbound } = this.channel;
     counts[Count.MessagesReceived] = traffic.messagesReceived;
     counts[Count.BytesReceived] = traffic.bytesReceived;
     counts[Count.BytesPulled] = pulls.bytesPulled;
     counts[Count.LinkBytesSent] = this.transport.bytesSent;
+    counts[Count.CreditStalls] = outbound.creditStalls;
   }
 
   /** A fault here fails this connection, and not the worker's others. */

@@ -33,6 +33,8 @@ export const enum Count {
   BytesReceived,
   BytesPulled,
   LinkBytesSent,
+  CreditStalls,
+  Width,
 }
 
 /** What the threads of a shared connection have in common, besides its mailroom. */
@@ -48,8 +50,8 @@ export class SharedState {
   }
 
   constructor(layout: Layout) {
-    const [counts, nextId] = [layout.words(8), layout.words(2)];
-    this.counts = new Float64Array(counts.buffer, counts.byteOffset, counts.length / 2);
+    this.counts = layout.doubles(Count.Width);
+    const nextId = layout.words(2);
     this.nextId = new BigInt64Array(nextId.buffer, nextId.byteOffset, nextId.length / 2);
     this.words = layout.words(3);
     this.causes = [Witness.Engine, Witness.Hub].map(() => layout.words(1 + CAUSE_BYTES / 4));

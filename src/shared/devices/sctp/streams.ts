@@ -4,7 +4,7 @@
  */
 import type { Patience } from '../../link/heartbeat.js';
 import { Lane, laneOf } from '../../link/lane.js';
-import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
 import { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import { type FragmentPool, MEDIUM_FRAGMENT_BYTES } from '../../memory/pool.js';
@@ -30,6 +30,10 @@ export class SctpStreams implements SocketProtocol {
 
   constructor(layout: Layout) {
     this.fences = layout.words(MAX_LINKS * STREAMS);
+  }
+
+  pipeOf(socket: number): Pipe | undefined {
+    return addon.sctpPipe(socket);
   }
 
   attach(link: LinkId, socket: number, { peerMs }: Patience): void {

@@ -1,5 +1,5 @@
 import type { Patience } from '../../link/heartbeat.js';
-import type { LinkId, Loss } from '../../link/link.js';
+import type { LinkId, Loss, Pipe } from '../../link/link.js';
 import type { FragmentPool } from '../../memory/pool.js';
 
 /** Where a `SocketReceiver` reads. A result that is negative is -errno. */
@@ -23,5 +23,6 @@ export interface SocketProtocol extends ByteSource {
   send(socket: number, pool: FragmentPool, spans: Int32Array, count: number, sentBytes: number): number;
   /** The peer gets what has been sent, and then the end. */
   shutdown(socket: number, bothWays: boolean): void;
+  pipeOf(socket: number): Pipe | undefined;
   attach?(link: LinkId, socket: number, patience: Patience): void;
 }

@@ -1,5 +1,5 @@
 import type { Patience } from '../../link/heartbeat.js';
-import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
 import type { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
@@ -67,5 +67,9 @@ export class SocketQueue implements Queue {
 
   rest(): boolean {
     return this.transmitter.isIdle;
+  }
+
+  pipeOf(link: LinkId): Pipe | undefined {
+    return this.protocol.pipeOf(this.sockets[link]);
   }
 }

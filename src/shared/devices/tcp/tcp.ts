@@ -9,6 +9,7 @@ const BYTE_STREAM: SocketProtocol = {
   receive: (socket, bytes, at, length) => addon.receive(socket, bytes, at, length),
   send: (socket, pool, spans, count) => addon.send(socket, pool.bytes, spans, count),
   shutdown: (socket, bothWays) => addon.shutdown(socket, bothWays),
+  pipeOf: (socket) => addon.tcpPipe(socket),
 };
 
 /** The link is the handshake's own socket, so it takes the one route that is known to reach this peer. */

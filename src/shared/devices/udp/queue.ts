@@ -1,6 +1,6 @@
 import { constants } from 'node:os';
 import { Drop } from '../../link/drops.js';
-import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
 import { ReliableLinks } from '../../link/reliable/reliable-links.js';
 import { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
@@ -115,6 +115,10 @@ export class UdpQueue implements Queue, Transmitter {
 
   retransmitsOf(link: LinkId): number {
     return this.links.retransmitsOf(link);
+  }
+
+  pipeOf(link: LinkId): Pipe {
+    return this.links.pipeOf(link);
   }
 
   private read(link: LinkId): void {

@@ -1,5 +1,5 @@
 import { Drop } from '../../link/drops.js';
-import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
 import { type Batch, Train } from '../../link/reliable/batch.js';
 import { ReliableLinks } from '../../link/reliable/reliable-links.js';
 import type { Carrier } from '../../link/reliable/surroundings.js';
@@ -131,6 +131,10 @@ export class DatagramQueue implements Queue, Transmitter, Carrier, AdapterListen
 
   retransmitsOf(link: LinkId): number {
     return this.links.retransmitsOf(link);
+  }
+
+  pipeOf(link: LinkId): Pipe {
+    return this.links.pipeOf(link);
   }
 
   // For the reliable links.

@@ -5,6 +5,8 @@ export const enum Gauge {
   Up,
   BytesSent,
   Retransmits,
+  RoundTripUs,
+  WindowBytes,
   Width,
 }
 

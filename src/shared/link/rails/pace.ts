@@ -15,7 +15,7 @@ const LEAST_PATIENCE_MS = 80;
 /** What one rail has been seen to deliver, and what follows from that. */
 export class Pace {
   /** Of an empty rail. */
-  private roundTripMs = 1;
+  roundTripMs = 1;
   private hasRoundTrip = false;
   /** Sums that fade, and start as a modest guess. */
   private recentBytes = 2000;

@@ -222,9 +222,17 @@ export class Rail implements TransportListener {
     if (receivedBytes > this.confirmedBytes) this.confirm(receivedBytes);
     if (flags & ReceiptFlag.Answers) this.onAnswer();
     if (flags & ReceiptFlag.Asks) this.owesReceipt = this.owesAnswer = true;
+    this.updateGauges();
+  }
+
+  private updateGauges(): void {
+    const { index, pace } = this;
+    const { gauges } = this.bond;
     const { retransmits } = this.link;
-    this.bond.gauges.add(this.index, Gauge.Retransmits, retransmits - this.countedRetransmits);
+    gauges.add(index, Gauge.Retransmits, retransmits - this.countedRetransmits);
     this.countedRetransmits = retransmits;
+    gauges.set(index, Gauge.RoundTripUs, Math.ceil(1000 * pace.roundTripMs));
+    gauges.set(index, Gauge.WindowBytes, Math.floor(pace.windowBytes));
   }
 
   private confirm(receivedBytes: number): void {

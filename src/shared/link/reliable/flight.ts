@@ -2,7 +2,7 @@ import type { Layout } from '../../memory/layout.js';
 import { NO_FRAGMENT } from '../../memory/pool.js';
 import { NONE, Table } from '../../memory/table.js';
 import { type Acknowledgement, Size, unwrap } from '../../wire/segment.js';
-import { type LinkId, MAX_LINKS } from '../link.js';
+import { type LinkId, MAX_LINKS, type Pipe } from '../link.js';
 import { Bbr } from './bbr.js';
 import { DeliveryRate, RateSample } from './delivery-rate.js';
 import { PathMtu } from './path-mtu.js';
@@ -84,7 +84,7 @@ export class Flight {
 
   /** With nothing in flight one segment may go, which asks whether a closed window has opened. */
   roomBytes(link: LinkId): number {
-    const windowBytes = Math.min(this.congestion.windowBytes(link), this.links.get(link, Field.PeerWindowBytes));
+    const windowBytes = this.windowBytes(link);
     const inFlightBytes = this.inFlightBytes(link);
     return inFlightBytes === 0 ? Math.max(windowBytes, 1) : windowBytes - inFlightBytes;
   }
@@ -214,6 +214,14 @@ export class Flight {
   }
 
   /** What was sent into a closed window has been refused, and is not to wait for a probe that has backed off. */
+  pipeOf(link: LinkId): Pipe {
+    return { roundTripUs: Math.ceil(this.roundTrips.smoothedUs(link)), windowBytes: Math.floor(this.windowBytes(link)) };
+  }
+
+  private windowBytes(link: LinkId): number {
+    return Math.min(this.congestion.windowBytes(link), this.links.get(link, Field.PeerWindowBytes));
+  }
+
   private setPeerWindow(link: LinkId, windowBytes: number): void {
     if (windowBytes > 0 && this.links.get(link, Field.PeerWindowBytes) === 0) this.links.set(link, Field.Backoff, 1);
     this.links.set(link, Field.PeerWindowBytes, windowBytes);

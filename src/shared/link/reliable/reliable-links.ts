@@ -4,7 +4,7 @@ import type { FragmentId } from '../../memory/pool.js';
 import { NONE, Table } from '../../memory/table.js';
 import { Acknowledgement, Flag, type Identity, Segment, Size } from '../../wire/segment.js';
 import { Drop } from '../drops.js';
-import { type LinkId, Loss, MAX_LINKS } from '../link.js';
+import { type LinkId, Loss, MAX_LINKS, type Pipe } from '../link.js';
 import { Agenda } from './agenda.js';
 import { Batch } from './batch.js';
 import { Flow } from './landings.js';
@@ -95,6 +95,10 @@ export class ReliableLinks {
 
   retransmitsOf(link: LinkId): number {
     return this.sender.retransmitsOf(link);
+  }
+
+  pipeOf(link: LinkId): Pipe {
+    return this.sender.flight.pipeOf(link);
   }
 
   /** Whether something has arrived that could be delivered, but for the inbox. */

@@ -7,8 +7,8 @@
 #include <cstring>
 #include <memory>
 
-#include "addon.h"
-#include "background.h"
+#include "../addon.h"
+#include "../background.h"
 
 namespace shardwire {
 namespace {

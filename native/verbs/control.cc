@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "background.h"
+#include "../background.h"
 #include "verbs.h"
 
 namespace shardwire {

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "addon.h"
+#include "../addon.h"
 
 namespace shardwire {
 

@@ -1,0 +1,54 @@
+import type { Command } from 'commander';
+import { messageOf } from '../../shared/base/errors.js';
+import { DEVICE_KINDS } from '../../shared/devices/index.js';
+import { createEngine } from '../engine.js';
+import { type Limit, readLimits } from './limits.js';
+import { parseList } from './values.js';
+
+interface Finding {
+  readonly device: string;
+  readonly usable: boolean;
+  readonly reason?: string;
+}
+
+export function addDoctorCommand(program: Command): void {
+  program
+    .command('doctor')
+    .description('try each device on this host, and show the limits that matter; exits with 1 if none is usable')
+    .option('--device <names>', `only these, as kind or kind:name (default: ${DEVICE_KINDS.join(',')})`, parseList)
+    .option('--json', 'print JSON')
+    .action(doctor);
+}
+
+async function doctor({ device = DEVICE_KINDS, json }: { device?: readonly string[]; json?: boolean }): Promise<void> {
+  const devices = [];
+  for (const each of device) devices.push(await tryDevice(each));
+  const limits = readLimits();
+  if (json) console.log(JSON.stringify({ devices, limits }));
+  else console.log(['Devices', ...devices.map(describeDevice), '', 'Limits', ...limits.map(describeLimit)].join('\n'));
+  if (!devices.some(({ usable }) => usable)) process.exitCode = 1;
+}
+
+/** A connection exists only once data has crossed it both ways. */
+async function tryDevice(device: string): Promise<Finding> {
+  // With a device behind it that always serves, the connection itself tells why this one could not.
+  const engine = await createEngine({ devices: [device, 'tcp'] });
+  try {
+    const { skipped } = await engine.connect((await engine.listen({}, () => undefined)).address);
+    return { device, usable: skipped.length === 0, reason: skipped.at(0)?.reason };
+  } catch (error) {
+    return { device, usable: false, reason: messageOf(error) };
+  } finally {
+    await engine[Symbol.asyncDispose]();
+  }
+}
+
+function describeDevice({ device, reason }: Finding): string {
+  return `  ${device.padEnd(20)}${reason === undefined ? 'usable' : `not usable: ${reason}`}`;
+}
+
+function describeLimit({ name, value, unit, isLow, matters, command }: Limit): string {
+  const amount = typeof value === 'number' ? `${value.toLocaleString('en')} ${unit}` : value;
+  const indent = `\n${' '.repeat(22)}`;
+  return `  ${name.padEnd(20)}${amount}${isLow ? ' (low)' : ''}${indent}${matters}${indent}To raise it: ${command}`;
+}
