@@ -39,7 +39,10 @@ export function ucx(transport: 'sm' | 'tcp', host: string, placement: Placement)
     const count = Math.ceil(((rates.get(workload) ?? 1e7 / (workload.messageBytes + 1000)) * durationMs) / 1000) + 2;
     const test = `-t ${isRoundTrip ? 'tag_lat' : 'tag_bw'} -s ${workload.messageBytes} -n ${count} -w ${count >> 3} -f -v`;
     const server = ['ucx_perftest', '-p', PORT];
-    const output = await runBoth(placement, server, [...server, host, ...test.split(' ')], { UCX_TLS: transport, UCX_NET_DEVICES: device });
+    const output = await runBoth(placement, server, [...server, host, ...test.split(' ')], {
+      UCX_TLS: transport,
+      UCX_NET_DEVICES: device,
+    });
     const columns = (output.trim().split('\n').at(-1) ?? '').split(',').map(Number);
     if (columns.length < 8) throw new Error(`ucx_perftest printed: ${output}`);
     // Its latency is half a round trip.

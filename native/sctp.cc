@@ -132,7 +132,8 @@ Napi::Value ReceiveSctp(const Napi::CallbackInfo& info) {
 Napi::Value SctpPipe(const Napi::CallbackInfo& info) {
   sctp_status state{};
   socklen_t length = sizeof state;
-  if (getsockopt(Arguments(info).Index(0), IPPROTO_SCTP, SCTP_STATUS, &state, &length) < 0) return {};
+  if (getsockopt(Arguments(info).Index(0), IPPROTO_SCTP, SCTP_STATUS, &state, &length) < 0)
+    return {};
   const uint32_t congestion = state.sstat_primary.spinfo_cwnd;
   return NewPipe(info.Env(), 1000.0 * state.sstat_primary.spinfo_srtt,
                  std::min(congestion, state.sstat_rwnd));

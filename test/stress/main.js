@@ -1,6 +1,7 @@
 // `npm run stress`. The seed fixes every choice that a run makes, but not the timing of its threads.
 import { randomInt } from 'node:crypto';
 import { parseArgs } from 'node:util';
+import { growthOf } from '../support/growth.js';
 import { Run } from './run.js';
 
 const USAGE = `Usage: npm run stress -- [options]
@@ -16,6 +17,7 @@ const USAGE = `Usage: npm run stress -- [options]
   --server-prefix C   a command to start the other process under`;
 /** A run in which no job ends for this long has hung. */
 const STALL_MS = 90_000;
+const MOST_GROWTH_MIB = 64;
 
 function readOptions() {
   const text = (value) => ({ type: 'string', default: value });
@@ -80,6 +82,11 @@ setInterval(() => {
 
 console.log(`Seed ${options.seed}, ${options.threads} threads, over ${options.devices.join(', ')}.`);
 await run.run();
+for (const [side, sizes] of run.residentSizes.entries()) {
+  const { mib, text } = growthOf(sizes);
+  console.log(`${side === 0 ? 'This' : 'The other'} process: ${text}`);
+  if (mib > MOST_GROWTH_MIB) throw new Error('Its memory keeps growing.');
+}
 const { operations, jobs, connections, terminations } = run.counts;
 console.log(
   `Passed: ${operations} operations in ${jobs} jobs on ${connections} connections, with ${terminations} threads ` +

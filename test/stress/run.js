@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
 import { EventEmitter, once } from 'node:events';
+import { readFileSync } from 'node:fs';
 import { fileURLToPath } from 'node:url';
 import { Worker } from 'node:worker_threads';
 import { createEngine } from 'shardwire';
@@ -10,6 +11,7 @@ import { runJob, Tally } from './job.js';
 import { seeded } from './messages.js';
 
 const SLICES = 64;
+const SAMPLE_MS = 5000;
 
 /** One connection, and the jobs that it has had. */
 class Site {
@@ -42,7 +44,9 @@ function assertWithin(value, least, most, what) {
 export class Run {
   counts = { operations: 0, jobs: 0, connections: 0, terminations: 0 };
   #reports = new EventEmitter();
-  #verdicts = [];
+  /** Of this process and the other, in bytes. */
+  residentSizes = [[], []];
+  #verdicts = new Set();
   #threads = [];
 
   constructor(options) {
@@ -70,11 +74,13 @@ export class Run {
     for (const place of this.places) place.site = this.#connect(place);
     const end = performance.now() + 1000 * seconds;
     this.goesOn = () => (operations ? this.counts.operations < operations : performance.now() < end);
+    const sampler = setInterval(() => this.#sampleMemory(), SAMPLE_MS);
     await Promise.all([
       ...Array.from({ length: threads }, (_, index) => this.#keepThreadBusy(index)),
       ...this.places.filter(({ forThreads }) => !forThreads).map((place) => this.#workHere(place)),
       calm || this.#disturb(),
     ]);
+    clearInterval(sampler);
 
     await Promise.all(this.places.map(async ({ site }) => (await site).connection.close()));
     await Promise.all(this.#verdicts);
@@ -87,6 +93,13 @@ export class Run {
     await once(this.server, 'exit');
   }
 
+  #sampleMemory() {
+    [process, this.server].forEach(({ pid }, side) => {
+      const [, kib] = /VmRSS:\s+(\d+)/.exec(readFileSync(`/proc/${pid}/status`, 'utf8'));
+      this.residentSizes[side].push(1024 * kib);
+    });
+  }
+
   async #report(id) {
     return (await once(this.#reports, String(id)))[0];
   }
@@ -97,7 +110,8 @@ export class Run {
     const privateData = Buffer.from(JSON.stringify({ id, shared: this.random(2) === 0, slices: SLICES }));
     const connection = await engine.connect(this.address, { privateData, timeoutMs: 60_000 });
     const site = new Site(id, connection, Uint8Array.from(await first(connection.stream())), report);
-    this.#verdicts.push(site.verify());
+    const verdict = site.verify().then(() => this.#verdicts.delete(verdict));
+    this.#verdicts.add(verdict);
     return site;
   }
 

@@ -1,4 +1,5 @@
-// Loaded with LD_PRELOAD, it gives UDP sockets the fault that FAULT names, and makes the file SIGNAL when that strikes.
+// Loaded with LD_PRELOAD, it gives UDP sockets the fault that FAULT names, and makes the file
+// SIGNAL when that strikes.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <netinet/in.h>

@@ -1,3 +1,5 @@
+import { randomBytes } from 'node:crypto';
+import { networkInterfaces } from 'node:os';
 import type { Command } from 'commander';
 import { messageOf } from '../../shared/base/errors.js';
 import { DEVICE_KINDS } from '../../shared/devices/index.js';
@@ -32,9 +34,10 @@ async function doctor({ device = DEVICE_KINDS, json }: { device?: readonly strin
 /** A connection exists only once data has crossed it both ways. */
 async function tryDevice(device: string): Promise<Finding> {
   // With a device behind it that always serves, the connection itself tells why this one could not.
-  const engine = await createEngine({ devices: [device, 'tcp'] });
+  const engine = await createEngine({ devices: [device, 'tcp'], secret: randomBytes(32) });
+  const host = networkInterfaces()[device.split(':')[1]]?.at(0)?.address;
   try {
-    const { skipped } = await engine.connect((await engine.listen({}, () => undefined)).address);
+    const { skipped } = await engine.connect((await engine.listen({ host }, () => undefined)).address);
     return { device, usable: skipped.length === 0, reason: skipped.at(0)?.reason };
   } catch (error) {
     return { device, usable: false, reason: messageOf(error) };

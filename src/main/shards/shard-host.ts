@@ -138,7 +138,12 @@ export abstract class ShardHost {
   }
 
   private async dismantle(death: ShardwireError, descriptors: readonly number[]): Promise<void> {
-    debug('%s shard %d has stopped%s', this.parts.device.kind, this.parts.owner, this.isStopping ? '' : `: ${death.message}`);
+    debug(
+      '%s shard %d has stopped%s',
+      this.parts.device.kind,
+      this.parts.owner,
+      this.isStopping ? '' : `: ${death.message}`,
+    );
     this.isStopping = true;
     await this.abandon(death);
     await this.parts.station?.close();

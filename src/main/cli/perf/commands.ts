@@ -75,7 +75,11 @@ async function serve({ device, rails, insecure, port, json, ...options }: ServeO
 async function measure(address: string, { device, rails, seconds, size, json }: MeasureOptions): Promise<void> {
   checkInteger('--size', size, 1, LARGEST_MESSAGE_BYTES);
   const say = (line: string): void => (json ? undefined : console.log(line));
-  const show = async <F>(title: string, describe: (figures: F) => string, run: (on: Progress<F>) => Promise<F>): Promise<F> => {
+  const show = async <F>(
+    title: string,
+    describe: (figures: F) => string,
+    run: (on: Progress<F>) => Promise<F>,
+  ): Promise<F> => {
     const line = (figures: F): string => title.padEnd(12) + describe(figures);
     const result = await run((share, figures) => redraw(`${barOf(share)} ${line(figures)}`)).finally(() => redraw(''));
     say(line(result));

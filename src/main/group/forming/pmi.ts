@@ -1,5 +1,6 @@
 import { fstatSync } from 'node:fs';
 import { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
 import { messageOf, ShardwireError } from '../../../shared/base/errors.js';
 import { pmiError, type PmiFields, readPmiLine, writePmiLine } from '../../../shared/wire/pmi.js';
 
@@ -10,7 +11,10 @@ const KEY = 'shardwire-port';
  * the process exits later, the launcher has no complaint. So this works once in a process.
  */
 export async function shareOverPmi(fd: number, value: string | undefined, signal: AbortSignal): Promise<string> {
-  const socket = openSocket(fd, signal);
+  return await converseInPmi(openSocket(fd, signal), value, signal);
+}
+
+export async function converseInPmi(socket: Duplex, value: string | undefined, signal: AbortSignal): Promise<string> {
   const chunks = socket[Symbol.asyncIterator]() as AsyncIterator<string, undefined>;
   let unread = '';
 

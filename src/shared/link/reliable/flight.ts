@@ -215,7 +215,10 @@ export class Flight {
 
   /** What was sent into a closed window has been refused, and is not to wait for a probe that has backed off. */
   pipeOf(link: LinkId): Pipe {
-    return { roundTripUs: Math.ceil(this.roundTrips.smoothedUs(link)), windowBytes: Math.floor(this.windowBytes(link)) };
+    return {
+      roundTripUs: Math.ceil(this.roundTrips.smoothedUs(link)),
+      windowBytes: Math.floor(this.windowBytes(link)),
+    };
   }
 
   private windowBytes(link: LinkId): number {

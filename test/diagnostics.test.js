@@ -1,0 +1,101 @@
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
+import { expect, onTestFinished, test } from 'vitest';
+import { runProgram, startEngine, withCode } from './support/peer.js';
+import { first, KiB, MiB, pattern, sendUntilStalled, until } from './support/tools.js';
+
+async function selfConnected(options) {
+  const engine = await startEngine(options);
+  let far;
+  const near = await engine.connect((await engine.listen({}, (connection) => (far = connection))).address);
+  await until(() => far);
+  return { engine, near, far };
+}
+
+test("a connection's life is published, and so are the attempts that fail", async () => {
+  const events = [];
+  for (const name of ['connect:start', 'connect:error', 'accept:error', 'connection:open', 'connection:close']) {
+    const note = (message) => events.push([name, message]);
+    subscribe(`shardwire:${name}`, note);
+    onTestFinished(() => void unsubscribe(`shardwire:${name}`, note));
+  }
+  const take = (wanted) => events.filter(([name]) => name === wanted).map(([, message]) => message);
+
+  const { engine, near, far } = await selfConnected();
+  const { address } = await engine.listen({ decide: () => ({ accept: false }) }, () => {});
+  await expect(engine.connect(address)).rejects.toEqual(withCode('ERR_REJECTED'));
+  await expect((await startEngine({ secret: 'other' })).connect(address)).rejects.toEqual(withCode('ERR_AUTH'));
+  near.destroy();
+  await Promise.all([near.closed, far.closed]);
+  await until(() => take('accept:error').length === 2);
+
+  expect(take('connect:start')).toEqual([{ address: expect.any(String) }, { address }, { address }]);
+  expect(take('connect:error')).toEqual(
+    ['ERR_REJECTED', 'ERR_AUTH'].map((code) => ({ address, error: withCode(code) })),
+  );
+  expect(take('accept:error')[0]).toEqual({ remoteAddress: '127.0.0.1', error: withCode('ERR_REJECTED') });
+  const about = (name, wanted) => take(name).filter(({ connection }) => connection === wanted);
+  expect(about('connection:open', near)).toMatchObject([{ isConnectingSide: true }]);
+  expect(about('connection:open', far)).toMatchObject([{ isConnectingSide: false }]);
+  expect(about('connection:close', near)).toMatchObject([{ error: withCode('ERR_CLOSED') }]);
+  expect(about('connection:close', far)).toMatchObject([{ error: withCode('ERR_PEER_LOST') }]);
+});
+
+test('NODE_DEBUG=shardwire tells the story, without the secret', async () => {
+  const program = async ({ createEngine }) => {
+    const engine = await createEngine({ devices: ['tcp:no-such-card', 'shm'], secret: 'open sesame' });
+    await engine.connect((await engine.listen({}, () => {})).address);
+    await engine.close();
+  };
+  const { stderr } = await runProgram(program, undefined, { env: { NODE_DEBUG: 'shardwire' } });
+  expect(stderr).toMatch(
+    /connecting to[^]*shard 1 starts[^]*over tcp:no-such-card[^]*over shm[^]*cleanly[^]*has stopped/,
+  );
+  expect(stderr).not.toContain('sesame');
+});
+
+test.each([false, true])('a reader that does not read shows as stalls for credit (shared: %s)', async (isShared) => {
+  const { engine, near, far } = await selfConnected();
+  if (isShared) near.share();
+  near.stream().send('small');
+  await first(far.stream());
+  expect(near.stats().creditStalls).toBe(0);
+  await sendUntilStalled(near.stream(), 64 * KiB);
+  await until(() => near.stats().creditStalls > 0);
+  expect(far.stats().creditStalls).toBe(0);
+  near.destroy();
+  await near.closed;
+  expect(engine.stats().creditStalls).toBe(near.stats().creditStalls);
+});
+
+test.each([{ devices: ['tcp'] }, { devices: ['udp'] }, { devices: ['tcp:lo', 'tcp:lo'], rails: 2 }])(
+  'links of %o have a round trip and a window while they are up',
+  async (options) => {
+    const { near, far } = await selfConnected(options);
+    far.stream().onView(() => {});
+    await near.stream().write(pattern(4 * MiB));
+    await near.stream().flush();
+    await until(() => near.stats().links.every(({ roundTripUs }) => roundTripUs > 0));
+    for (const { windowBytes } of near.stats().links) expect(windowBytes).toBeGreaterThan(1200);
+    await near.close();
+    for (const link of near.stats().links) expect([link.roundTripUs, link.windowBytes]).toEqual([undefined, undefined]);
+  },
+);
+
+test.each(['auto', 'worker'])(
+  "a shard's work is put down to the thread that did it, with progress %s",
+  async (progress) => {
+    const { engine, near, far } = await selfConnected({ devices: ['tcp'], progress });
+    const [before] = engine.stats().shards;
+    for (let count = 0; count < 100; count++) {
+      near.stream().send('ping');
+      await first(far.stream());
+    }
+    const [after] = engine.stats().shards;
+    expect(after).toMatchObject({ device: 'tcp', links: 2 });
+    expect(after.inlineRounds + after.workerRounds - before.inlineRounds - before.workerRounds).toBeGreaterThanOrEqual(
+      100,
+    );
+    expect(after.inlineRounds > 0).toBe(progress === 'auto');
+    if (progress === 'worker') expect(after.workerBusyMs).toBeGreaterThan(before.workerBusyMs);
+  },
+);

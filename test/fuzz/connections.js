@@ -1,0 +1,113 @@
+// Targets that damage the live traffic of two real engines.
+import assert from 'node:assert/strict';
+import { first } from '../support/tools.js';
+import { mutate, mutateJson, scribble } from './mutate.js';
+import { startRelay } from './relay.js';
+import { codeOf, PATIENCE, Rig } from './traffic.js';
+
+const isHandshake = (chunk) => chunk.toString('latin1', 0, 4) === 'SWIR';
+
+async function onRigs(optionsList, run) {
+  const rigs = [];
+  for (const options of optionsList) rigs.push(await Rig.start(options));
+  return {
+    atOnce: 12,
+    run: (random) => run(random.pick(...rigs), random),
+    check: () => Promise.all(rigs.map((rig) => rig.checkHealth())),
+  };
+}
+
+/** Of the chunks that `isMeant` accepts, one of the first `among` is changed, and now and then a later one. */
+function throughRelay(isMeant, among, change = mutate) {
+  return async (rig, random) => {
+    let left = random.below(among);
+    const edit = (chunk, protocol) =>
+      isMeant(chunk, protocol) && (left-- === 0 || (left < 0 && random() < 0.1)) ? change(random, chunk) : chunk;
+    const relay = await startRelay(rig.listener.port, edit);
+    try {
+      return await rig.converse(await rig.client.connect(relay.address, PATIENCE), random);
+    } catch (error) {
+      return codeOf(error);
+    } finally {
+      relay.close();
+    }
+  };
+}
+
+function mutateFrame(random, chunk) {
+  if (random() < 0.3 || chunk.length < 8 + chunk.readUInt32LE(4)) return mutate(random, chunk);
+  const end = 8 + chunk.readUInt32LE(4);
+  const body = Buffer.from(JSON.stringify(mutateJson(random, JSON.parse(chunk.subarray(8, end)))));
+  return Buffer.concat([
+    chunk.subarray(0, 4),
+    Buffer.from(Uint32Array.of(body.length).buffer),
+    body,
+    chunk.subarray(end),
+  ]);
+}
+
+const RAILS = { devices: ['tcp:lo', 'tcp:lo'], rails: 2 };
+
+export const handshake = () =>
+  onRigs([{ secret: 'fuzz' }, { devices: ['udp', 'tcp'] }, RAILS], throughRelay(isHandshake, 8, mutateFrame));
+
+export const frames = () =>
+  onRigs(
+    [{ devices: ['tcp'] }, RAILS],
+    throughRelay((chunk) => !isHandshake(chunk), 24),
+  );
+
+export const datagrams = () =>
+  onRigs(
+    [{ devices: ['udp'] }],
+    throughRelay((_, protocol) => protocol === 'udp', 60),
+  );
+
+/** A received view lies in the ring, so it leads to the control words and to where the next fragments are written. */
+export async function rings() {
+  const CONTROL_WORDS = [0, 64, 128, 192, 256];
+  const seen = new Map();
+  return onRigs([{ devices: ['shm'] }, { devices: ['shm'], progress: 'worker' }], async (rig, random) => {
+    const name = String(random());
+    rig.onView ??= ({ privateData }, view) => {
+      const key = String(privateData);
+      if (seen.has(key) && view.buffer.byteLength >= 2 ** 16) seen.set(key, view);
+    };
+    seen.set(name, undefined);
+    const connection = await rig.client.connect(rig.listener.address, { privateData: Buffer.from(name) });
+    const damage = () => {
+      const view = seen.get(name);
+      if (!view || random() < 0.6) return;
+      const ring = Buffer.from(view.buffer);
+      const at = random() < 0.2 ? random.pick(...CONTROL_WORDS) : (view.byteOffset + view.length + 7) & ~7;
+      scribble(random, ring.subarray(at, at + (at <= 256 ? 4 : 256)));
+    };
+    connection.stream(1).send('shows the ring');
+    await connection.stream(1).flush();
+    return rig.converse(connection, random, damage).finally(() => seen.delete(name));
+  });
+}
+
+export async function keys() {
+  const doors = [];
+  for (const device of ['shm', 'tcp']) {
+    const rig = await Rig.start({ devices: [device] });
+    const [connection, other] = await Promise.all([0, 1].map(() => rig.client.connect(rig.listener.address)));
+    doors.push({ connection, key: await first(connection.stream()), othersKey: await first(other.stream()) });
+  }
+  const open = ({ connection }, key) =>
+    connection.openRegion(key, { timeoutMs: 30_000 }).then((region) => (region[Symbol.dispose](), 'opened'), codeOf);
+  return {
+    atOnce: 8,
+    async run(random) {
+      const door = random.pick(...doors);
+      const key = mutate(random, random.pick(door.key, door.key, door.othersKey));
+      const outcome = await open(door, key);
+      assert.equal(outcome, key.equals(door.key) ? 'opened' : 'ERR_ACCESS');
+      return outcome;
+    },
+    async check() {
+      for (const door of doors) assert.equal(await open(door, door.key), 'opened');
+    },
+  };
+}

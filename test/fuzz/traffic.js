@@ -1,0 +1,82 @@
+// Two engines, and a conversation between them that uses every kind of fragment.
+import assert from 'node:assert/strict';
+import { createEngine } from 'shardwire';
+import { first, pattern, until } from '../support/tools.js';
+
+/** Damage can make both sides wait for each other, which only a deadline ends. */
+export const PATIENCE = { timeoutMs: 400 };
+
+/** The code of an error that bad bytes may cause. Any other is thrown on. */
+export function codeOf(error) {
+  if (error.name === 'ShardwireError' && error.code !== 'ERR_INTERNAL') return error.code;
+  throw error;
+}
+
+export class Rig {
+  #accepted = new Set();
+
+  static async start(options) {
+    const rig = new Rig();
+    const engineOptions = { maxMessageBytes: 2 ** 24, ...options };
+    [rig.client, rig.server] = await Promise.all([createEngine(engineOptions), createEngine(engineOptions)]);
+    rig.region = rig.server.allocate(2 ** 16);
+    rig.listener = await rig.server.listen({}, (connection) => rig.#serve(connection));
+    // The workers' start would outlast the first cases' patience.
+    await rig.checkHealth();
+    return rig;
+  }
+
+  /** `between` is called after each step. Resolves with how it ended, which may be at a deadline. */
+  async converse(connection, random, between = () => {}, patience = PATIENCE) {
+    const signal = AbortSignal.timeout(patience.timeoutMs);
+    signal.addEventListener('abort', () => connection.destroy());
+    const [stream, opened, reset] = [connection.stream(1), connection.openStream(), connection.openStream()];
+    let remote;
+    const steps = [
+      () => [0, 1, 64, 1000].map((length) => stream.send(pattern(length))),
+      () => opened.write(pattern(random.pick(3000, 20_000, 70_000))),
+      () => (reset.send('never read'), reset.destroy()),
+      async () => (remote = await connection.openRegion((await first(connection.stream())) ?? Buffer.alloc(0))),
+      () => remote.put(8, pattern(random.pick(8, 100, 9000))),
+      () => Promise.all([remote.get(0, Buffer.alloc(random.pick(8, 5000))), remote.fetchAdd(0, 1n)]),
+      () => (opened.end(), stream.send('last'), stream.flush()),
+      () => connection.close(),
+    ];
+    stream.onView(() => {});
+    opened.onMessage(() => {});
+    try {
+      for (const step of steps) await Promise.all([step(), between()]);
+      return 'clean';
+    } catch (error) {
+      return signal.aborted ? (codeOf(error), 'deadline') : codeOf(error);
+    } finally {
+      connection.destroy();
+      await connection.closed.then((cause) => cause && codeOf(cause));
+    }
+  }
+
+  /** Whatever has happened, an honest client is served, and nothing is left over. */
+  async checkHealth() {
+    const connection = await this.client.connect(this.listener.address);
+    const outcome = await this.converse(connection, { pick: (choice) => choice }, undefined, { timeoutMs: 30_000 });
+    assert.equal(outcome, 'clean');
+    for (const accepted of this.#accepted) accepted.destroy();
+    await until(() => [this.client, this.server].every((engine) => engine.stats().connections === 0));
+    await until(() => [this.client, this.server].every((engine) => engine.stats().fragmentsInUse === 0));
+  }
+
+  #serve(connection) {
+    const echo = (stream) => {
+      stream.onView((view) => {
+        this.onView?.(connection, view);
+        stream.send(view);
+      });
+      stream.ended.then(() => stream.end());
+    };
+    this.#accepted.add(connection);
+    connection.closed.then((cause) => (this.#accepted.delete(connection), cause && codeOf(cause)));
+    connection.stream().send(connection.expose(this.region, 'readwrite').key);
+    echo(connection.stream(1));
+    connection.onStream(echo);
+  }
+}
