@@ -19,7 +19,7 @@ using Key = int64_t;
 using Member = int32_t;
 
 // A key's low bits are its class. The keeper always hears of the even classes, and of every
-// claim and close.
+// hold and close.
 constexpr Key kClasses = 4;
 constexpr Member kKeeper = 1;
 constexpr int32_t kAbandoned = 1;

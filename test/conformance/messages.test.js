@@ -147,6 +147,7 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
     const links = setup.options.devices.map(() => ({ device: setup.device, up: true }));
     expect(connection.stats()).toMatchObject({ ...traffic, links });
     expect(bytesSentBy(connection)).toBeGreaterThan(64 * count);
+    expect(connection.stats().links[0].windowBytes >= 0).toBe(!['shm', 'verbs'].includes(setup.device));
     await connection.close();
     expect(connection.stats().links[0].up).toBe(false);
     expect(engine.stats().bytesReceived - before.bytesReceived).toBe(64 * count);

@@ -115,7 +115,9 @@ test('small messages take the quicker rail', async () => {
 test('named interfaces are the only ones used, and one cable makes an ordinary link', async () => {
   const { client, connect } = await startHosts({ devices: ['tcp:eth0', 'tcp:docker0'] });
   await connect();
-  expect(await linksOf(client)).toEqual([{ device: 'tcp', up: true, bytesSent: expect.any(Number), retransmits: 0 }]);
+  expect(await linksOf(client)).toMatchObject([
+    { device: 'tcp', up: true, bytesSent: expect.any(Number), retransmits: 0 },
+  ]);
 });
 
 test('an address that the listener opens for a rail takes no new connections', async () => {

@@ -202,8 +202,9 @@ export class Lifelines {
         await this.call(member);
         break;
       } catch (error) {
-        const { code, message } = asShardwireError(error);
-        if (code === 'ERR_AUTH' || code === 'ERR_PROTOCOL' || message.includes('ECONNREFUSED')) return false;
+        const { code, cause } = asShardwireError(error);
+        const isClosed = (cause as NodeJS.ErrnoException | undefined)?.code === 'ECONNREFUSED';
+        if (isClosed || code === 'ERR_AUTH' || code === 'ERR_PROTOCOL') return false;
       }
       await sleep(MEND_AFTER_MS, undefined, { signal });
     }

@@ -1,4 +1,4 @@
-import { checkDeadline, type Deadline, watchDeadline } from '../../shared/base/deadline.js';
+import { checkDeadline, type Deadline, within } from '../../shared/base/deadline.js';
 import { invalidArgument, ShardwireError } from '../../shared/base/errors.js';
 import { gidOfIp, NO_GID } from '../../shared/wire/gid.js';
 import type { PathFields, PathRecord } from '../../shared/wire/path-record.js';
@@ -64,7 +64,7 @@ export class Paths implements PathCache {
       const asked = checkQuery(query);
       const lookUp = (): PathRecord | Promise<PathRecord> => this.lookUp(asked, fresh, performance.now());
       const found = this.watch.refresh(performance.now())?.then(lookUp) ?? lookUp();
-      return found instanceof Promise ? await within(options, found, asked) : found;
+      return found instanceof Promise ? await within(options, () => `a path for ${describe(asked)}`, found) : found;
     } catch (error) {
       this.counts[isNoPath(error) ? 'noData' : 'errors']++;
       throw error;
@@ -198,11 +198,4 @@ function mayLeadTo(query: PathFields, { dlid, dgid }: Destination): boolean {
 
 function isNoPath(error: unknown): boolean {
   return error instanceof ShardwireError && error.code === 'ERR_NO_PATH';
-}
-
-function within(deadline: Deadline | undefined, found: Promise<PathRecord>, query: PathQuery): Promise<PathRecord> {
-  return new Promise((resolve, reject) => {
-    const stopWatching = watchDeadline(deadline, () => `a path for ${describe(query)}`, reject);
-    found.finally(stopWatching).then(resolve, reject);
-  });
 }

@@ -85,7 +85,8 @@ export function unlessAborted<T>(signal: AbortSignal, work: Promise<T>): Promise
 export class Waiters {
   private readonly waiting = new Set<(error?: Error) => void>();
 
-  wait(deadline: Deadline | undefined, waitingFor: () => string): Promise<void> {
+  /** `waitingFor` is needed with a timeout. */
+  wait(deadline?: Deadline, waitingFor = (): string => 'something'): Promise<void> {
     return new Promise((resolve, reject) => {
       const settle = (error?: Error): void => {
         stopWatching();

@@ -216,5 +216,5 @@ export interface Transmitter {
   /** Takes over one reference, and hands it back through `Completions.sent`. */
   post(link: LinkId, fragment: FragmentId): void;
   /** Returns how much it did. */
-  transmit(now: number): number;
+  transmit(): number;
 }

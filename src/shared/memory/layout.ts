@@ -1,6 +1,6 @@
 import { messageOf, ShardwireError } from '../base/errors.js';
 
-export const CACHE_LINE_BYTES = 64;
+const CACHE_LINE_BYTES = 64;
 export const CACHE_LINE_WORDS = CACHE_LINE_BYTES / 4;
 
 /** A large SharedArrayBuffer starts this far past a cache line. */

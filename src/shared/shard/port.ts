@@ -103,10 +103,9 @@ export class Port implements Driven, InboxReader {
   /** Sends what has been posted now, if this thread drives. */
   transmit(): void {
     if (!this.followHandoff()) return;
-    const now = addon.nowUs();
-    this.shard.handoff.renewLease(now);
+    this.shard.handoff.renewLease(addon.nowUs());
     try {
-      this.shard.transmit(now);
+      this.shard.transmit();
     } catch (error) {
       this.crash(error);
     }

@@ -107,10 +107,10 @@ export class Shard implements Completions, HeartbeatActions {
   }
 
   /** The sending part of a round alone. */
-  transmit(now: number): void {
+  transmit(): void {
     if (!this.lock.tryAcquire()) return;
     this.outbox.drain(this);
-    this.queue.transmitter?.transmit(now);
+    this.queue.transmitter?.transmit();
     this.lock.release();
   }
 
@@ -200,7 +200,7 @@ export class Shard implements Completions, HeartbeatActions {
     this.heartbeat.sweep(now, this);
     this.sendPulses();
     work += this.regionServer?.reply() ?? 0;
-    work += queue.transmitter?.transmit(now) ?? 0;
+    work += queue.transmitter?.transmit() ?? 0;
     work += this.sendNotices();
     // The reader may have freed everything just before it could see the flag, so one more round must follow.
     if (this.starvedAnew) work++;

@@ -29,7 +29,7 @@ export class OpenPort {
   }
 
   async nextCaller(signal: AbortSignal): Promise<[Conversation, Frame]> {
-    while (this.callers.size === 0) await unlessAborted(signal, this.waiters.wait({ signal }, String));
+    while (this.callers.size === 0) await unlessAborted(signal, this.waiters.wait({ signal }));
     const [caller] = this.callers;
     this.callers.delete(caller[0]);
     return caller;

@@ -66,7 +66,7 @@ export class Pairing implements Route {
     if (this.refusal) throw this.refusal;
     if (this.isOpen) return;
     if (!this.isMaking) void this.make();
-    await this.waiters.wait(undefined, String);
+    await this.waiters.wait();
   }
 
   async write(stream: number, parts: readonly Uint8Array[], deadline: Deadline | undefined): Promise<boolean> {

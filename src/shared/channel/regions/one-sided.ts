@@ -26,7 +26,7 @@ export class OneSided implements OperationGate {
   }
 
   async idle(): Promise<void> {
-    if (!this.isIdle) await this.idlers.wait(undefined, () => 'one-sided operations to end');
+    if (!this.isIdle) await this.idlers.wait();
   }
 
   async open(key: unknown, deadline: Deadline | undefined): Promise<RemoteRegion> {

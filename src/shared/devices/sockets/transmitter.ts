@@ -3,10 +3,11 @@ import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import { FRAGMENT_ID_LIMIT, type FragmentId, NO_FRAGMENT, Reserve } from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
-import { addon, WOULD_BLOCK } from '../../native/addon.js';
+import { WOULD_BLOCK } from '../../native/addon.js';
 import { HEADER_BYTES, Kind, lengthOf, writeHeader } from '../../wire/fragment.js';
-import { isOpen, sealAsWritten } from '../../wire/open-fragment.js';
+import { isOpen } from '../../wire/open-fragment.js';
 import type { QueueContext, Transmitter } from '../device.js';
+import { isSealed } from '../sealing.js';
 import type { SocketProtocol } from './protocol.js';
 
 /** What one link may send in a round, before the others have their turn. */
@@ -84,11 +85,11 @@ export class SocketTransmitter implements Transmitter {
     this.ready.delete(link);
   }
 
-  transmit(now: number): number {
+  transmit(): number {
     let work = 0;
     for (let position = this.ready.size - 1; position >= 0; position--) {
       const link = this.ready.at(position);
-      work += this.sendBatch(link, now);
+      work += this.sendBatch(link);
       const isEmpty = this.records.get(link, Field.First) === NO_FRAGMENT;
       if (isEmpty && this.records.get(link, Field.Finishing)) this.protocol.shutdown(this.sockets[link], false);
       if (isEmpty || this.records.get(link, Field.SocketFull)) this.ready.delete(link);
@@ -96,19 +97,16 @@ export class SocketTransmitter implements Transmitter {
     return work;
   }
 
-  private sendBatch(link: LinkId, now: number): number {
+  private sendBatch(link: LinkId): number {
     const { records, spans } = this;
-    const { pool, linger } = this.context;
+    const { pool } = this.context;
     let skipped = records.get(link, Field.SentBytes);
     let fragment = records.get(link, Field.First);
     let count = 0;
     let batchBytes = 0;
     for (; fragment !== NO_FRAGMENT && count < BATCH_FRAGMENTS && batchBytes < BATCH_BYTES; count++) {
       const at = pool.offsetOf(fragment);
-      if (isOpen(pool.words, at)) {
-        if (count > 0 || !linger.isOver(link, now)) break;
-        sealAsWritten(pool, at, addon.fenceAllThreads);
-      }
+      if (count > 0 ? isOpen(pool.words, at) : !isSealed(this.context, link, fragment)) break;
       spans[2 * count] = at + skipped;
       batchBytes += spans[2 * count + 1] = HEADER_BYTES + lengthOf(pool.words, at) - skipped;
       skipped = 0;
@@ -116,7 +114,6 @@ export class SocketTransmitter implements Transmitter {
     }
     if (count === 0) return 0;
 
-    linger.reset(link);
     const result = this.protocol.send(this.sockets[link], pool, spans, count, records.get(link, Field.SentBytes));
     if (result < 0 && result !== WOULD_BLOCK) {
       // The receiver reports the loss, after it has read what the peer sent before.

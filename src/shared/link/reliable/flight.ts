@@ -95,6 +95,13 @@ export class Flight {
     return Math.min(this.mtu.segmentBytes(link), shareBytes);
   }
 
+  pipeOf(link: LinkId): Pipe {
+    return {
+      roundTripUs: Math.ceil(this.roundTrips.smoothedUs(link)),
+      windowBytes: Math.floor(this.windowBytes(link)),
+    };
+  }
+
   owesPing(link: LinkId): boolean {
     return this.links.get(link, Field.OwesPing) === 1;
   }
@@ -213,18 +220,11 @@ export class Flight {
     return ack.rangeCount === 0 ? 0 : end - 1;
   }
 
-  /** What was sent into a closed window has been refused, and is not to wait for a probe that has backed off. */
-  pipeOf(link: LinkId): Pipe {
-    return {
-      roundTripUs: Math.ceil(this.roundTrips.smoothedUs(link)),
-      windowBytes: Math.floor(this.windowBytes(link)),
-    };
-  }
-
   private windowBytes(link: LinkId): number {
     return Math.min(this.congestion.windowBytes(link), this.links.get(link, Field.PeerWindowBytes));
   }
 
+  /** What was sent into a closed window has been refused, and is not to wait for a probe that has backed off. */
   private setPeerWindow(link: LinkId, windowBytes: number): void {
     if (windowBytes > 0 && this.links.get(link, Field.PeerWindowBytes) === 0) this.links.set(link, Field.Backoff, 1);
     this.links.set(link, Field.PeerWindowBytes, windowBytes);
