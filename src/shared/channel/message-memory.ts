@@ -1,3 +1,4 @@
+import { Buffer } from 'node:buffer';
 import { markAsUntransferable } from 'node:worker_threads';
 import { type Block, copyBytes } from '../memory/block.js';
 
@@ -7,6 +8,20 @@ const OWN_BUFFER_BYTES = 64 * 1024;
 const SLAB_BYTES = 64 * 1024;
 /** Neighbouring records are copied out together: one copy of this size costs about as much as three of 64 bytes. */
 const RUN_BYTES = 4096;
+
+/** Up to this size, copying a message to where a view is ready costs less than making a view. */
+const LARGEST_MOVED_BYTES = 128;
+
+/** What `subarray` makes its Buffers with. `Buffer.from` would double the cost by its checks. */
+const BufferOver = (Buffer as unknown as Record<symbol, unknown>)[Symbol.species] as new (
+  buffer: ArrayBufferLike,
+  offset: number,
+  length: number,
+) => Buffer;
+
+const desk = new BigInt64Array(LARGEST_MOVED_BYTES / 8);
+markAsUntransferable(desk.buffer);
+const deskViews = Array.from({ length: LARGEST_MOVED_BYTES + 1 }, (_, length) => new Uint8Array(desk.buffer, 0, length));
 
 const NO_RUN = new ArrayBuffer(0);
 
@@ -27,11 +42,18 @@ function takeFromSlab(byteCount: number): number {
   return at;
 }
 
+/** A view that is valid until the next call, of a message whose record lies whole in the block. */
+export function lend({ buffer, quads }: Block, offset: number, messageBytes: number): Uint8Array {
+  if (messageBytes > LARGEST_MOVED_BYTES) return new Uint8Array(buffer, offset, messageBytes);
+  for (let to = 0, from = offset >>> 3; to << 3 < messageBytes; to++, from++) desk[to] = quads[from];
+  return deskViews[messageBytes];
+}
+
 /** Memory for a message that the application may keep. The caller fills all of it. */
 export function allocateOwned(messageBytes: number): Buffer {
   if (messageBytes >= OWN_BUFFER_BYTES) return Buffer.allocUnsafeSlow(messageBytes);
   const at = takeFromSlab(messageBytes);
-  return Buffer.from(slab.buffer, at, messageBytes);
+  return new BufferOver(slab.buffer, at, messageBytes);
 }
 
 /** Memory for a message that is valid only until it is given to `recycle`. */
@@ -75,6 +97,6 @@ export class MessageCopier {
       this.shift = at - offset;
       this.runEnd = offset + runBytes;
     }
-    return Buffer.from(this.run, offset + this.shift, messageBytes);
+    return new BufferOver(this.run, offset + this.shift, messageBytes);
   }
 }

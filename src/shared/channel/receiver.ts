@@ -8,7 +8,7 @@ import type { Traffic } from './api.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import type { PartialMessage } from './handover.js';
 import { Account, type InboundCredit } from './inbound-credit.js';
-import { allocateBorrowed, allocateOwned, MessageCopier, recycle } from './message-memory.js';
+import { allocateBorrowed, allocateOwned, lend, MessageCopier, recycle } from './message-memory.js';
 import { Chunk } from './payload.js';
 import { payloadOfPairs, type Pull } from './pull.js';
 import { type Consumer, countHandlers, hand, type MessageSource, ReceiverRole } from './receiver-role.js';
@@ -211,7 +211,7 @@ export class Receiver implements MessageSource {
     const { role } = this;
     const { consumer } = role;
     if (!consumer) return offset;
-    const { buffer, words } = block;
+    const { words } = block;
     const { keepsMessages, take } = consumer;
     const longest = Math.min(this.context.limits.maxMessageBytes, end - offset);
     let at = offset;
@@ -232,7 +232,7 @@ export class Receiver implements MessageSource {
           take,
           keepsMessages
             ? this.copier.copy(block, start, messageBytes, end)
-            : new Uint8Array(buffer, start, messageBytes),
+            : lend(block, start, messageBytes),
         );
       }
     } finally {

@@ -1,15 +1,17 @@
 import { addon } from '../native/addon.js';
 
-/** A buffer, seen as bytes, half words and words. */
+/** A buffer, seen as bytes, and as integers of 2, 4 and 8 of them. */
 export class Block {
   readonly bytes: Uint8Array;
   readonly halves: Uint16Array;
   readonly words: Int32Array;
+  readonly quads: BigInt64Array;
 
   constructor(readonly buffer: ArrayBuffer) {
     this.bytes = new Uint8Array(buffer);
     this.halves = new Uint16Array(buffer, 0, Math.floor(buffer.byteLength / 2));
     this.words = new Int32Array(buffer, 0, Math.floor(buffer.byteLength / 4));
+    this.quads = new BigInt64Array(buffer, 0, Math.floor(buffer.byteLength / 8));
   }
 }
 
