@@ -46,6 +46,12 @@ Napi::Value Receive(const Napi::CallbackInfo& info) {
   return args.Result(Uninterrupted([&] { return recv(fd, into, length, MSG_DONTWAIT); }));
 }
 
+void SetLowWater(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int byte_count = args.Index(1);
+  setsockopt(args.Index(0), SOL_SOCKET, SO_RCVLOWAT, &byte_count, sizeof byte_count);
+}
+
 void Shutdown(const Napi::CallbackInfo& info) {
   Arguments args(info);
   shutdown(args.Index(0), args.Flag(1) ? SHUT_RDWR : SHUT_WR);
@@ -168,6 +174,7 @@ Napi::Value ReceiveDescriptor(const Napi::CallbackInfo& info) {
 void ExportSockets(Napi::Object exports) {
   Export<Send>(exports, "send");
   Export<Receive>(exports, "receive");
+  Export<SetLowWater>(exports, "setLowWater");
   Export<Shutdown>(exports, "shutdown");
   Export<LimitUnacknowledged>(exports, "limitUnacknowledged");
   Export<TcpPipe>(exports, "tcpPipe");

@@ -1,4 +1,5 @@
 import { randomBytes } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
 import fc from 'fast-check';
 import { createEngine } from 'shardwire';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
@@ -200,6 +201,17 @@ describe('on a tcp link', () => {
     }
   });
 
+  test('a peer that takes longer than the timeout over one large fragment is not lost', async () => {
+    const impatient = await startEngine({ peerTimeoutMs: 500 });
+    const accepted = new Promise((resolve) => (onAccepted = resolve));
+    const raw = await (await RawSocket.connect((await impatient.listen({}, onAccepted)).address)).handshake();
+    const message = first((await accepted).stream());
+    const whole = data(0, record(pattern(MiB)));
+    for (let at = 0; at < 50_000; at += 1000) await sleep(20, raw.write(whole.subarray(at, at + 1000)));
+    raw.write(whole.subarray(50_000));
+    expect(isPattern(await message, MiB)).toBe(true);
+  });
+
   test('peers that stop reading do not use up the pool', async () => {
     const stalled = [];
     while (stalled.length < 30) stalled.push(await rawPair());
@@ -233,7 +245,8 @@ describe('on a shm link', () => {
     const reader = await accepted;
     let view;
     reader.stream(9).onView((received) => (view = received));
-    writer.stream(9).send('8 bytes.');
+    // A smaller one would be lent from a copy.
+    writer.stream(9).send(Buffer.alloc(256));
     await until(() => view);
     const words = new Int32Array(view.buffer);
     // A flush would overwrite the forgery, so the reader is woken by a fragment the other way.
@@ -244,7 +257,7 @@ describe('on a shm link', () => {
         .flush()
         .catch(() => {});
     };
-    return { writer, reader, words, next: (view.byteOffset + 8) / 4, publish };
+    return { writer, reader, words, next: (view.byteOffset + view.length) / 4, publish };
   }
 
   test.each([

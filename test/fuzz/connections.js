@@ -63,7 +63,7 @@ export const datagrams = () =>
     throughRelay((_, protocol) => protocol === 'udp', 60),
   );
 
-/** A received view lies in the ring, so it leads to the control words and to where the next fragments are written. */
+/** A view that is not tiny lies in the ring, so it leads to the control words and to where the next fragments go. */
 export async function rings() {
   const CONTROL_WORDS = [0, 64, 128, 192, 256];
   const seen = new Map();
@@ -82,7 +82,7 @@ export async function rings() {
       const at = random() < 0.2 ? random.pick(...CONTROL_WORDS) : (view.byteOffset + view.length + 7) & ~7;
       scribble(random, ring.subarray(at, at + (at <= 256 ? 4 : 256)));
     };
-    connection.stream(1).send('shows the ring');
+    connection.stream(1).send(Buffer.alloc(256));
     await connection.stream(1).flush();
     return rig.converse(connection, random, damage).finally(() => seen.delete(name));
   });

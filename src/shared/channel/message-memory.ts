@@ -21,7 +21,10 @@ const BufferOver = (Buffer as unknown as Record<symbol, unknown>)[Symbol.species
 
 const desk = new BigInt64Array(LARGEST_MOVED_BYTES / 8);
 markAsUntransferable(desk.buffer);
-const deskViews = Array.from({ length: LARGEST_MOVED_BYTES + 1 }, (_, length) => new Uint8Array(desk.buffer, 0, length));
+const deskViews = Array.from(
+  { length: LARGEST_MOVED_BYTES + 1 },
+  (_, length) => new Uint8Array(desk.buffer, 0, length),
+);
 
 const NO_RUN = new ArrayBuffer(0);
 

@@ -230,9 +230,7 @@ export class Receiver implements MessageSource {
         totalBytes += messageBytes;
         hand(
           take,
-          keepsMessages
-            ? this.copier.copy(block, start, messageBytes, end)
-            : lend(block, start, messageBytes),
+          keepsMessages ? this.copier.copy(block, start, messageBytes, end) : lend(block, start, messageBytes),
         );
       }
     } finally {

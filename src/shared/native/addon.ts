@@ -83,8 +83,9 @@ interface Addon {
   shutdown(fd: number, bothWays: boolean): void;
   /** Has the kernel probe an idle TCP socket this often. */
   keepAlive(fd: number, seconds: number): void;
-  /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
+  setLowWater(fd: number, byteCount: number): void;
   tcpPipe(fd: number): Pipe | undefined;
+  /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
   limitUnacknowledged(fd: number, milliseconds: number): void;
   /** Local sockets have abstract names, which belong to a network namespace and leave no file. */
   listenLocal(name: string): Result;

@@ -8,6 +8,8 @@ export interface ByteSource {
   readonly shortReadEmpties: boolean;
   /** The bytes of whole fragments, one after the other. 0 after the peer's last. */
   receive(socket: number, bytes: Uint8Array, at: number, length: number): number;
+  /** The socket counts as readable once it holds that much. */
+  wakeAt?(socket: number, byteCount: number): void;
   /** Why there are no more, if that may be other than a hang-up. */
   lossOf?(link: LinkId): Loss;
   /** False for a fragment that is not to be reported. */

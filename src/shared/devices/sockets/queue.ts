@@ -45,8 +45,9 @@ export class SocketQueue implements Queue {
     return this.context.pool.blockOf(fragment);
   }
 
-  poll(): number {
+  poll(now: number): number {
     const { poller } = this;
+    this.receiver.beforePoll(now);
     const count = poller.poll();
     for (let index = 0; index < count; index++) {
       const link = poller.linkAt(index);

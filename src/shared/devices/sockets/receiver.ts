@@ -6,6 +6,7 @@ import { Records } from '../../memory/records.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
 import type { QueueContext } from '../device.js';
+import { LowWaterMarks } from './low-water.js';
 import type { ByteSource } from './protocol.js';
 
 /** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
@@ -29,6 +30,7 @@ export class SocketReceiver {
   private readonly records: Records<Field>;
   /** The links with bytes in their socket, or whole fragments in their landing. */
   private readonly ready: IndexSet;
+  private readonly lowWater: LowWaterMarks;
 
   constructor(
     layout: Layout,
@@ -38,6 +40,7 @@ export class SocketReceiver {
   ) {
     this.records = new Records(layout, MAX_LINKS);
     this.ready = new IndexSet(layout, MAX_LINKS);
+    this.lowWater = new LowWaterMarks(layout, source, sockets);
   }
 
   onReadable(link: LinkId, flags: number): void {
@@ -49,6 +52,12 @@ export class SocketReceiver {
     this.land(link, NO_FRAGMENT, 0);
     this.records.clear(link);
     this.ready.delete(link);
+    this.lowWater.detach(link);
+  }
+
+  /** Call it before asking the kernel which sockets are readable. */
+  beforePoll(now: number): void {
+    this.lowWater.lowerIfDue(now);
   }
 
   receive(): number {
@@ -69,7 +78,9 @@ export class SocketReceiver {
       if (!this.prepareLanding(link)) return 0;
       if (!this.read(link) || !this.reportWhole(link)) return 1;
     }
-    if (!(records.get(link, Field.Flags) & PollFlag.Readable)) this.ready.delete(link);
+    if (records.get(link, Field.Flags) & PollFlag.Readable) return 1;
+    this.ready.delete(link);
+    this.lowWater.expect(link, this.wantedBytes(link) - this.unreportedBytes(link));
     return 1;
   }
 
@@ -152,13 +163,17 @@ export class SocketReceiver {
     );
   }
 
+  private unreportedBytes(link: LinkId): number {
+    return this.records.get(link, Field.Filled) - this.records.get(link, Field.Reported);
+  }
+
   /** The size of the fragment that has begun to arrive, as far as it is known. */
   private wantedBytes(link: LinkId): number {
     const { records } = this;
     const { pool } = this.context;
-    const reported = records.get(link, Field.Reported);
-    if (records.get(link, Field.Filled) - reported < HEADER_BYTES) return HEADER_BYTES;
-    return HEADER_BYTES + lengthOf(pool.words, pool.offsetOf(records.get(link, Field.Landing)) + reported);
+    if (this.unreportedBytes(link) < HEADER_BYTES) return HEADER_BYTES;
+    const at = pool.offsetOf(records.get(link, Field.Landing)) + records.get(link, Field.Reported);
+    return HEADER_BYTES + lengthOf(pool.words, at);
   }
 
   /** Sees to it that the link has a landing with room for the next fragment. False if it has to wait, or was lost. */
@@ -183,7 +198,7 @@ export class SocketReceiver {
     }
     const from = pool.offsetOf(old) + reported;
     const to = pool.offsetOf(landing);
-    const arrived = records.get(link, Field.Filled) - reported;
+    const arrived = this.unreportedBytes(link);
     // Slow peers may hold every large fragment. Cutting this one keeps its link from waiting for them.
     const cut = wanted > pool.capacityOf(landing) ? (arrived - HEADER_BYTES) & ~7 : 0;
     addon.copy(pool.bytes, to, pool.bytes, from + cut, arrived - cut);

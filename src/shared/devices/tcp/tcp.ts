@@ -7,6 +7,7 @@ import { SocketQueue } from '../sockets/queue.js';
 const BYTE_STREAM: SocketProtocol = {
   shortReadEmpties: true,
   receive: (socket, bytes, at, length) => addon.receive(socket, bytes, at, length),
+  wakeAt: (socket, byteCount) => addon.setLowWater(socket, byteCount),
   send: (socket, pool, spans, count) => addon.send(socket, pool.bytes, spans, count),
   shutdown: (socket, bothWays) => addon.shutdown(socket, bothWays),
   pipeOf: (socket) => addon.tcpPipe(socket),

@@ -1,0 +1,53 @@
+import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { elapsedUs } from '../../link/time.js';
+import { IndexSet } from '../../memory/index-set.js';
+import type { Layout } from '../../memory/layout.js';
+import type { ByteSource } from './protocol.js';
+
+/** Less than this comes in one segment anyway. */
+const LOWEST_BYTES = 64 * 1024;
+/** With more, the bytes have left the cache by the time they are read. */
+const HIGHEST_BYTES = 256 * 1024;
+/** Bytes below a mark are the only sign of life that a slow link gives, so no mark stays for longer. */
+const LONGEST_US = 5000;
+
+/** Keeps a socket from waking its thread for every segment of a large fragment. */
+export class LowWaterMarks {
+  /** By link. 0 while any byte wakes. */
+  private readonly marks: Int32Array;
+  private readonly raised: IndexSet;
+  private readonly loweredUs: Int32Array;
+
+  constructor(
+    layout: Layout,
+    private readonly source: ByteSource,
+    private readonly sockets: Int32Array,
+  ) {
+    this.marks = layout.words(MAX_LINKS);
+    this.raised = new IndexSet(layout, MAX_LINKS);
+    this.loweredUs = layout.words(1);
+  }
+
+  /** Call it whenever the socket has been emptied, with what the fragment under way still lacks. */
+  expect(link: LinkId, missingBytes: number): void {
+    const mark = missingBytes > LOWEST_BYTES ? Math.min(missingBytes, HIGHEST_BYTES) : 0;
+    if (mark === this.marks[link]) return;
+    this.marks[link] = mark;
+    if (mark > 0) this.raised.add(link);
+    else this.raised.delete(link);
+    this.source.wakeAt?.(this.sockets[link], Math.max(mark, 1));
+  }
+
+  /** The kernel then reports the sockets that hold anything. */
+  lowerIfDue(now: number): void {
+    const { raised } = this;
+    if (raised.size === 0 || elapsedUs(now, this.loweredUs[0]) < LONGEST_US) return;
+    this.loweredUs[0] = now;
+    while (raised.size > 0) this.expect(raised.at(0), 0);
+  }
+
+  detach(link: LinkId): void {
+    this.marks[link] = 0;
+    this.raised.delete(link);
+  }
+}
