@@ -310,6 +310,21 @@ test('a flush does not succeed on credit for discarded bytes, which may overtake
   await expectEcho(connection);
 });
 
+test.each(['connector', 'listener'])('a %s that is closing acknowledges what is sent again', async (side) => {
+  const { connection, accepted, toListener, toConnector } = await connectThroughMiddlebox();
+  await expectEcho(connection, 8);
+  const [closer, other] = side === 'connector' ? [connection, accepted[0]] : [accepted[0], connection];
+  const [out, back] = side === 'connector' ? [toListener, toConnector] : [toConnector, toListener];
+  // Nothing that the closing side says gets through, until the other has had to repeat its last message.
+  const copies = () => back.seen.filter((datagram) => datagram.includes('the last message')).length;
+  out.edit = (datagram) => (copies() < 2 ? [] : [datagram]);
+  const closed = closer.close();
+  other.stream(1).send('the last message');
+  await Promise.all([closed, other.stream(1).flush(), other.close()]);
+  expect(copies()).toBeGreaterThan(1);
+  expect((await collect(closer.stream(1))).map(String)).toEqual(['the last message']);
+});
+
 describe('on a poorer kernel', () => {
   let folder;
   beforeAll(() => {
