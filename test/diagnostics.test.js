@@ -81,7 +81,7 @@ test.each([{ devices: ['tcp'] }, { devices: ['udp'] }, { devices: ['tcp:lo', 'tc
   },
 );
 
-test.each(['auto', 'worker'])(
+test.each(['auto', 'worker', undefined])(
   "a shard's work is put down to the thread that did it, with progress %s",
   async (progress) => {
     const { engine, near, far } = await selfConnected({ devices: ['tcp'], progress });
@@ -95,7 +95,25 @@ test.each(['auto', 'worker'])(
     expect(after.inlineRounds + after.workerRounds - before.inlineRounds - before.workerRounds).toBeGreaterThanOrEqual(
       100,
     );
-    expect(after.inlineRounds > 0).toBe(progress === 'auto');
+    expect(after.inlineRounds > 0).toBe(progress !== 'worker');
     if (progress === 'worker') expect(after.workerBusyMs).toBeGreaterThan(before.workerBusyMs);
   },
 );
+
+test("an engine counts its connections' traffic, also past their close, and the fragments that hold some", async () => {
+  const { engine, near, far } = await selfConnected({ devices: ['tcp'] });
+  for (const text of ['one', 'three']) near.stream().send(text);
+  far.stream().send('reply!');
+  await Promise.all([near.stream().flush(), first(near.stream()), first(far.stream()).then(() => first(far.stream()))]);
+  expect(near.stats()).toMatchObject({ messagesSent: 2, bytesSent: 8, messagesReceived: 1, bytesReceived: 6 });
+  const traffic = { messagesSent: 3, bytesSent: 14, messagesReceived: 3, bytesReceived: 14 };
+  expect(engine.stats()).toMatchObject({ ...traffic, connections: 2 });
+  await Promise.all([near.close(), far.closed]);
+  expect(engine.stats()).toMatchObject({ ...traffic, connections: 0, fragmentsInUse: 0 });
+
+  let held;
+  const { address } = await engine.listen({}, (accepted) => accepted.stream().send(pattern(100 * KiB)));
+  (await engine.connect(address)).stream().onView(() => (held = engine.stats().fragmentsInUse));
+  await until(() => held !== undefined);
+  expect(held).toBeGreaterThan(0);
+});

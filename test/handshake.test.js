@@ -245,12 +245,45 @@ describe('device choice', () => {
     expect(accepted).toEqual([]);
   });
 
+  test('by default a connection has one link, however many ports it could use', async () => {
+    const { engine, address } = await serve({ server: { devices: ['tcp:lo', 'tcp:lo'] } });
+    expect((await engine.connect(address)).stats().links).toHaveLength(1);
+  });
+
+  test('options come before the environment', async () => {
+    vi.stubEnv('SHARDWIRE_DEVICES', 'shm');
+    vi.stubEnv('SHARDWIRE_SECRET', 'from the environment');
+    onTestFinished(() => vi.unstubAllEnvs());
+    const { engine, address } = await serve({ server: { devices: ['tcp'], secret: 'given' } });
+    expect(await engine.connect(address)).toHaveProperty('device', 'tcp');
+    await expect((await startEngine()).connect(address)).rejects.toEqual(withCode('ERR_AUTH'));
+  });
+
   test('shardsPerDevice spreads links over that many workers', async () => {
     const { engine, address } = await serve({ server: {}, client: { shardsPerDevice: 2 } });
     expect(engine.stats().shards).toEqual([]);
     await Promise.all([1, 2, 3].map(async () => expectWorking(await engine.connect(address))));
     expect(engine.stats().shards).toMatchObject([{ device: 'shm' }, { device: 'shm' }]);
   });
+});
+
+test("the connecting side's maxMessageBytes holds for the listening side too", async () => {
+  const { engine, address, accepted } = await serve({ server: {}, client: { maxMessageBytes: 100 } });
+  for (const side of [await expectWorking(await engine.connect(address)), accepted[0]]) {
+    expect(() => side.stream().send(pattern(101))).toThrow(withCode('ERR_TOO_LARGE', /maxMessageBytes is 100/));
+  }
+});
+
+test('disposing an engine closes it gracefully, and does not throw for a peer that is lost meanwhile', async () => {
+  const { engine, address, accepted } = await serve();
+  const sound = await expectWorking(await engine.connect(address));
+  const doomed = await expectWorking(await engine.connect(address));
+  doomed.stream(1).send(pattern(40e6));
+  const disposal = engine[Symbol.asyncDispose]();
+  accepted[1].destroy();
+  await expect(disposal).resolves.toBeUndefined();
+  expect(engine.stats().shards).toEqual([]);
+  expect([await sound.closed, await doomed.closed]).toEqual([undefined, withCode('ERR_PEER_LOST')]);
 });
 
 test('two processes that connect to each other at once get two sound connections', async () => {

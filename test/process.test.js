@@ -1,6 +1,7 @@
 import { readdirSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
 import { runProgram, startEngine, startPair, startPeer, withCode } from './support/peer.js';
+import { startRawServer } from './support/raw-peer.js';
 import { MiB, pattern } from './support/tools.js';
 
 const QUIET_EXIT = { status: 0, stderr: '' };
@@ -22,6 +23,15 @@ describe('the process exits by itself', () => {
       }
     };
     expect(await runProgram(program, progress)).toEqual({ ...QUIET_EXIT, stdout: 'ERR_UNREACHABLE\nERR_UNREACHABLE' });
+  });
+
+  test('but not while a connect is pending', async () => {
+    const program = async ({ createEngine }, address) => {
+      // This signal's timer does not keep the process alive.
+      const options = { timeoutMs: Infinity, signal: AbortSignal.timeout(200) };
+      await (await createEngine()).connect(address, options).catch(({ name }) => console.log(name));
+    };
+    expect(await runProgram(program, await startRawServer(() => {}))).toEqual({ ...QUIET_EXIT, stdout: 'AbortError' });
   });
 
   test('but not while a listener or a connection is open', async () => {

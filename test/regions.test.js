@@ -1,9 +1,11 @@
+import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync } from 'node:fs';
 import { attach } from 'shardwire';
-import { describe, expect, test } from 'vitest';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { addon } from '../dist/shared/native/addon.js';
 import { startEngine, startPair, withCode } from './support/peer.js';
 import { fragment, KIND, RawSocket, u32, u64 } from './support/raw-peer.js';
-import { isPattern, MiB, pattern, until } from './support/tools.js';
+import { first, isPattern, MiB, pattern, until } from './support/tools.js';
 
 async function localPair(options) {
   const engine = await startEngine(options);
@@ -25,6 +27,34 @@ describe('a region', () => {
     expect(() => engine.allocate(1)).toThrow(withCode('ERR_CLOSED'));
     await region.free();
     expect(region.bytes).toEqual(new Uint8Array(10_000));
+  });
+
+  test('starts on a page, whatever its length', async () => {
+    const engine = await startEngine();
+    const pageBytes = Number(execFileSync('getconf', ['PAGESIZE']));
+    for (const length of [1, 100, 4097, MiB + 1]) {
+      const { bytes } = engine.allocate(length);
+      expect([bytes.length, addon.addressOf(bytes) % pageBytes]).toEqual([length, 0]);
+    }
+  });
+
+  test.each(['shm', 'tcp'])('shows its owner the bytes of a put as soon as that resolves, over %s', async (device) => {
+    const { engine, owner, user } = await localPair({ devices: [device] });
+    const region = engine.allocate(5 * MiB);
+    const remote = await user.openRegion(owner.expose(region, 'readwrite').key);
+    for (const [seed, size] of [8, 100, 100_000, 5 * MiB].entries()) {
+      await remote.put(0, pattern(size, seed));
+      expect(isPattern(region.bytes.subarray(0, size), size, seed)).toBe(true);
+    }
+  });
+
+  test('is read in place by the receiver of a large write over shm', async () => {
+    const { engine, owner, user } = await localPair({ devices: ['shm'] });
+    const { bytes } = engine.allocate(16 * MiB);
+    bytes.set(pattern(bytes.length));
+    const [message] = await Promise.all([first(user.stream()), owner.stream().write(bytes)]);
+    expect(isPattern(message, bytes.length)).toBe(true);
+    expect(owner.stats().links[0].bytesSent).toBeLessThan(20_000);
   });
 
   test('that has been freed cannot be attached, and a view that was is harmless', async () => {
@@ -73,6 +103,29 @@ describe('a region', () => {
     await expect(remote.fetchAdd(0, 1)).rejects.toEqual(naming('value'));
     await expect(remote.compareSwap(0, 2n ** 64n, 0n)).rejects.toEqual(naming('expected'));
   });
+});
+
+test('opening a region and every operation on it keep their deadline when the owner has stopped', async () => {
+  const { peer, connection } = await startPair({ devices: ['tcp'] });
+  const key = await peer.run(({ engine, connection }) => connection.expose(engine.allocate(64), 'readwrite').key);
+  const remote = await connection.openRegion(key);
+  peer.child.kill('SIGSTOP');
+  const tasks = `/proc/${peer.child.pid}/task`;
+  await until(() =>
+    readdirSync(tasks).every((id) => /^State:\s+T/m.test(readFileSync(`${tasks}/${id}/status`, 'utf8'))),
+  );
+  for (const call of [
+    (options) => connection.openRegion(key, options),
+    (options) => remote.put(0, Buffer.alloc(64), options),
+    (options) => remote.get(0, Buffer.alloc(64), options),
+    (options) => remote.fetchAdd(0, 1n, options),
+    (options) => remote.compareSwap(0, 0n, 1n, options),
+  ]) {
+    await expect(call({ timeoutMs: 5 })).rejects.toEqual(withCode('ERR_TIMEOUT'));
+    await expect(call({ signal: AbortSignal.timeout(5) })).rejects.toHaveProperty('name', 'AbortError');
+  }
+  peer.child.kill('SIGCONT');
+  await expect(remote.put(0, Buffer.alloc(64))).resolves.toBeUndefined();
 });
 
 describe("over tcp the owner does not rely on the caller's checks", () => {
@@ -146,6 +199,23 @@ describe("over tcp the owner does not rely on the caller's checks", () => {
     expect(await connection.closed).toEqual(withCode('ERR_PROTOCOL'));
     expect(isPattern(region.bytes, 100)).toBe(true);
   });
+});
+
+test.each(['shm', 'tcp'])("onView lends the engine's own memory over %s, and onMessage a copy", async (device) => {
+  // The buffers of rings come from the one, and those of the pool from the other.
+  const makers = ['view', 'alias'].map((name) => vi.spyOn(addon, name));
+  onTestFinished(() => vi.restoreAllMocks());
+  const isEngines = ({ buffer }) => makers.some(({ mock }) => mock.results.some(({ value }) => value === buffer));
+  const { owner, user } = await localPair({ devices: [device] });
+  const seen = { onView: [], onMessage: [] };
+  for (const [id, receiver] of Object.keys(seen).entries()) {
+    user.stream(id)[receiver]((bytes) => seen[receiver].push(isEngines(bytes)));
+    for (const [index, size] of [1000, 100_000].entries()) {
+      owner.stream(id).send(pattern(size));
+      await until(() => seen[receiver].length > index);
+    }
+  }
+  expect(seen).toEqual({ onView: [true, true], onMessage: [false, false] });
 });
 
 describe.each(['auto', 'worker'])('eager get over shm, progress %s', (progress) => {

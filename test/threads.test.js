@@ -48,6 +48,23 @@ describe.each(DEVICES)('threads over %s', (device) => {
     expect(connection.stats().messagesSent).toBe(21_000);
   });
 
+  test('what a thread has flushed arrives before the end that another sends', async () => {
+    const { peer, connection } = await connect(({ state, countPatterns }, connection) => {
+      state.count = countPatterns(connection.stream(), 100_000);
+    });
+    const { worker } = startThread(async ({ attach, pattern, parentPort, block }, handle) => {
+      const stream = attach(handle).stream();
+      for (let index = 0; index < 150; index++) stream.send(pattern(100_000, index));
+      await stream.flush();
+      parentPort.postMessage('flushed');
+      block(Infinity);
+    }, connection.share());
+    onTestFinished(() => worker.terminate());
+    await once(worker, 'message');
+    connection.stream().end();
+    expect(await peer.run(({ state }) => state.count)).toBe(150);
+  });
+
   test("a thread does everything while the engine thread's event loop is blocked", async () => {
     const { connection } = await connect(({ engine, echo }, connection) => {
       connection.stream().send(connection.expose(engine.allocate(2 ** 24), 'readwrite').key);

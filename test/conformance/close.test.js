@@ -94,6 +94,19 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
     expect(await peer.run(async ({ connection }) => (await connection.closed).code)).toBe('ERR_PEER_LOST');
   });
 
+  test('disposing a connection delivers what it had queued', async () => {
+    const { peer, connection } = await connect(({ state, countPatterns }, connection) => {
+      state.count = countPatterns(connection.stream(), 10 * 2 ** 20);
+    });
+    connection.stream().send(pattern(10 * MiB));
+    await connection[Symbol.asyncDispose]();
+    expect(connection.stats().links[0].up).toBe(false);
+    expect(await peer.run(({ state, connection }) => Promise.all([state.count, connection.closed]))).toEqual([
+      1,
+      undefined,
+    ]);
+  });
+
   test('a close can be aborted', async () => {
     const { connection } = await connect();
     connection.stream().send(pattern(20 * MiB));

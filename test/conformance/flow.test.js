@@ -68,6 +68,19 @@ describe.each(SETUPS)('flow control over $device, $way', (setup) => {
     },
   );
 
+  test('a stream without a receiver holds 1 to 32 MiB for one that comes later', async () => {
+    const { peer, connection } = await connect();
+    const stream = connection.stream();
+    for (let index = 0; index < 33; index++) {
+      stream.send(pattern(MiB, index));
+      if (index === 0) await stream.flush();
+    }
+    await expect(stream.flush({ timeoutMs: 200 })).rejects.toEqual(withCode('ERR_TIMEOUT'));
+    expect(await peer.run(({ connection }) => connection.stats().bytesReceived)).toBeLessThanOrEqual(32 * MiB);
+    stream.end();
+    expect(await peer.run(({ connection, countPatterns }) => countPatterns(connection.stream(), 2 ** 20))).toBe(33);
+  });
+
   test('a slow iterator holds the sender back', async () => {
     const { peer, connection } = await connect();
     await peer.run(({ connection, state }) => void (state.next = connection.stream()[Symbol.asyncIterator]().next()));

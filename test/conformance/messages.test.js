@@ -80,6 +80,12 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
     expect(await verdict).toBe(true);
   });
 
+  test('by default a message has at most 1 GiB', async () => {
+    const { connection } = await connect();
+    const parts = [...Array(1024).fill(pattern(MiB)), 'x'];
+    expect(() => connection.stream().send(parts)).toThrow(withCode('ERR_TOO_LARGE', /maxMessageBytes is 1073741824/));
+  });
+
   test('views of any kind, strings and lists of them are sent as their bytes', async () => {
     const { connection } = await connect(({ echo }, connection) => echo(connection.stream()));
     const floats = Float64Array.of(1.5, -2, 3);

@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import { existsSync, writeFileSync } from 'node:fs';
 import { Worker } from 'node:worker_threads';
-import { describe, expect, test } from 'vitest';
+import { describe, expect, onTestFinished, test } from 'vitest';
 import {
   ifEmulated,
   scaled,
@@ -13,6 +13,7 @@ import {
   startPeer,
   withCode,
 } from '../support/peer.js';
+import { startThread } from '../support/thread.js';
 import { first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
 /** The peer allocates `state.region`, fills it with a pattern, and exposes it as `state.exposure`. */
@@ -106,6 +107,76 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
       expect(new Set(seen.flat()).size).toBe(20_000);
     },
   );
+
+  /** This side owns a word, on which a thread runs `step` until `stop` is called. That resolves with its `state`. */
+  async function contestedWord(step) {
+    const { peer, engine, connection } = await connect();
+    const region = engine.allocate(8);
+    const stopped = new Int32Array(new SharedArrayBuffer(4));
+    const { worker, result } = startThread(
+      ({ attach, parentPort }, [handle, stopped, source]) => {
+        const word = new BigUint64Array(attach(handle).bytes.buffer);
+        const step = (0, eval)(source);
+        const state = { count: 0n };
+        parentPort.postMessage('running');
+        while (Atomics.load(stopped, 0) === 0) step(word, state);
+        return state;
+      },
+      [region.share(), stopped, String(step)],
+    );
+    onTestFinished(() => worker.terminate());
+    await once(worker, 'message');
+    const stop = () => (Atomics.store(stopped, 0, 1), result);
+    return { peer, region, key: connection.expose(region, 'readwrite').key, stop };
+  }
+
+  test('a put or get of one aligned word does not tear', { tags: 'spawns' }, async () => {
+    // Every value that either side writes has eight equal bytes.
+    const { peer, key, stop } = await contestedWord((word, state) => {
+      const earlier = Atomics.exchange(word, 0, (state.count++ % 256n) * 0x0101010101010101n);
+      if (earlier % 0x0101010101010101n !== 0n) state.torn = earlier;
+    });
+    const torn = await peer.run(
+      async ({ connection }, [key, rounds]) => {
+        const remote = await connection.openRegion(key);
+        const torn = [];
+        // The caller's own bytes are not aligned.
+        const bytes = Buffer.alloc(9).subarray(1);
+        for (let round = 0; round < rounds; round++) {
+          await remote.put(0, bytes.fill(round));
+          await remote.get(0, bytes);
+          if (new Set(bytes).size > 1) torn.push(bytes.toString('hex'));
+        }
+        return torn;
+      },
+      [key, setup.device === 'shm' ? 20_000 : 100],
+    );
+    expect([torn, (await stop()).torn]).toEqual([[], undefined]);
+  });
+
+  test("compareSwap is atomic against the owner's Atomics", { tags: 'spawns' }, async () => {
+    // It leaves the word as it was, so that swaps succeed, and one that overwrote either half would show.
+    const { peer, region, key, stop } = await contestedWord((word) => {
+      Atomics.add(word, 0, 2n ** 32n);
+      Atomics.sub(word, 0, 2n ** 32n);
+    });
+    const swaps = await peer.run(
+      async ({ connection }, [key, rounds]) => {
+        const remote = await connection.openRegion(key);
+        let swaps = 0n;
+        for (let round = 0, seen = 0n; round < rounds; round++) {
+          const earlier = await remote.compareSwap(0, seen, seen + 1n);
+          if (earlier === seen) swaps++;
+          seen = earlier === seen ? seen + 1n : earlier;
+        }
+        return swaps;
+      },
+      [key, setup.device === 'shm' ? 20_000 : 100],
+    );
+    await stop();
+    expect(swaps).toBeGreaterThan(0n);
+    expect(new BigUint64Array(region.bytes.buffer)[0]).toBe(swaps);
+  });
 
   test("opening and operations complete while the owner's event loop is blocked", async () => {
     const { peer, connection } = await connect();

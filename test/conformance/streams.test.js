@@ -52,6 +52,18 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
     expect(Math.min(...ids)).toBeGreaterThan(65_535);
   });
 
+  test('the id of a finished stream is not used again', async () => {
+    const { connection } = await connect(({ echo }, connection) => connection.onStream(echo));
+    const ids = new Set();
+    for (let round = 0; round < 10; round++) {
+      const stream = connection.openStream();
+      ids.add(stream.id);
+      stream[round % 2 ? 'destroy' : 'end']();
+      await Promise.all([stream.ended, connection.stream().flush()]);
+    }
+    expect(ids.size).toBe(10);
+  });
+
   test('65,536 streams may be open at once, and a finished one makes room', { tags: 'huge' }, async () => {
     const { connection } = await connect(({ echo }, connection) => connection.onStream(echo));
     const streams = Array.from({ length: 65_536 }, () => connection.openStream());
@@ -82,6 +94,18 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
     stream.onMessage((message) => seen.push(String(message)));
     expect(await stream.ended).toBeUndefined();
     expect(seen).toEqual([...Array(100).keys()].map(String));
+  });
+
+  test('a handler or a Duplex keeps other receivers out too', async () => {
+    const { connection } = await connect();
+    const claims = ['onMessage', 'onView', 'toDuplex'];
+    for (const [id, holder] of claims.entries()) {
+      const stream = connection.stream(id);
+      stream[holder](() => {})?.on('error', () => {});
+      for (const claim of [...claims, Symbol.asyncIterator]) {
+        expect(() => stream[claim](() => {})).toThrow(withCode('ERR_BUSY'));
+      }
+    }
   });
 
   test('pause takes effect at once, and the end waits behind the messages', async () => {
@@ -191,16 +215,16 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
     expect(count).toBe(5);
   });
 
-  test(
-    'what a handler throws is an uncaught exception, and the next message still comes',
+  test.for(['onView', 'onMessage'])(
+    'what an %s handler throws is an uncaught exception, and the next message still comes',
     { tags: 'spawns' },
-    async () => {
+    async (receiver) => {
       const { peer, connection } = await startPair(setup.options);
-      const outcome = peer.run(async ({ connection, sleep }) => {
+      const outcome = peer.run(async ({ connection, sleep }, receiver) => {
         const caught = [];
         process.on('uncaughtException', (error) => caught.push(error.message));
         connection.onStream((stream) => {
-          stream.onView((view) => {
+          stream[receiver]((view) => {
             throw new Error(Buffer.from(view).toString());
           });
           throw new Error('onStream');
@@ -208,7 +232,7 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
         const closed = await connection.closed;
         await sleep(0);
         return { caught, closed };
-      });
+      }, receiver);
       const stream = connection.openStream();
       for (const text of ['a', 'b', 'c']) stream.send(text);
       await until(() => peer.run(() => process.listenerCount('uncaughtException') > 0));

@@ -157,3 +157,17 @@ test('two jobs meet by a port name, and a port takes one job after another', asy
   expectFailures(await clients.failures(greet, ['connect', name]), 'ERR_UNREACHABLE', /ECONNREFUSED/);
   await clients.run(({ group }) => group.barrier());
 });
+
+test("every rank learns a port's name, and only rank 0's counts in accept", async () => {
+  const job = take(3);
+  const [servers, clients] = await Promise.all([job.first(2).join(), job.first(1, 2).join()]);
+  const [name, same] = await servers.run(({ group }) => group.openPort());
+  expect(same).toBe(name);
+  const meet = async ({ group }, [verb, name]) => {
+    const others = await group[verb](group.rank === 0 ? name : 'nonsense');
+    await others[Symbol.asyncDispose]();
+    return others.size;
+  };
+  const sizes = [servers.run(meet, ['accept', name]), clients.run(meet, ['connect', name])];
+  expect(await Promise.all(sizes)).toEqual([[1, 1], [2]]);
+});

@@ -25,6 +25,20 @@ test('killing a rank rejects every call on the others within two seconds, even w
   await expectLoss(survivors, job.ranks[5], 5);
   const later = await survivors.failures(({ group }) => group.send(1, 0, ''));
   expectFailures(later, 'ERR_PEER_LOST', /^Rank 5 was lost/, 5);
+  const everyCall = async ({ group }) => {
+    const calls = [
+      group.receive(),
+      group.peer(0),
+      group.barrier(),
+      group.broadcast(0, ''),
+      group.allGather(''),
+      group.openPort(),
+      group.close(),
+    ];
+    return (await Promise.allSettled(calls)).map(({ reason }) => `${reason?.code} ${reason?.rank}`);
+  };
+  expect(await survivors.run(everyCall)).toEqual(Array(4).fill(Array(7).fill('ERR_PEER_LOST 5')));
+  expect(await survivors.run(({ group }) => group[Symbol.asyncDispose]())).toEqual(Array(4).fill(undefined));
   await survivors.run(({ engine }) => engine.close());
 });
 
@@ -49,4 +63,5 @@ test("the loss of the other job's rank fails what joins the two, and not this jo
     1,
   );
   await servers.run(({ group }) => group.barrier());
+  expectFailures(await clients.first(1).failures(meet, ['connect', name]), 'ERR_PEER_LOST', /was lost/, 1);
 });

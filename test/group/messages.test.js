@@ -85,6 +85,25 @@ test("both ranks get one connection when they ask at once, and the group's messa
   expect(seen).toEqual(Array(2).fill([true, 'shm', 1, [], 'stream', 'tag']));
 });
 
+test('the deadlines of ranks that asked for each other at once do not touch their connection when they pass', async () => {
+  const job = await take(2).join();
+  const seen = await job.run(async ({ group, first, sleep }) => {
+    const other = 1 - group.rank;
+    const controller = new AbortController();
+    const [connection] = await Promise.all([
+      group.peer(other, { signal: controller.signal }),
+      group.peer(other, { timeoutMs: 0 }).catch(() => {}),
+    ]);
+    controller.abort();
+    await sleep(20);
+    connection.stream().send('sound');
+    const seen = [String(await first(connection.stream())), (await group.peer(other)) === connection];
+    await group.barrier();
+    return seen;
+  });
+  expect(seen).toEqual(Array(2).fill(['sound', true]));
+});
+
 test.each([false, true])('order holds while both sides keep closing their connection (shared: %s)', async (shares) => {
   const job = await take(2).join();
   const results = await job.run(async ({ group, sleep }, shares) => {
@@ -222,6 +241,19 @@ test('a collective whose deadline has passed still counts', async () => {
   await job.ranks[1].run(({ group }) => group.barrier());
   expect(await job.run(async ({ group }) => String(await group.broadcast(1, 'next')))).toEqual(['next', 'next']);
 });
+
+test.each(['receive', 'barrier', 'broadcast', 'allGather', 'openPort'])(
+  '%s can be aborted while it waits',
+  async (name) => {
+    // Rank 0 never makes the call.
+    const [, rank] = (await take(2).join()).ranks;
+    const outcome = await rank.run(({ group }, name) => {
+      const leading = { broadcast: [0, undefined], allGather: ['x'] }[name] ?? [];
+      return group[name](...leading, { signal: AbortSignal.timeout(10) }).catch((error) => error.name);
+    }, name);
+    expect(outcome).toBe('AbortError');
+  },
+);
 
 test('bad arguments are named, and cost the group nothing', async () => {
   const [rank] = (await take(1).join()).ranks;
