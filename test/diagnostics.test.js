@@ -53,6 +53,22 @@ test('NODE_DEBUG=shardwire tells the story, without the secret', async () => {
   expect(stderr).not.toContain('sesame');
 });
 
+test("NODE_DEBUG=shardwire says why large writes are copied when reading the sender's memory is refused", async () => {
+  const program = async ({ createEngine, load, first, pattern }, addonUrl) => {
+    let reads = 0;
+    (await load(addonUrl)).addon.readPeer = () => (reads++, -1);
+    const engine = await createEngine({ devices: ['shm'] });
+    const { address } = await engine.listen({}, (connection) => connection.stream().write(pattern(2e7)));
+    const connection = await engine.connect(address);
+    console.log((await first(connection.stream())).length, reads);
+    await engine.close();
+  };
+  const addonUrl = new URL('../dist/shared/native/addon.js', import.meta.url);
+  const { stdout, stderr } = await runProgram(program, addonUrl, { env: { NODE_DEBUG: 'shardwire' } });
+  expect(stdout).toBe('20000000 1');
+  expect(stderr).toMatch(/Yama|seccomp/);
+});
+
 test.each([false, true])('a reader that does not read shows as stalls for credit (shared: %s)', async (isShared) => {
   const { engine, near, far } = await selfConnected();
   if (isShared) near.share();
