@@ -105,6 +105,15 @@ test('alone, a process is a group of one, which does not keep it alive', async (
   expect(await runProgram(program)).toEqual({ status: 0, stdout: '0 1 ab', stderr: '' });
 });
 
+test('a pending receive keeps a group of one alive', async () => {
+  const program = async ({ createEngine, load }) => {
+    const group = await (await load('shardwire')).joinGroup(await createEngine());
+    setTimeout(() => group.send(0, 0, 'late'), 100).unref();
+    console.log(String((await group.receive()).data));
+  };
+  expect(await runProgram(program)).toEqual({ status: 0, stdout: 'late', stderr: '' });
+});
+
 test("closing the engine closes its group and its join, and a wrong secret does not disturb another's", async () => {
   const program = async ({ createEngine, load }) => {
     const { joinGroup } = await load('shardwire');
