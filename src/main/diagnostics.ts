@@ -1,10 +1,8 @@
 // What the engine tells onlookers: subscribers of node:diagnostics_channel, and stderr under NODE_DEBUG=shardwire.
 import { type Channel, channel } from 'node:diagnostics_channel';
-import { debuglog } from 'node:util';
+import { debug } from '../shared/base/debug.js';
 import type { ShardwireError } from '../shared/base/errors.js';
 import type { Connection, DiagnosticEvents } from './api.js';
-
-export const debug = debuglog('shardwire');
 
 /** Held here, since Node forgets a channel that nobody holds. */
 const channels: Partial<Record<keyof DiagnosticEvents, Channel>> = {};

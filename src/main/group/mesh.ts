@@ -1,5 +1,5 @@
 import { setMaxListeners } from 'node:events';
-import { type Deadline, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
+import { type Deadline, LONGEST_TIMER_MS, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { messageOf, protocolError, ShardwireError } from '../../shared/base/errors.js';
 import { byteLengthOf } from '../../shared/channel/payload.js';
@@ -111,7 +111,7 @@ export class Mesh implements News {
     this.checkSize(body);
     const departure = this.departed.get(rank);
     if (departure) throw departure.cause;
-    await this.peerOf(rank).correspondent.send(stream, tag, body, deadline);
+    await this.keepingAlive(this.peerOf(rank).correspondent.send(stream, tag, body, deadline));
   }
 
   async receive(matcher: Matcher, from: number, tag: number, deadline?: Deadline): Promise<TaggedMessage> {
@@ -120,7 +120,7 @@ export class Mesh implements News {
     if (message) return message;
     const silence = this.whySilent(from);
     if (silence) throw silence;
-    return await matcher.wait(from, tag, deadline);
+    return await this.keepingAlive(matcher.wait(from, tag, deadline));
   }
 
   peerOf(rank: number): Peer {
@@ -177,6 +177,13 @@ export class Mesh implements News {
       correspondent.rejectWaiting(loss);
     }
     this.refuseCalls(loss);
+  }
+
+  private keepingAlive<T>(pending: Promise<T>): Promise<T> {
+    // Only a group of one has no socket to do that.
+    if (this.roll.size > 1) return pending;
+    const timer = setInterval(() => undefined, LONGEST_TIMER_MS);
+    return pending.finally(() => clearInterval(timer));
   }
 
   private async depart(): Promise<void> {

@@ -1,5 +1,6 @@
 import { createHash, createHmac } from 'node:crypto';
 import { setMaxListeners } from 'node:events';
+import { debug } from '../../shared/base/debug.js';
 import { ShardwireError } from '../../shared/base/errors.js';
 import {
   type BondEndpoint,
@@ -12,7 +13,6 @@ import type { Patience } from '../../shared/link/heartbeat.js';
 import { Gauge, type Gauges, openGauges } from '../../shared/link/rails/gauges.js';
 import { Layout } from '../../shared/memory/layout.js';
 import type { LinkStats } from '../api.js';
-import { debug } from '../diagnostics.js';
 import type { EngineHost, NewLink } from '../shards/engine-host.js';
 import type { NewRail, RailSeat } from '../shards/rail-host.js';
 import type { ShardSet } from '../shards/shard-set.js';

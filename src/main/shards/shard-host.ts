@@ -1,3 +1,4 @@
+import { debug } from '../../shared/base/debug.js';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { closeEndpoint, type Device, type Endpoint, type Station } from '../../shared/devices/device.js';
 import { bondOf } from '../../shared/devices/index.js';
@@ -15,7 +16,6 @@ import { Reader } from '../../shared/shard/inbox.js';
 import { Shard } from '../../shared/shard/shard.js';
 import type { ShardPlan } from '../../workers/control.js';
 import type { ShardStats } from '../api.js';
-import { debug } from '../diagnostics.js';
 import type { Settings } from '../settings.js';
 import { ShardThread } from './shard-thread.js';
 

@@ -5,10 +5,11 @@
  *   24  u32       the region's length        36  u32  the guard's generation; 0 if the request is denied
  *   28  u32       1 if it is writable
  */
+import { debug } from '../../base/debug.js';
 import { messageOf, protocolError, ShardwireError } from '../../base/errors.js';
 import type { MappedGrant, PeerMemory, Rendezvous } from '../../link/peer-memory.js';
 import { createSharedFile, mapParts, unmapAll } from '../../memory/shared-file.js';
-import { addon } from '../../native/addon.js';
+import { addon, errorName } from '../../native/addon.js';
 import { Guard, GUARD_COUNT, GUARDS_BYTES, guardsOffset, REVOKED } from '../../wire/guard.js';
 import { KEY_BYTES, LARGEST_REGION_BYTES } from '../../wire/one-sided.js';
 import type { RegionGrant } from '../device.js';
@@ -48,7 +49,12 @@ export class ShmPeerMemory implements PeerMemory {
   }
 
   read(target: Uint8Array, at: number, address: number, length: number): boolean {
-    return addon.readPeer(this.socket, target, at, address, length) === length;
+    const result = addon.readPeer(this.socket, target, at, address, length);
+    if (result < 0) {
+      const why = 'Yama, seccomp or a PID namespace may forbid it';
+      debug("large messages will be copied: cannot read the peer's memory (%s). %s", errorName(result), why);
+    }
+    return result === length;
   }
 }
 
