@@ -117,14 +117,20 @@ void Disown(const Napi::CallbackInfo& info) {
   table.Remove(id);
 }
 
-void Discard(const Napi::CallbackInfo& info) {
-  Arguments args(info);
-  const Span<uint8_t> bytes = args.Bytes(0);
+void AdviseWholePages(Span<uint8_t> bytes, int advice) {
   const uintptr_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<uintptr_t>(bytes.data);
   const uintptr_t first = (start + page - 1) / page * page;
   const uintptr_t end = (start + bytes.length) / page * page;
-  const int advice = args.Flag(1) ? MADV_REMOVE : MADV_DONTNEED;
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, advice);
+}
+
+void Discard(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  AdviseWholePages(args.Bytes(0), args.Flag(1) ? MADV_REMOVE : MADV_DONTNEED);
+}
+
+void PreferHugePages(const Napi::CallbackInfo& info) {
+  AdviseWholePages(Arguments(info).Bytes(0), MADV_HUGEPAGE);
 }
 
 Napi::Value AddressOf(const Napi::CallbackInfo& info) {
@@ -200,6 +206,7 @@ void ExportMemory(Napi::Object exports) {
   Export<ReadPeer>(exports, "readPeer");
   Export<Alias>(exports, "alias");
   Export<Discard>(exports, "discard");
+  Export<PreferHugePages>(exports, "preferHugePages");
   Export<Copy>(exports, "copy");
   Export<CopyPieces>(exports, "copyPieces");
 }

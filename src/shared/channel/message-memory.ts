@@ -1,6 +1,6 @@
-import { Buffer } from 'node:buffer';
 import { markAsUntransferable } from 'node:worker_threads';
 import { type Block, copyBytes } from '../memory/block.js';
+import { allocateBuffer } from '../memory/heap.js';
 
 /** From this size up, a message has an ArrayBuffer of its own. */
 const OWN_BUFFER_BYTES = 64 * 1024;
@@ -35,7 +35,7 @@ let spare: WeakRef<Uint8Array> | undefined;
 
 function takeFromSlab(byteCount: number): number {
   if (slabUsed + byteCount > slab.length || slab.length === 0) {
-    slab = new Uint8Array(SLAB_BYTES);
+    slab = new Uint8Array(allocateBuffer(SLAB_BYTES).buffer).fill(0);
     // Transferring one message must not take its neighbours along.
     markAsUntransferable(slab.buffer);
     slabUsed = 0;
@@ -54,7 +54,7 @@ export function lend({ buffer, quads }: Block, offset: number, messageBytes: num
 
 /** Memory for a message that the application may keep. The caller fills all of it. */
 export function allocateOwned(messageBytes: number): Buffer {
-  if (messageBytes >= OWN_BUFFER_BYTES) return Buffer.allocUnsafeSlow(messageBytes);
+  if (messageBytes >= OWN_BUFFER_BYTES) return allocateBuffer(messageBytes);
   const at = takeFromSlab(messageBytes);
   return new BufferOver(slab.buffer, at, messageBytes);
 }
@@ -62,7 +62,7 @@ export function allocateOwned(messageBytes: number): Buffer {
 /** Memory for a message that is valid only until it is given to `recycle`. */
 export function allocateBorrowed(messageBytes: number): Uint8Array {
   const reusable = spare?.deref();
-  if (!reusable || reusable.length < messageBytes) return new Uint8Array(Buffer.allocUnsafeSlow(messageBytes).buffer);
+  if (!reusable || reusable.length < messageBytes) return new Uint8Array(allocateBuffer(messageBytes).buffer);
   spare = undefined;
   return new Uint8Array(reusable.buffer, 0, messageBytes);
 }

@@ -1,6 +1,7 @@
 import { invalidArgument, ShardwireError } from '../base/errors.js';
 import { ListItem } from '../base/list.js';
 import { Block, copyBytes } from '../memory/block.js';
+import { allocateBuffer } from '../memory/heap.js';
 import { clearPadding, RECORD_HEADER_BYTES, recordBytes, writeRecordHeader } from '../wire/record.js';
 import type { Data } from './api.js';
 
@@ -123,7 +124,7 @@ export class Chunk extends ListItem implements Payload {
   /** Each chunk of a queue is larger than the one before, so that spare room stays in proportion to the contents. */
   static withRoom(neededBytes: number, before?: Chunk): Chunk {
     const roomy = before ? Math.min(2 * before.block.bytes.length, LARGEST_SPARE_BYTES) : SMALLEST_CHUNK_BYTES;
-    return new Chunk(new Block(Buffer.allocUnsafeSlow(Math.max(neededBytes, roomy)).buffer));
+    return new Chunk(new Block(allocateBuffer(Math.max(neededBytes, roomy)).buffer));
   }
 
   /** The rest of a block that is full. */
@@ -133,7 +134,7 @@ export class Chunk extends ListItem implements Payload {
 
   /** Takes all that remains of `payload`, into a buffer of that size. */
   static copyOf(payload: Payload): Chunk {
-    const chunk = new Chunk(new Block(Buffer.allocUnsafeSlow(payload.remainingBytes).buffer));
+    const chunk = new Chunk(new Block(allocateBuffer(payload.remainingBytes).buffer));
     chunk.append(payload);
     return chunk;
   }

@@ -138,6 +138,7 @@ interface Addon {
   alias(bytes: Uint8Array, offset: number, length: number): ArrayBuffer;
   /** Gives whole pages back to the system. They read as zeros afterwards. */
   discard(bytes: Uint8Array, ofSharedFile: boolean): void;
+  preferHugePages(bytes: Uint8Array): void;
   addressOf(bytes: Uint8Array): number;
   /** Reads the memory of the process at the other end of a local socket. */
   readPeer(socket: number, target: Uint8Array, at: number, address: number, length: number): Result;

@@ -1,0 +1,33 @@
+// Buffers from Node's heap. Filling a large one costs mostly page faults, at several times the copy.
+import { addon } from '../native/addon.js';
+
+const SMALLEST_PINNED_BYTES = 64 * 1024;
+/** glibc maps a larger block by itself, outside its heap. */
+const LARGEST_PINNED_BYTES = 32 * 1024 * 1024;
+const PIN_MS = 1000;
+const HUGE_PAGE_BYTES = 2 * 1024 * 1024;
+
+/**
+ * V8 frees buffers in batches, after which glibc would give the top of its heap back, only to fault it in again.
+ * Holding the highest buffer for a moment keeps the pages below it for the next ones.
+ */
+let pin: { readonly bytes: Uint8Array; readonly address: number } | undefined;
+
+/** With an ArrayBuffer of its own, and not zeroed. */
+export function allocateBuffer(byteCount: number): Buffer<ArrayBuffer> {
+  const bytes = Buffer.allocUnsafeSlow(byteCount);
+  if (byteCount >= SMALLEST_PINNED_BYTES && byteCount <= LARGEST_PINNED_BYTES) pinIfHighest(bytes);
+  // Not from the start, or a peer could take up a huge page with each byte that it sends.
+  if (byteCount >= 3 * HUGE_PAGE_BYTES) addon.preferHugePages(bytes.subarray(HUGE_PAGE_BYTES));
+  return bytes;
+}
+
+function pinIfHighest(bytes: Uint8Array): void {
+  const address = addon.addressOf(bytes);
+  if (!pin) setTimeout(unpin, PIN_MS).unref();
+  if (!pin || address > pin.address) pin = { bytes, address };
+}
+
+function unpin(): void {
+  pin = undefined;
+}
