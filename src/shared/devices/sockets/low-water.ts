@@ -6,8 +6,8 @@ import type { ByteSource } from './protocol.js';
 
 /** Less than this comes in one segment anyway. */
 const LOWEST_BYTES = 64 * 1024;
-/** With more, the bytes have left the cache by the time they are read. */
-const HIGHEST_BYTES = 256 * 1024;
+/** Half a fragment, so that reading one overlaps with its sending. */
+const HIGHEST_BYTES = 512 * 1024;
 /** Bytes below a mark are the only sign of life that a slow link gives, so no mark stays for longer. */
 const LONGEST_US = 5000;
 
