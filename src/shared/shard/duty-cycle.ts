@@ -5,6 +5,9 @@ import { addon, checked, type Loop } from '../native/addon.js';
 
 /** After this long without work, a spinning thread offers its core to others between rounds. */
 const YIELD_AFTER_US = 3;
+/** A yield that takes between these has let a peer answer on this core. A longer one has met other work. */
+const SHORTEST_ANSWER_US = 5;
+const LONGEST_ANSWER_US = 100;
 /** A spin returns to the addon this often, which looks at what else libuv has to do. */
 const LONGEST_TURN_US = 200;
 
@@ -28,6 +31,8 @@ export class DutyCycle {
   private running = false;
   private worked = false;
   private lastWorkUs = 0;
+  /** Polling is then in vain until this thread has yielded. */
+  private sharesCoreWithPeer = false;
 
   constructor(
     private readonly duty: Duty,
@@ -70,6 +75,7 @@ export class DutyCycle {
     if (readable === doorbell.fd) addon.clearDoorbell(readable);
     duty.beginTurn?.(readable);
 
+    if (this.sharesCoreWithPeer && this.worked && readable < 0 && !hurried) this.yieldCore();
     const start = addon.nowUs();
     if (this.worked) this.lastWorkUs = start;
     this.worked = false;
@@ -79,12 +85,19 @@ export class DutyCycle {
       const idleUs = elapsedUs(now, this.lastWorkUs);
       if (idleUs >= duty.spinUs) break;
       if (hurried || elapsedUs(now, start) >= LONGEST_TURN_US) return true;
-      if (idleUs >= YIELD_AFTER_US) addon.yieldCore();
+      if (idleUs >= YIELD_AFTER_US) this.yieldCore();
     }
 
     doorbell.arm();
     this.running = !duty.rest(now) || this.worked;
     if (this.running) addon.yieldCore();
     return this.running;
+  }
+
+  private yieldCore(): void {
+    const start = addon.nowUs();
+    addon.yieldCore();
+    const tookUs = elapsedUs(addon.nowUs(), start);
+    this.sharesCoreWithPeer = tookUs > SHORTEST_ANSWER_US && tookUs < LONGEST_ANSWER_US;
   }
 }
