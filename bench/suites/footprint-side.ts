@@ -1,5 +1,5 @@
 // The sender, if it is given an address, or else the receiver.
-import { monitorEventLoopDelay } from 'node:perf_hooks';
+import { readFileSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { GCProfiler, getHeapStatistics } from 'node:v8';
 import { type Connection, createEngine, type Stream } from 'shardwire';
@@ -36,18 +36,35 @@ async function bytesPerSend(stream: Stream): Promise<number> {
   return collected.reduce((sum, bytes) => sum + bytes, getHeapStatistics().used_heap_size - before) / SENDS;
 }
 
+/** The longest time between two turns of the event loop, with and without this thread's waits for a core. */
+function timeTurns(): { stop(): [stalledMs: number, heldMs: number] } {
+  const read = (): number[] => {
+    const [, waitedNs] = readFileSync('/proc/thread-self/schedstat', 'utf8').split(' ');
+    const now = performance.now();
+    return [now, now - Number(waitedNs) / 1e6];
+  };
+  const longest: [number, number] = [0, 0];
+  let last = read();
+  const timer = setInterval(() => {
+    const clocks = read();
+    clocks.forEach((clock, index) => (longest[index] = Math.max(longest[index], clock - last[index])));
+    last = clocks;
+  }, 1);
+  return { stop: () => (clearInterval(timer), longest) };
+}
+
 async function watch(who: string, heldBytes: number, transfer: () => Promise<unknown>): Promise<Footprint> {
   globalThis.gc?.();
-  const delays = monitorEventLoopDelay({ resolution: 1 });
   const before = process.memoryUsage.rss() - heldBytes;
-  delays.enable();
-  await sleep(5);
+  const turns = timeTurns();
   await transfer();
   await sleep(5);
+  const [stalledMs, heldMs] = turns.stop();
   const extraBytes = 1024 * process.resourceUsage().maxRSS - before - HUGE_BYTES;
   return {
     [`1 GiB write, the ${who}'s extra memory`]: [Math.max(extraBytes, 0) / 2 ** 20, 'MiB'],
-    [`1 GiB write, the ${who}'s longest stall`]: [delays.max / 1e6, 'ms'],
+    [`1 GiB write, the ${who}'s longest stall`]: [stalledMs, 'ms'],
+    [`1 GiB write, the ${who}'s, less waits for a core`]: [heldMs, 'ms'],
   };
 }
 

@@ -35,7 +35,7 @@ let spare: WeakRef<Uint8Array> | undefined;
 
 function takeFromSlab(byteCount: number): number {
   if (slabUsed + byteCount > slab.length || slab.length === 0) {
-    slab = new Uint8Array(allocateBuffer(SLAB_BYTES).buffer).fill(0);
+    slab = new Uint8Array(allocateBuffer(SLAB_BYTES).buffer);
     // Transferring one message must not take its neighbours along.
     markAsUntransferable(slab.buffer);
     slabUsed = 0;
