@@ -4,7 +4,7 @@ import { Payloads } from './payloads.js';
 /** The client sends `batch` messages and waits for one reply: an echo if that is 1, else a receipt. */
 export interface Workload {
   readonly messageBytes: number;
-  /** For each connection. A contender that is slow takes fewer. */
+  /** `Pair` divides it among its connections, and gives a slow contender fewer. */
   readonly batch: number;
   /** A pause before each batch, which is not timed. */
   readonly idleMs?: number;

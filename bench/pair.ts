@@ -88,10 +88,11 @@ export class Pair implements Entrant {
   async growTo(connections: number): Promise<void> {
     for (; this.connections < connections; this.connections++)
       this.medium = await this.client.call('connect', this.address);
-    this.batches.clear();
   }
 
   async measure(workload: Workload, durationMs: number): Promise<Figures> {
+    // With many connections the size of a batch decides the rate, so every contender gets the same.
+    if (this.connections > 1) return this.run({ ...workload, batch: workload.batch / this.connections }, durationMs);
     const batch = this.batches.get(workload) ?? (await this.fitBatch(workload));
     this.batches.set(workload, batch);
     const figures = await this.run({ ...workload, batch }, durationMs);
@@ -114,13 +115,13 @@ export class Pair implements Entrant {
 
   private async fitBatch(workload: Workload): Promise<number> {
     if (workload.batch === 1) return 1;
-    const batch = Math.max(Math.ceil(workload.batch / 500 / this.connections), 2);
+    const batch = Math.max(Math.ceil(workload.batch / 500), 2);
     return this.batchFor(workload, await this.run({ ...workload, batch }, BATCH_MS));
   }
 
   private batchFor({ batch }: Workload, { messagesPerSecond = 0 }: Figures): number {
     const fitting = Math.max((messagesPerSecond * BATCH_MS) / 1000, Math.min(batch, 32));
-    return Math.max(Math.ceil(Math.min(fitting, batch) / this.connections), 2);
+    return Math.max(Math.ceil(Math.min(fitting, batch)), 2);
   }
 
   private async run(workload: Workload, durationMs: number): Promise<Figures> {
