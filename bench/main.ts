@@ -13,6 +13,9 @@ import { compareConnections, compareModes, compareOnOneCore, compareSizes } from
 
 const { rounds, ms } = options;
 
+// By way of 'exit', which takes the namespaces down.
+for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => process.exit(1));
+
 const onEachDevice = (suite: (device: string) => Promise<void>) => async () => {
   for (const device of options.device) await suite(device);
 };

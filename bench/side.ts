@@ -111,8 +111,9 @@ export class Side {
     return process.memoryUsage.rss();
   }
 
+  /** `maxRSS` would start from the parent's. */
   peakResidentBytes(): number {
-    return 1024 * process.resourceUsage().maxRSS;
+    return 1024 * Number(/VmHWM:\s*(\d+)/.exec(readFileSync('/proc/self/status', 'utf8'))?.[1]);
   }
 
   /** For the server: the most milliseconds between two messages, in the time to come. */

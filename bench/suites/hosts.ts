@@ -21,28 +21,24 @@ export async function compareBetweenHosts(rounds: number, durationMs: number): P
 }
 
 async function compareOnCable(title: string, loss: string[], rounds: number, durationMs: number): Promise<void> {
-  const namespaces = new Hosts(...loss);
-  try {
-    const host = SERVER_ADDRESS;
-    const tcp = await Pair.start({ library: 'tuned node:net', host }, namespaces);
-    const udp = await Pair.start({ library: 'shardwire', device: 'udp', host }, namespaces);
-    const udx = await Pair.start({ library: 'udx-native', host }, namespaces);
-    const congestion = namespaces.congestionControl;
-    beginSection(`udp between namespaces, MTU 1500, ${title}`);
-    const results = await Results.gather([tcp, udp, udx], METRICS, rounds, durationMs);
-    printTable([
-      ['', 'udp', `node:net (${congestion})`, 'ratio', 'udx-native', 'ratio'],
-      ...METRICS.map((metric) => [
-        metric.title,
-        withSpread(results.values(udp, metric), ` ${metric.unit}`),
-        ...[tcp, udx].flatMap((peer) => [
-          `${digits(median(results.values(peer, metric)))} ${metric.unit}`,
-          withSpread(results.ratios(udp, peer, metric), 'x'),
-        ]),
+  using namespaces = new Hosts(...loss);
+  const host = SERVER_ADDRESS;
+  const tcp = await Pair.start({ library: 'tuned node:net', host }, namespaces);
+  const udp = await Pair.start({ library: 'shardwire', device: 'udp', host }, namespaces);
+  const udx = await Pair.start({ library: 'udx-native', host }, namespaces);
+  const congestion = namespaces.congestionControl;
+  beginSection(`udp between namespaces, MTU 1500, ${title}`);
+  const results = await Results.gather([tcp, udp, udx], METRICS, rounds, durationMs);
+  printTable([
+    ['', 'udp', `node:net (${congestion})`, 'ratio', 'udx-native', 'ratio'],
+    ...METRICS.map((metric) => [
+      metric.title,
+      withSpread(results.values(udp, metric), ` ${metric.unit}`),
+      ...[tcp, udx].flatMap((peer) => [
+        `${digits(median(results.values(peer, metric)))} ${metric.unit}`,
+        withSpread(results.ratios(udp, peer, metric), 'x'),
       ]),
-    ]);
-    for (const pair of [tcp, udp, udx]) pair.stop();
-  } finally {
-    namespaces.run('down');
-  }
+    ]),
+  ]);
+  for (const pair of [tcp, udp, udx]) pair.stop();
 }

@@ -22,14 +22,10 @@ const CUT_MS = 500;
 const RECOVERY_MS = 1500;
 
 export async function compareRails(rounds: number, durationMs: number): Promise<void> {
-  const hosts = new Hosts();
-  try {
-    hosts.run('lay', 1);
-    hosts.run('shape', 0, `${FAST_MBIT}mbit`);
-    for (const device of ['tcp', 'udp']) await compare(hosts, device, rounds, durationMs);
-  } finally {
-    hosts.run('down');
-  }
+  using hosts = new Hosts();
+  hosts.run('lay', 1);
+  hosts.run('shape', 0, `${FAST_MBIT}mbit`);
+  for (const device of ['tcp', 'udp']) await compare(hosts, device, rounds, durationMs);
 }
 
 async function compare(hosts: Hosts, device: string, rounds: number, durationMs: number): Promise<void> {

@@ -38,7 +38,7 @@ export class Venue implements Disposable {
 
   [Symbol.dispose](): void {
     for (const entrant of this.entrants) entrant.stop();
-    this.hosts?.run('down');
+    this.hosts?.[Symbol.dispose]();
   }
 }
 

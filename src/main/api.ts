@@ -128,7 +128,7 @@ export interface Exposure {
 }
 
 export interface Totals extends Traffic {
-  /** How often a stream had to wait because the peer's application had not read what it was sent. */
+  /** How often a stream began to wait for the peer to take what it had been sent. */
   creditStalls: number;
 }
 

@@ -129,6 +129,35 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
     expect(sizes.filter((size, index) => !isPattern(kept[index], size, index))).toEqual([]);
   });
 
+  test('a handler that detaches its view harms no other connection, and gets no message that was not sent', async () => {
+    const sizes = [8, 300, 8, 300, 300];
+    const receive = async (afterEach) => {
+      const { connection } = await connect(({ echo }, connection) => echo(connection.stream()));
+      const stream = connection.stream();
+      const arrivals = [];
+      for (const size of sizes) stream.send(pattern(size));
+      stream.end();
+      stream.onView((view) => (arrivals.push(isPattern(view, sizes[arrivals.length])), afterEach(view)));
+      const outcome = await stream.ended;
+      connection.destroy();
+      return { arrivals, outcome };
+    };
+    const all = { arrivals: sizes.map(() => true), outcome: undefined };
+    let controller;
+    new ReadableStream({ type: 'bytes', start: (given) => (controller = given) });
+    const careless = await receive((view) => {
+      try {
+        controller.enqueue(view);
+      } catch {
+        // Node 24 refuses.
+      }
+    });
+    expect(careless.arrivals).not.toContain(false);
+    if (careless.outcome) expect(careless.outcome).toEqual(withCode('ERR_INVALID_ARGUMENT', /detached/));
+    else expect(careless).toEqual(all);
+    expect(await receive(() => {})).toEqual(all);
+  });
+
   test('a flood in both directions at once keeps its order, and is counted', async () => {
     const { peer, engine, connection } = await connect();
     const count = scaled(500_000);

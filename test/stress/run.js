@@ -43,7 +43,7 @@ function assertWithin(value, least, most, what) {
 
 export class Run {
   counts = { operations: 0, jobs: 0, connections: 0, terminations: 0 };
-  #reports = new EventEmitter();
+  #reports = new EventEmitter().setMaxListeners(0);
   /** Of this process and the other, in bytes. */
   residentSizes = [[], []];
   #verdicts = new Set();

@@ -1,4 +1,5 @@
 import { markAsUntransferable } from 'node:worker_threads';
+import { ShardwireError } from '../base/errors.js';
 import { type Block, copyBytes } from '../memory/block.js';
 import { allocateBuffer } from '../memory/heap.js';
 
@@ -47,9 +48,16 @@ function takeFromSlab(byteCount: number): number {
 
 /** A view that is valid until the next call, of a message whose record lies whole in the block. */
 export function lend({ buffer, quads }: Block, offset: number, messageBytes: number): Uint8Array {
-  if (messageBytes > LARGEST_MOVED_BYTES) return new Uint8Array(buffer, offset, messageBytes);
+  if (messageBytes > LARGEST_MOVED_BYTES || desk.length === 0) return new Uint8Array(buffer, offset, messageBytes);
   for (let to = 0, from = offset >>> 3; to << 3 < messageBytes; to++, from++) desk[to] = quads[from];
   return deskViews[messageBytes];
+}
+
+/** Marking a buffer untransferable does not stop a byte ReadableStream, or `transfer()`, before Node 24. */
+export function viewWasDetached(): ShardwireError {
+  const problem =
+    "An onView handler has detached its view's buffer, which held other messages too. Copy the view first.";
+  return new ShardwireError('ERR_INVALID_ARGUMENT', problem);
 }
 
 /** Memory for a message that the application may keep. The caller fills all of it. */

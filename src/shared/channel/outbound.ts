@@ -107,8 +107,12 @@ export class Outbound {
 
   /** Has the lane stepped again when what it lacks has come. */
   park(lane: Lane, lack: Step): void {
-    if (lack === Step.NeedsCredit) this.awaitingCredit.add(lane);
-    else if (!this.awaitingRoom.has(lane)) this.awaitingRoom.push(lane);
+    if (lack === Step.NeedsCredit) {
+      this.awaitingCredit.add(lane);
+      this.creditStalls++;
+    } else if (!this.awaitingRoom.has(lane)) {
+      this.awaitingRoom.push(lane);
+    }
   }
 
   /** For a lane whose needs have changed. */
@@ -189,8 +193,6 @@ export class Outbound {
     this.writer.seal();
     const { outstandingBytes } = lane;
     const fits = outstandingBytes + wantedBytes <= STREAM_WINDOW_BYTES;
-    const creditBytes = fits ? allowanceBytes(outstandingBytes, this.outstandingBytes) : 0;
-    if (creditBytes <= 0) this.creditStalls++;
-    return creditBytes;
+    return fits ? allowanceBytes(outstandingBytes, this.outstandingBytes) : 0;
   }
 }

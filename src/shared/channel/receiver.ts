@@ -8,7 +8,7 @@ import type { Traffic } from './api.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import type { PartialMessage } from './handover.js';
 import { Account, type InboundCredit } from './inbound-credit.js';
-import { allocateBorrowed, allocateOwned, lend, MessageCopier, recycle } from './message-memory.js';
+import { allocateBorrowed, allocateOwned, lend, MessageCopier, recycle, viewWasDetached } from './message-memory.js';
 import { Chunk } from './payload.js';
 import { payloadOfPairs, type Pull } from './pull.js';
 import { type Consumer, countHandlers, hand, type MessageSource, ReceiverRole } from './receiver-role.js';
@@ -219,7 +219,7 @@ export class Receiver implements MessageSource {
     let totalBytes = 0;
     this.setDelivering(true);
     try {
-      while (at < end && role.flowing && role.consumer === consumer) {
+      while (at < end && role.flowing && role.consumer === consumer && words.length > 0) {
         const messageBytes = messageBytesAt(words, at);
         if (messageBytes > longest) break;
         const start = at + RECORD_HEADER_BYTES;
@@ -236,6 +236,7 @@ export class Receiver implements MessageSource {
     } finally {
       this.setDelivering(false);
     }
+    if (at < end && words.length === 0) throw viewWasDetached();
     if (traffic) {
       traffic.messagesReceived += messages;
       traffic.bytesReceived += totalBytes;

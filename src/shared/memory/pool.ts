@@ -158,7 +158,8 @@ export class FragmentPool {
     const { first, perBlock, fragmentBytes } = shelfOf[fragment];
     const leader = fragment - ((fragment - first) % perBlock);
     let block = this.blocks.get(leader);
-    if (!block) {
+    // An empty one has been detached by a handler.
+    if (!block || block.bytes.length === 0) {
       block = new Block(addon.alias(this.bytes, this.offsetOf(leader), perBlock * fragmentBytes));
       this.blocks.set(leader, block);
     }

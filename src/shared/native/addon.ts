@@ -15,8 +15,11 @@ export const enum PollFlag {
   HungUp = 4,
 }
 
-interface Pipe {
+/** What a link's protocol has measured of its path. */
+export interface Pipe {
+  /** Smoothed. */
   readonly roundTripUs: number;
+  /** How much it may have in flight: the smaller of the congestion window and the peer's. */
   readonly windowBytes: number;
 }
 
@@ -115,8 +118,8 @@ interface Addon {
   /** A one-to-many socket, for `bindLike` and `connectLike`. */
   createSctp(like: number, streams: number): Result;
   listenSctp(fd: number): Result;
-  /** The longest that the kernel waits before it sends a lost packet again, which it then keeps doing. */
   sctpPipe(fd: number): Pipe | undefined;
+  /** The longest that the kernel waits before it sends a lost packet again, which it then keeps doing. */
   limitSctpBackOff(fd: number, ms: number): void;
   /** Moves an association to a socket of its own. */
   peelOff(fd: number, association: number): Result;

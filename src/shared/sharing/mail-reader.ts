@@ -1,5 +1,5 @@
 import type { ShardwireError } from '../base/errors.js';
-import { MessageCopier } from '../channel/message-memory.js';
+import { MessageCopier, viewWasDetached } from '../channel/message-memory.js';
 import { hand, type MessageSource, ReceiverRole } from '../channel/receiver-role.js';
 import { Block } from '../memory/block.js';
 import { Change, CloseMode, CURSOR_BYTES } from '../native/mailroom.js';
@@ -137,6 +137,7 @@ export class MailReader implements MessageSource {
       if (at + size === bytes.length) this.dropBatch();
       this.turnBytes += size;
       hand(take, message);
+      if (this.batch?.bytes.length === 0) this.fail(Ending.Destroyed, viewWasDetached());
     }
   }
 

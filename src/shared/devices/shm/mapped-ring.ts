@@ -10,19 +10,24 @@ const BELL_SPAN = Int32Array.of(0, 1);
 /** One thread's view of a ring, and the socket that wakes its other side. */
 export class MappedRing {
   /** Covers no more than has been needed: V8 counts a view's whole length towards its next collection. */
-  block: Block;
+  private view: Block;
 
   constructor(
     readonly mapping: number,
     readonly socket: number,
   ) {
-    this.block = new Block(addon.view(mapping, FIRST_VIEW_BYTES));
+    this.view = new Block(addon.view(mapping, FIRST_VIEW_BYTES));
+  }
+
+  /** A new one if a handler has detached the last. */
+  get block(): Block {
+    return this.cover(FIRST_VIEW_BYTES);
   }
 
   /** `end` is at most RING_BYTES. */
   cover(end: number): Block {
-    if (end > this.block.bytes.length) this.block = new Block(addon.view(this.mapping, Math.min(8 * end, RING_BYTES)));
-    return this.block;
+    if (end > this.view.bytes.length) this.view = new Block(addon.view(this.mapping, Math.min(8 * end, RING_BYTES)));
+    return this.view;
   }
 
   /** If the socket is full, the peer has bells to read already; if it is closed, the queue reports that. */

@@ -8,7 +8,7 @@ import type { ByteSource } from './protocol.js';
 const LOWEST_BYTES = 64 * 1024;
 /** Half a fragment, so that reading one overlaps with its sending. */
 const HIGHEST_BYTES = 512 * 1024;
-/** Bytes below a mark are the only sign of life that a slow link gives, so no mark stays for longer. */
+/** Bytes below a mark are a slow link's only sign of life, so the first round after this long lowers all marks. */
 const LONGEST_US = 5000;
 
 /** Keeps a socket from waking its thread for every segment of a large fragment. */
