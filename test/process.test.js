@@ -144,3 +144,35 @@ test('an idle engine with open connections hardly ever wakes', async () => {
   expect(wakeUps).toBeLessThan(200);
   expect(cpuMs).toBeLessThan(200);
 });
+
+test.each(['shm', 'tcp'])('a closed %s connection is collected, whatever its handlers refer to', async (device) => {
+  const program = async ({ createEngine, first, sleep }, device) => {
+    const engine = await createEngine({ devices: [device] });
+    const region = engine.allocate(8);
+    const { address } = await engine.listen({}, (connection) => {
+      connection.stream(1).send('never read');
+      connection.stream(1).end();
+      connection.stream().send(connection.expose(region, 'read').key);
+    });
+    const use = async () => {
+      const connection = await engine.connect(address);
+      const unread = connection.stream(1);
+      const remote = await connection.openRegion(await first(connection.stream()));
+      connection.onStream(() => [unread, remote]);
+      await connection.close();
+      return [unread, remote].map((each) => new WeakRef(each));
+    };
+    const references = [];
+    for (let count = 0; count < 10; count++) references.push(await use());
+    await engine.close();
+    await sleep(0);
+    globalThis.gc();
+    console.log(
+      references
+        .slice(0, -1)
+        .flat()
+        .filter((each) => each.deref()).length,
+    );
+  };
+  expect(await runProgram(program, device)).toEqual({ ...QUIET_EXIT, stdout: '0' });
+});

@@ -14,7 +14,8 @@ export interface OperationGate {
   track<T>(operation: Promise<T>): Promise<T>;
 }
 
-const undisposed = new FinalizationRegistry<RegionAccess>((access) => access.close());
+/** Weakly, since an access leads to its connection's handlers, which may hold the region. The connection holds mappings. */
+const undisposed = new FinalizationRegistry<WeakRef<RegionAccess>>((access) => access.deref()?.close());
 
 /** Checks each operation before it goes to the region, however that is reached. */
 export class CheckedRegion implements RemoteRegion {
@@ -27,7 +28,7 @@ export class CheckedRegion implements RemoteRegion {
     this.byteLength = access.byteLength;
     this.#access = access;
     this.#gate = gate;
-    undisposed.register(this, access);
+    undisposed.register(this, new WeakRef(access));
   }
 
   async put(offset: number, data: ArrayBufferView, options?: Deadline): Promise<void> {
