@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { first } from '../support/tools.js';
 import { mutate, mutateJson, scribble } from './mutate.js';
 import { startRelay } from './relay.js';
-import { codeOf, PATIENCE, Rig } from './traffic.js';
+import { codeOf, PATIENCE_MS, Rig, Trial } from './traffic.js';
 
 const isHandshake = (chunk) => chunk.toString('latin1', 0, 4) === 'SWIR';
 
@@ -21,16 +21,19 @@ async function onRigs(optionsList, run) {
 function throughRelay(isMeant, among, change = mutate) {
   return async (rig, random) => {
     let left = random.below(among);
-    const edit = (chunk, protocol) =>
-      isMeant(chunk, protocol) && (left-- === 0 || (left < 0 && random() < 0.1)) ? change(random, chunk) : chunk;
+    const trial = new Trial();
+    const { signal } = trial;
+    const edit = (chunk, protocol) => {
+      const isDue = isMeant(chunk, protocol) && (left-- === 0 || (left < 0 && random() < 0.1));
+      const edited = isDue ? change(random, chunk) : chunk;
+      if (!edited.equals(chunk)) trial.noteDamage();
+      return edited;
+    };
     const relay = await startRelay(rig.listener.port, edit);
-    try {
-      return await rig.converse(await rig.client.connect(relay.address, PATIENCE), random);
-    } catch (error) {
-      return codeOf(error);
-    } finally {
-      relay.close();
-    }
+    const connecting = rig.client.connect(relay.address, { signal, timeoutMs: PATIENCE_MS });
+    return trial
+      .outcomeOf(connecting.then((connection) => rig.converse(connection, random, signal)))
+      .finally(relay.close);
   };
 }
 
@@ -75,16 +78,18 @@ export async function rings() {
     };
     seen.set(name, undefined);
     const connection = await rig.client.connect(rig.listener.address, { privateData: Buffer.from(name) });
+    const trial = new Trial();
     const damage = () => {
       const view = seen.get(name);
       if (!view || random() < 0.6) return;
       const ring = Buffer.from(view.buffer);
       const at = random() < 0.2 ? random.pick(...CONTROL_WORDS) : (view.byteOffset + view.length + 7) & ~7;
-      scribble(random, ring.subarray(at, at + (at <= 256 ? 4 : 256)));
+      const place = ring.subarray(at, at + (at <= 256 ? 4 : 256));
+      if (!Buffer.from(place).equals(scribble(random, place))) trial.noteDamage();
     };
     connection.stream(1).send(Buffer.alloc(256));
     await connection.stream(1).flush();
-    return rig.converse(connection, random, damage).finally(() => seen.delete(name));
+    return trial.outcomeOf(rig.converse(connection, random, trial.signal, damage)).finally(() => seen.delete(name));
   });
 }
 

@@ -3,21 +3,37 @@ import { spawn } from 'node:child_process';
 import { randomInt } from 'node:crypto';
 import { once } from 'node:events';
 import { fileURLToPath } from 'node:url';
-import { Command, Option } from 'commander';
+import { Command, InvalidArgumentError, Option } from 'commander';
 import { growthOf } from '../support/growth.js';
 
-const TARGETS = ['handshake', 'frames', 'datagrams', 'rings', 'keys', 'ibacm', 'pmi', 'ports'];
+/** For each target, an outcome that shows that damage has reached its parser. */
+const PROOFS = {
+  handshake: 'ERR_PROTOCOL',
+  frames: 'ERR_PROTOCOL',
+  datagrams: 'ERR_PROTOCOL',
+  rings: 'ERR_PROTOCOL',
+  keys: 'ERR_ACCESS',
+  ibacm: 'status 2',
+  pmi: 'ERR_PROTOCOL',
+  ports: 'ERR_AUTH',
+};
+const TARGETS = Object.keys(PROOFS);
 /** A batch takes two seconds. */
 const HANG_MS = 90_000;
-const MOST_GROWTH_MIB = 64;
+const MOST_GROWTH_MIB = 32;
 const ISOLATED = ['--net', '--map-root-user', 'sh', '-c', 'ip link set lo up && exec "$@"', '-'];
+
+function positive(text) {
+  if (/^[1-9]\d*$/.test(text)) return Number(text);
+  throw new InvalidArgumentError('It must be a whole number from 1.');
+}
 
 const options = new Command('npm run fuzz --')
   .addOption(new Option('--target <names...>').choices(TARGETS).default(TARGETS, 'all'))
-  .option('--seconds <time>', 'for each target', Number, 600)
-  .option('--cases <count>', 'for each target, in place of a time', Number)
-  .option('--seed <number>', 'fixes the mutations, but not the timing', Number, randomInt(2 ** 31))
-  .option('--jobs <count>', 'targets at a time', Number, 2)
+  .option('--seconds <time>', 'for each target', positive, 600)
+  .option('--cases <count>', 'for each target, in place of a time', positive)
+  .option('--seed <number>', 'fixes the mutations, but not the timing', positive, randomInt(2 ** 31))
+  .option('--jobs <count>', 'targets at a time', positive, 2)
   .parse()
   .opts();
 
@@ -40,7 +56,7 @@ async function fuzz(name) {
     (child.killed && 'it hung') ||
     (code !== 0 && `it ended with ${signal ?? code}`) ||
     (growth.mib > MOST_GROWTH_MIB && 'its memory keeps growing') ||
-    (Object.keys(latest.outcomes).length < 2 && 'every case ended alike');
+    (!latest.outcomes[PROOFS[name]] && `no case ended with ${PROOFS[name]}`);
   if (problem) process.exitCode = 1;
   const outcomes = Object.entries(latest.outcomes).map(([outcome, count]) => `${outcome} ${count}`);
   console.log(

@@ -62,16 +62,21 @@ export function pmi() {
 export async function ports() {
   const [host, guest] = await Promise.all([0, 1].map(async () => joinGroup(await createEngine())));
   const name = await host.openPort();
+  const { port, token } = readPortName(name);
+  let accepting = host.accept(name);
+  const meet = async (mutant) => {
+    const met = await guest.connect(mutant, { timeoutMs: 30_000 });
+    assert.deepEqual([readPortName(mutant).port, readPortName(mutant).token], [port, token]);
+    await Promise.all([met.close(), (await accepting).close()]);
+    accepting = host.accept(name);
+    return 'met';
+  };
+  // Most bytes would only make it malformed.
+  const changeDigit = (random) => [...name].with(random.below(name.length), random.below(16).toString(16)).join('');
   return {
     atOnce: 1,
-    run(random) {
-      const mutant = mutate(random, Buffer.from(name)).toString('latin1');
-      return guest.connect(mutant, { timeoutMs: 20 }).then(() => assert.fail(`${mutant} has connected.`), codeOf);
-    },
-    async check() {
-      const fresh = await host.openPort();
-      const sides = await Promise.all([host.accept(fresh), guest.connect(fresh)]);
-      await Promise.all(sides.map((side) => side.close()));
-    },
+    run: (random) =>
+      meet(random() < 0.5 ? changeDigit(random) : mutate(random, Buffer.from(name)).toString('latin1')).catch(codeOf),
+    check: () => meet(name),
   };
 }

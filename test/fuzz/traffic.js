@@ -4,7 +4,35 @@ import { createEngine } from 'shardwire';
 import { first, pattern, until } from '../support/tools.js';
 
 /** Damage can make both sides wait for each other, which only a deadline ends. */
-export const PATIENCE = { timeoutMs: 400 };
+const DAMAGED_PATIENCE_MS = 400;
+export const PATIENCE_MS = 60_000;
+
+/** One conversation's deadline. It is short only from the first damage on, so a slow machine still gets that far. */
+export class Trial {
+  isDamaged = false;
+  #ending = new AbortController();
+  #timer = setTimeout(() => this.#ending.abort(), PATIENCE_MS);
+  signal = this.#ending.signal;
+
+  noteDamage() {
+    if (this.isDamaged) return;
+    this.isDamaged = true;
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => this.#ending.abort(), DAMAGED_PATIENCE_MS);
+  }
+
+  /** Undefined if nothing was damaged, and then it must have gone well, whatever other connections went through. */
+  async outcomeOf(conversation) {
+    const outcome = await conversation.then(
+      () => 'clean',
+      (error) => (error.name === 'AbortError' || (codeOf(error) && this.signal.aborted) ? 'deadline' : error.code),
+    );
+    clearTimeout(this.#timer);
+    if (this.isDamaged) return outcome;
+    assert.equal(outcome, 'clean');
+    return undefined;
+  }
+}
 
 /** The code of an error that bad bytes may cause. Any other is thrown on. */
 export function codeOf(error) {
@@ -21,14 +49,12 @@ export class Rig {
     [rig.client, rig.server] = await Promise.all([createEngine(engineOptions), createEngine(engineOptions)]);
     rig.region = rig.server.allocate(2 ** 16);
     rig.listener = await rig.server.listen({}, (connection) => rig.#serve(connection));
-    // The workers' start would outlast the first cases' patience.
     await rig.checkHealth();
     return rig;
   }
 
-  /** `between` is called after each step. Resolves with how it ended, which may be at a deadline. */
-  async converse(connection, random, between = () => {}, patience = PATIENCE) {
-    const signal = AbortSignal.timeout(patience.timeoutMs);
+  /** `between` is called after each step. */
+  async converse(connection, random, signal, between = () => {}) {
     signal.addEventListener('abort', () => connection.destroy());
     const [stream, opened, reset] = [connection.stream(1), connection.openStream(), connection.openStream()];
     let remote;
@@ -46,9 +72,6 @@ export class Rig {
     opened.onMessage(() => {});
     try {
       for (const step of steps) await Promise.all([step(), between()]);
-      return 'clean';
-    } catch (error) {
-      return signal.aborted ? (codeOf(error), 'deadline') : codeOf(error);
     } finally {
       connection.destroy();
       await connection.closed.then((cause) => cause && codeOf(cause));
@@ -58,8 +81,8 @@ export class Rig {
   /** Whatever has happened, an honest client is served, and nothing is left over. */
   async checkHealth() {
     const connection = await this.client.connect(this.listener.address);
-    const outcome = await this.converse(connection, { pick: (choice) => choice }, undefined, { timeoutMs: 30_000 });
-    assert.equal(outcome, 'clean');
+    const trial = new Trial();
+    await trial.outcomeOf(this.converse(connection, { pick: (choice) => choice }, trial.signal));
     for (const accepted of this.#accepted) accepted.destroy();
     await until(() => [this.client, this.server].every((engine) => engine.stats().connections === 0));
     await until(() => [this.client, this.server].every((engine) => engine.stats().fragmentsInUse === 0));
