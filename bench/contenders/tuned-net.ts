@@ -13,7 +13,7 @@ const READ_BUFFER_BYTES = 4 << 20;
 export function tunedNet(host: string | undefined): Library {
   const pipeOf = (socket: Socket): Pipe => ({
     medium: mediumOf(host),
-    send: slabWriter(socket.setNoDelay(true)),
+    send: slabWriter(socket.setNoDelay(true), corkedWriter(socket)),
     drain: () => once(socket, 'drain'),
   });
   const optionsFor = (onMessage: Handler): object => ({ highWaterMark: HIGH_WATER_BYTES, onread: reader(onMessage) });
@@ -35,12 +35,14 @@ export function tunedNet(host: string | undefined): Library {
   };
 }
 
-function slabWriter(socket: Socket): Pipe['send'] {
+export function slabWriter(
+  socket: { write(bytes: Uint8Array): boolean; readonly writableLength: number },
+  writeLarge: Pipe['send'],
+): Pipe['send'] {
   let slab = Buffer.allocUnsafeSlow(SLAB_BYTES);
   let start = 0;
   let position = 0;
   let flushQueued = false;
-  const writeLarge = corkedWriter(socket);
 
   const flush = (): boolean => {
     const from = start;

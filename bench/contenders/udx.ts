@@ -2,6 +2,7 @@
 import { once } from 'node:events';
 import type { Duplex } from 'node:stream';
 import { type Accept, type Library, type Pipe, requirePeer } from './contender.js';
+import { slabWriter } from './tuned-net.js';
 
 interface UdxSocket extends NodeJS.EventEmitter {
   bind(port: number, host: string): void;
@@ -66,15 +67,18 @@ function read(stream: UdxStream, onMessage: ReturnType<Accept>): void {
 
 function pipeOf(stream: UdxStream): Pipe {
   let unwritten = 0;
+  const write = (bytes: Uint8Array): boolean => {
+    unwritten = stream.write(bytes) ? 0 : unwritten + bytes.length;
+    return unwritten < HIGH_WATER_BYTES;
+  };
+  const writeLarge = (message: Uint8Array): boolean => {
+    write(new Uint8Array(Uint32Array.of(message.length).buffer));
+    return write(message);
+  };
   return {
     medium: 'udx',
-    send(message) {
-      const header = Buffer.allocUnsafe(4);
-      header.writeUInt32LE(message.length);
-      stream.write(header);
-      unwritten = stream.write(message) ? 0 : unwritten + message.length;
-      return unwritten < HIGH_WATER_BYTES;
-    },
+    // It keeps what it is given until that is acknowledged, so no slab is free for reuse.
+    send: slabWriter({ write, writableLength: Infinity }, writeLarge),
     drain: () => once(stream, 'drain').then(() => (unwritten = 0)),
   };
 }

@@ -5,6 +5,8 @@ import { mediumOf } from './sockets.js';
 
 interface PairSocket extends AsyncIterable<[Buffer]> {
   readonly lastEndpoint: string;
+  sendHighWaterMark: number;
+  receiveHighWaterMark: number;
   bind(address: string): Promise<void>;
   connect(address: string): void;
   send(message: Uint8Array): Promise<void>;
@@ -12,7 +14,7 @@ interface PairSocket extends AsyncIterable<[Buffer]> {
 
 const { Pair } = requirePeer('zeromq') as { Pair: new (options: object) => PairSocket };
 
-/** Its own limits count messages, so they would let large ones pile up. */
+const DEFAULT_MARK = 1000;
 const HIGH_WATER_BYTES = 1 << 20;
 
 export function zeromq(host: string | undefined): Library {
@@ -52,5 +54,10 @@ function pipeOf(socket: PairSocket, host: string | undefined): Pipe {
       return queuedBytes < HIGH_WATER_BYTES;
     },
     drain: () => pumping ?? Promise.resolve(),
+    // Its limits count messages, so the default would let a gigabyte of large ones pile up.
+    expect(messageBytes) {
+      const mark = Math.min(Math.max(Math.floor((4 * HIGH_WATER_BYTES) / messageBytes), 2), DEFAULT_MARK);
+      socket.sendHighWaterMark = socket.receiveHighWaterMark = mark;
+    },
   };
 }
