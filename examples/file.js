@@ -1,4 +1,4 @@
-// Copies a file through a connection, with back-pressure from end to end: node examples/file.js FROM TO
+// Copies a file to a new one through a connection, with back-pressure from end to end: node examples/file.js FROM TO
 import { createReadStream, createWriteStream } from 'node:fs';
 import { pipeline } from 'node:stream/promises';
 import { createEngine } from 'shardwire';
@@ -11,7 +11,7 @@ if (!to) {
 
 const engine = await createEngine();
 const listener = await engine.listen({}, (connection) => {
-  pipeline(connection.stream().toDuplex(), createWriteStream(to)).then(
+  pipeline(connection.stream().toDuplex(), createWriteStream(to, { flags: 'wx' })).then(
     () => connection.close(),
     (error) => {
       console.error(error.message);

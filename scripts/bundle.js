@@ -18,4 +18,14 @@ for (const [name, input] of Object.entries(ENTRIES)) {
 }
 chmodSync('dist/bundle/cli.js', 0o755);
 // One copy serves `import` and `require` alike, so engines share their thread's loop and errors their class.
-writeFileSync('dist/bundle/index.cjs', "module.exports = require('./index.js');\n");
+writeFileSync(
+  'dist/bundle/index.cjs',
+  `try {
+  module.exports = require('./index.js');
+} catch (error) {
+  if (error.code !== 'ERR_REQUIRE_ESM') throw error;
+  const problem = 'shardwire needs Node 20.19, 22.12 or later, with require() of ES modules on, and this is ';
+  throw Object.assign(new Error(problem + process.version + '.'), { code: 'ERR_UNSUPPORTED' });
+}
+`,
+);

@@ -40,6 +40,26 @@ test("a connection's life is published, and so are the attempts that fail", asyn
   expect(about('connection:close', far)).toMatchObject([{ error: withCode('ERR_PEER_LOST') }]);
 });
 
+test('the listener is told why its decide has failed, and of a client that left meanwhile', async () => {
+  const errors = [];
+  const note = ({ error }) => errors.push(error);
+  subscribe('shardwire:accept:error', note);
+  onTestFinished(() => void unsubscribe('shardwire:accept:error', note));
+  const engine = await startEngine();
+  const leaving = new AbortController();
+  const decisions = [() => Promise.reject(new Error('my bug')), () => true, () => new Promise(() => leaving.abort())];
+  for (const decide of decisions) {
+    const { address } = await engine.listen({ decide }, () => {});
+    await expect(engine.connect(address, { signal: leaving.signal })).rejects.toThrow();
+  }
+  await until(() => errors.length === 3);
+  expect(errors).toEqual([
+    withCode('ERR_REJECTED', /my bug/),
+    withCode('ERR_REJECTED', /decision.accept/),
+    withCode('ERR_PEER_LOST', /hung up/),
+  ]);
+});
+
 test('NODE_DEBUG=shardwire tells the story, without the secret', async () => {
   const program = async ({ createEngine }) => {
     const engine = await createEngine({ devices: ['tcp:no-such-card', 'shm'], secret: 'open sesame' });

@@ -88,6 +88,11 @@ describe('perf', () => {
     expect(await measuring).toMatchObject({ code: 1, stderr: expect.stringMatching(/ERR_PEER_LOST|ERR_CLOSED/) });
   });
 
+  test('refuses options that come before "serve"', async () => {
+    const stderr = expect.stringContaining('--device came before');
+    expect(await shardwire('perf', '--device', 'udp', 'serve')).toMatchObject({ code: 2, stderr });
+  });
+
   test('names a missing secret, a stranger and bad input', async () => {
     const guarded = await serve(['--host', '127.0.0.1'], { SHARDWIRE_SECRET: 'secret' });
     const stranger = await (await startEngine()).listen({}, () => {});

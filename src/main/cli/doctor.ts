@@ -35,7 +35,7 @@ async function doctor({ device = DEVICE_KINDS, json }: { device?: readonly strin
 async function tryDevice(device: string): Promise<Finding> {
   // With a device behind it that always serves, the connection itself tells why this one could not.
   const engine = await createEngine({ devices: [device, 'tcp'], secret: randomBytes(32) });
-  const host = networkInterfaces()[device.split(':')[1]]?.at(0)?.address;
+  const host = networkInterfaces()[device.split(':')[1]]?.find(({ scopeid }) => !scopeid)?.address;
   try {
     const { skipped } = await engine.connect((await engine.listen({ host }, () => undefined)).address);
     return { device, usable: skipped.length === 0, reason: skipped.at(0)?.reason };

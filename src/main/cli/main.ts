@@ -1,15 +1,11 @@
 #!/usr/bin/env node
+import './preflight.js';
 import { Command } from 'commander';
-import { ShardwireError } from '../../shared/base/errors.js';
 import { requireInPlace } from '../../shared/native/files.js';
 import { addDoctorCommand } from './doctor.js';
+import { Exit, reportFailure } from './failure.js';
 import { addPathsCommands } from './paths.js';
 import { addPerfCommands } from './perf/commands.js';
-
-const enum Exit {
-  Failed = 1,
-  Misused = 2,
-}
 
 const { version } = requireInPlace('./package.json') as { version: string };
 const program = new Command('shardwire')
@@ -21,12 +17,6 @@ addDoctorCommand(program);
 addPerfCommands(program);
 addPathsCommands(program);
 
-let wantsJson = false;
-program.hook('preAction', (_, command) => void (wantsJson = command.opts().json === true));
-await program.parseAsync().catch((error: unknown) => {
-  if (!(error instanceof ShardwireError)) throw error;
-  const { code, message } = error;
-  if (wantsJson) console.log(JSON.stringify({ error: { code, message } }));
-  console.error(`shardwire: ${message} (${code})`);
-  process.exitCode = code === 'ERR_INVALID_ARGUMENT' ? Exit.Misused : Exit.Failed;
-});
+// As when the output is piped to `head`.
+process.stdout.on('error', () => process.exit(Exit.Failed));
+await program.parseAsync().catch(reportFailure);

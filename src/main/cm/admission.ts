@@ -1,6 +1,13 @@
 import type { Socket } from 'node:net';
 import { Deferred } from '../../shared/base/deferred.js';
-import { asShardwireError, messageOf, protocolError, ShardwireError, throwLater } from '../../shared/base/errors.js';
+import {
+  asShardwireError,
+  invalidArgument,
+  messageOf,
+  protocolError,
+  ShardwireError,
+  throwLater,
+} from '../../shared/base/errors.js';
 import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { Answer, Device, Meeting } from '../../shared/devices/device.js';
 import type { Frame } from '../../shared/wire/handshake.js';
@@ -89,10 +96,10 @@ export class Admission extends Handshake {
 
     this.allow(DECISION_TIMEOUT_MS);
     const decision = await Promise.race([this.decide(terms), this.hungUp.promise]);
-    if (!decision) return;
+    if (!decision) throw this.explainHangUp();
     this.allow(CLIENT_TIMEOUT_MS);
-    if (!decision.accept) {
-      announceRefusal(this.remoteAddress, new ShardwireError('ERR_REJECTED', 'The listener decided against it.'));
+    if (decision.refusal) {
+      announceRefusal(this.remoteAddress, decision.refusal);
       return conversation.send('reject', { privateData: decision.privateData });
     }
     void conversation.send('accept', this.writeTerms(decision.privateData));
@@ -146,13 +153,20 @@ export class Admission extends Handshake {
     return this.conversation.receive('offer');
   }
 
-  private async decide({ privateData }: Terms): Promise<{ accept: boolean; privateData: Buffer }> {
+  private async decide({ privateData }: Terms): Promise<{ refusal?: ShardwireError; privateData: Buffer }> {
     const { host, remoteAddress } = this;
     try {
       const decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
-      return { accept: (decision.accept as unknown) === true, privateData: checkPrivateData(decision.privateData) };
-    } catch {
-      return { accept: false, privateData: Buffer.alloc(0) };
+      if (typeof decision.accept !== 'boolean') throw invalidArgument('decision.accept', 'a boolean', decision.accept);
+      const refusal = decision.accept
+        ? undefined
+        : new ShardwireError('ERR_REJECTED', 'The listener decided against it.');
+      return { refusal, privateData: checkPrivateData(decision.privateData) };
+    } catch (cause) {
+      const refusal = new ShardwireError('ERR_REJECTED', `The listener's decide failed: ${messageOf(cause)}`, {
+        cause,
+      });
+      return { refusal, privateData: Buffer.alloc(0) };
     }
   }
 

@@ -87,8 +87,12 @@ export function descriptorOf(open: Socket | Server): number {
   return (open as unknown as { _handle: { fd: number } })._handle.fd;
 }
 
+/** Without control characters, since it ends up in logs and terminals. */
 export function readReason(frame: Frame): string {
-  return frame.text('reason').slice(0, LONGEST_REASON);
+  return frame
+    .text('reason')
+    .slice(0, LONGEST_REASON)
+    .replace(/\p{Cc}/gu, ' ');
 }
 
 /** The codes that mean the same on both sides. */

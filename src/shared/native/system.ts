@@ -9,7 +9,7 @@ export function loadMainAddon(): unknown {
   const [major, minor] = process.versions.node.split('.').map(Number);
   if (platform !== 'linux') throw unsupported(`shardwire runs on Linux only, and this is ${platform}.`);
   if (major < 20 || (major === 20 && minor < 19))
-    throw unsupported(`shardwire needs Node 20.19 or later, and this is ${version}.`);
+    throw unsupported(`shardwire needs Node 20.19, 22.12 or later, and this is ${version}.`);
   try {
     packageFile('.');
   } catch (cause) {

@@ -44,10 +44,14 @@ export function addPerfCommands(program: Command): void {
     .option('--port <number>', 'to listen on (default: any that is free)', parseInteger)
     .option('--device <names>', 'that clients may choose from (default: SHARDWIRE_DEVICES, else all)', parseList)
     .option('--rails <count>', 'the most links that a client may stripe over', parseInteger)
-    .option('--insecure', 'let anyone connect, without a secret')
+    .option('--insecure', 'listen beyond loopback even if SHARDWIRE_SECRET is not set')
     .option('--json', 'print the address as JSON')
     .addHelpText('after', secretHelp)
     .action(serve);
+  perf.hook('preSubcommand', () => {
+    const early = Object.keys(perf.opts()).find((name) => perf.getOptionValueSource(name) === 'cli');
+    if (early) perf.error(`error: options of "serve" go after it, and --${early} came before`);
+  });
 }
 
 async function serve({ device, rails, insecure, port, json, ...options }: ServeOptions): Promise<void> {
