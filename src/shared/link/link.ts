@@ -1,9 +1,15 @@
-export type { Pipe } from '../native/addon.js';
-
 export type LinkId = number;
 
 /** On one shard. */
 export const MAX_LINKS = 65_536;
+
+/** What a link's protocol has measured of its path. */
+export interface Pipe {
+  /** Smoothed. */
+  readonly roundTripUs: number;
+  /** How much it may have in flight: the smaller of the congestion window and the peer's. */
+  readonly windowBytes: number;
+}
 
 /** Why a link went down. */
 export const enum Loss {

@@ -15,11 +15,8 @@ export const enum PollFlag {
   HungUp = 4,
 }
 
-/** What a link's protocol has measured of its path. */
-export interface Pipe {
-  /** Smoothed. */
+interface Pipe {
   readonly roundTripUs: number;
-  /** How much it may have in flight: the smaller of the congestion window and the peer's. */
   readonly windowBytes: number;
 }
 
