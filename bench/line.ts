@@ -31,7 +31,6 @@ export class Line {
     this.payloads = new Payloads(messageBytes);
     this.bulk = underBulk ? new Payloads(BULK_BYTES) : undefined;
     this.batch = this.untilReply = batch;
-    this.pipe.expect?.(underBulk ? BULK_BYTES : messageBytes);
   }
 
   readonly serve: Handler = (message) => {

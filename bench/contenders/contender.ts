@@ -25,8 +25,6 @@ export interface Pipe extends Sending {
   readonly medium: string;
   /** A second stream of the same connection, where a library has those. */
   openSecond?(): Sending;
-  /** Tells of the largest message to come. */
-  expect?(messageBytes: number): void;
   close?(): Promise<void>;
 }
 

@@ -5,8 +5,6 @@ import { mediumOf } from './sockets.js';
 
 interface PairSocket extends AsyncIterable<[Buffer]> {
   readonly lastEndpoint: string;
-  sendHighWaterMark: number;
-  receiveHighWaterMark: number;
   bind(address: string): Promise<void>;
   connect(address: string): void;
   send(message: Uint8Array): Promise<void>;
@@ -14,10 +12,10 @@ interface PairSocket extends AsyncIterable<[Buffer]> {
 
 const { Pair } = requirePeer('zeromq') as { Pair: new (options: object) => PairSocket };
 
-const DEFAULT_MARK = 1000;
 const HIGH_WATER_BYTES = 1 << 20;
 
 export function zeromq(host: string | undefined): Library {
+  // The high-water marks stay as they are: lowering them on a connected socket can block it for good.
   const socket = new Pair({ linger: 0 });
   const read = async (onMessage: Handler): Promise<void> => {
     for await (const [message] of socket) onMessage(message);
@@ -54,10 +52,5 @@ function pipeOf(socket: PairSocket, host: string | undefined): Pipe {
       return queuedBytes < HIGH_WATER_BYTES;
     },
     drain: () => pumping ?? Promise.resolve(),
-    // Its limits count messages, so the default would let a gigabyte of large ones pile up.
-    expect(messageBytes) {
-      const mark = Math.min(Math.max(Math.floor((4 * HIGH_WATER_BYTES) / messageBytes), 2), DEFAULT_MARK);
-      socket.sendHighWaterMark = socket.receiveHighWaterMark = mark;
-    },
   };
 }
