@@ -15,8 +15,8 @@ const text = (x: number, y: number, content: string, style = ''): string =>
 
 function drawPanel(all: readonly Series[], names: readonly string[], metric: Metric, x: number, top: number): string[] {
   const shown = all.filter((series) => series.metric === metric.title && names.includes(series.contender));
-  const scale = BAR_WIDTH / Math.max(...shown.map(({ values }) => median(values)));
-  const at = (value: number): string => (x + Math.min(value * scale, BAR_WIDTH)).toFixed(1);
+  const scale = BAR_WIDTH / Math.max(...shown.flatMap(({ values }) => values));
+  const at = (value: number): string => (x + value * scale).toFixed(1);
   const heading = `${metric.title}, ${metric.unit}${metric === ROUND_TRIP ? ' (less is better)' : ''}`;
   return [
     text(x, top - 6, heading, ' fill="#555"'),

@@ -20,6 +20,8 @@ export const ANYWHERE: Placement = { client: [], server: [] };
 
 /** Long enough that a batch's receipt does not count, and short enough for a round to hold several. */
 const BATCH_MS = 50;
+/** Beyond a measurement's own time. */
+const STALL_MS = 120_000;
 
 class SideProcess {
   private readonly child: ChildProcessByStdio<Writable, Readable, null>;
@@ -128,8 +130,12 @@ export class Pair implements Entrant {
     await this.server.call('prepare', workload);
     await this.client.call('prepare', workload);
     const before = await this.cpuTimes();
+    const stall = setTimeout(() => {
+      throw new Error(`${this.name} has stalled on ${JSON.stringify(workload)}.`);
+    }, durationMs + STALL_MS);
     const { batches, meanMs, medianMs, p99Ms, p999Ms } = await this.client.call('measure', durationMs);
     if (workload.underBulk) await this.server.call('awaitEndOfBulk');
+    clearTimeout(stall);
     const after = await this.cpuTimes();
     const messages = workload.batch * this.connections;
     const nsPerByte = (of: keyof CpuTime): number =>

@@ -1,6 +1,9 @@
 import { type Connection, createEngine, type Stream } from 'shardwire';
 import type { Contender, Handler, Library, Pipe, Sending } from './contender.js';
 
+/** As the manual advises: `send` would first copy what does not fit the stream's window. */
+const LARGEST_SENT_BYTES = 1 << 20;
+
 export async function shardwire(contender: Contender & { library: 'shardwire' }): Promise<Library> {
   const { device, progress, rails, host, receiver = 'onView' } = contender;
   const engine = await createEngine({ devices: device ? [device] : undefined, progress, rails });
@@ -31,5 +34,17 @@ function pipeOf(connection: Connection): Pipe {
 }
 
 function sendingOn(stream: Stream): Sending {
-  return { send: (message) => stream.send(message), drain: () => stream.drain() };
+  let writing: Promise<void> | undefined;
+  return {
+    send(message) {
+      if (message.length <= LARGEST_SENT_BYTES) return stream.send(message);
+      writing = stream.write(message);
+      return false;
+    },
+    drain() {
+      const room = writing ?? stream.drain();
+      writing = undefined;
+      return room;
+    },
+  };
 }
