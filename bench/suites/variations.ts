@@ -10,6 +10,8 @@ import { compareToFirst, Venue } from './venue.js';
 const SIZES = [6, 10, 14, 17, 20, 23, 26].map((power) => 2 ** power);
 const CONNECTION_COUNTS = [1, 10, 100, 1000];
 const IDLE_MS = 5000;
+/** V8 goes on collecting and compiling for some seconds after a load. */
+const SETTLING_MS = 10_000;
 
 const duel = (device: string): Contender[] => [{ library: 'tuned node:net' }, { library: 'shardwire', device }];
 
@@ -18,8 +20,7 @@ export async function compareModes(device: string): Promise<void> {
   beginSection(`${device} in both progress modes, ${venue.title}`);
   const entrants = await venue.enter([...duel(device), { library: 'shardwire', device, progress: 'worker' }]);
   await compareToFirst(entrants, [RATE, BANDWIDTH, ROUND_TRIP, CPU]);
-  // V8 goes on collecting and compiling for a moment after a load.
-  await sleep(1000);
+  await sleep(SETTLING_MS);
   const pairs = entrants.filter((entrant) => entrant instanceof Pair);
   const loads = await Promise.all(pairs.map(async (pair) => 100 * (await pair.idleLoad(IDLE_MS))));
   pairs.forEach(({ name }, index) => keep(name, 'idle, of a core', '%', [loads[index]]));
