@@ -2,9 +2,9 @@ import { once } from 'node:events';
 import { Piscina } from 'piscina';
 import { attach } from 'shardwire';
 import { describe, expect, onTestFinished, test } from 'vitest';
-import { DEVICES, runProgram, sharePair, startEngine, startPair, startPeer, withCode } from './support/peer.js';
-import { startThread } from './support/thread.js';
-import { block, collect, countPatterns, first, isPattern, MiB, pattern, sleep, until } from './support/tools.js';
+import { DEVICES, runProgram, sharePair, startEngine, startPair, startPeer, withCode } from '../support/peer.js';
+import { startThread } from '../support/thread.js';
+import { block, collect, countPatterns, first, isPattern, MiB, pattern, sleep, until } from '../support/tools.js';
 
 const inThread = (action, argument) => startThread(action, argument).result;
 
@@ -36,7 +36,7 @@ describe.each(DEVICES)('threads over %s', (device) => {
 
   test("a piscina pool sends on one stream, and each task's messages arrive whole and in order", async () => {
     const { peer, connection } = await connect(countBySender);
-    const pool = new Piscina({ filename: new URL('support/thread.js', import.meta.url).href, maxThreads: 3 });
+    const pool = new Piscina({ filename: new URL('../support/thread.js', import.meta.url).href, maxThreads: 3 });
     onTestFinished(() => pool.destroy());
     const jobs = [...Array(7).keys()].map((sender) => ({ handle: connection.share(), sender, count: 3000 }));
     await Promise.all([

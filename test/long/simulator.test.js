@@ -4,8 +4,8 @@ import { Layout } from '../../dist/shared/memory/layout.js';
 import { Acknowledgement, unwrap } from '../../dist/shared/wire/segment.js';
 import { SEEDED } from '../support/seed.js';
 import { KiB, MiB } from '../support/tools.js';
-import { runScenario } from './scenario.js';
-import { Simulation } from './simulation.js';
+import { runScenario } from '../simulator/scenario.js';
+import { Simulation } from '../simulator/simulation.js';
 
 const MS = 1000;
 const SECOND = 1e6;
