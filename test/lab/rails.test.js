@@ -102,13 +102,16 @@ test('small messages take the quicker rail', async () => {
     setInterval(fill, 10);
   });
   await sleep(300);
-  const chat = (ms) =>
-    client.run(async ({ connection, first }, ms) => {
-      for (const end = performance.now() + ms; performance.now() < end; await first(connection.stream()))
-        connection.stream().send('a small message');
+  // Receipts go on both rails by the clock, so the messages are counted, and large enough to outweigh them.
+  const chat = (count) =>
+    client.run(async ({ connection, first }, count) => {
+      for (let sent = 0; sent < count; sent++, await first(connection.stream()))
+        connection.stream().send(Buffer.alloc(4000));
       return connection.stats().links.map(({ bytesSent }) => bytesSent);
-    }, ms);
-  const [before, after] = [await chat(1500), await chat(1000)];
+    }, count);
+  const areRanked = ([full, free]) => full.roundTripUs > 10 * free.roundTripUs;
+  while (!areRanked(await linksOf(client))) await chat(10);
+  const [before, after] = [await chat(0), await chat(200)];
   expect(after[1] - before[1]).toBeGreaterThan(10 * (after[0] - before[0]));
 });
 
