@@ -1,8 +1,8 @@
 import { readdirSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
-import { runProgram, startEngine, startPair, startPeer, withCode } from './support/peer.js';
-import { startRawServer } from './support/raw-peer.js';
-import { MiB, pattern } from './support/tools.js';
+import { runProgram, startEngine, startPair, startPeer, withCode } from '../support/peer.js';
+import { startRawServer } from '../support/raw-peer.js';
+import { MiB, pattern } from '../support/tools.js';
 
 const QUIET_EXIT = { status: 0, stderr: '' };
 

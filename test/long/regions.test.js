@@ -2,10 +2,10 @@ import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync } from 'node:fs';
 import { attach } from 'shardwire';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { addon } from '../dist/shared/native/addon.js';
-import { startEngine, startPair, withCode } from './support/peer.js';
-import { fragment, KIND, RawSocket, u32, u64 } from './support/raw-peer.js';
-import { first, isPattern, MiB, pattern, until } from './support/tools.js';
+import { addon } from '../../dist/shared/native/addon.js';
+import { startEngine, startPair, withCode } from '../support/peer.js';
+import { fragment, KIND, RawSocket, u32, u64 } from '../support/raw-peer.js';
+import { first, isPattern, MiB, pattern, until } from '../support/tools.js';
 
 async function localPair(options) {
   const engine = await startEngine(options);
