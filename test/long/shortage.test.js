@@ -51,6 +51,32 @@ describe.each(['shm', 'tcp', 'udp'])('over %s', (device) => {
   });
 });
 
+test("shm answers that come all at once leave a listener's last eight descriptors free", async () => {
+  const { client, server } = await startTwo('shm');
+  const listOpen = () => readdirSync(`/proc/${server.child.pid}/fd`).map(Number);
+  const address = await server.run(async ({ engine, state }) => {
+    state.undecided = [];
+    const decide = () => new Promise((resolve) => state.undecided.push(resolve));
+    return (await engine.listen({ decide }, () => undefined)).address;
+  });
+  await client.run(({ engine, state }, address) => {
+    state.attempts = Promise.allSettled(Array.from({ length: 20 }, () => engine.connect(address)));
+  }, address);
+  await server.run(({ state, until }) => until(() => state.undecided.length === 20));
+  const before = listOpen();
+  const free = Array.from({ length: 1000 }, (_, fd) => fd).filter((fd) => !before.includes(fd));
+  limit(server, 'nofile', free[4] + 8);
+  await server.run(({ state, block }) => {
+    for (const resolve of state.undecided) resolve({ accept: true });
+    // The offers pile up meanwhile, and are answered in one turn.
+    setImmediate(() => block(500));
+  });
+  expect(await client.run(async ({ state }) => (await state.attempts).map(({ status }) => status))).toContain(
+    'fulfilled',
+  );
+  expect(listOpen().filter((fd) => fd >= free[4] && !before.includes(fd))).toEqual([]);
+});
+
 test.each(['client', 'server'])('a %s out of memory refuses new work until it has room', async (side) => {
   const sides = await startTwo('shm');
   const { client } = sides;

@@ -23,8 +23,9 @@ export function refuseIfShort(socket: Socket): boolean {
   return true;
 }
 
+/** It looks for two: a shm answer frees its first again, so with one to go answers would creep into the spare ones. */
 export function checkSpareDescriptors(open: number): void {
-  const probe = addon.duplicate(open);
-  if (probe >= 0) addon.close(probe);
-  if (isAmongLast(probe)) throw new ShardwireError(CODE, REASON);
+  const probes = [addon.duplicate(open), addon.duplicate(open)];
+  for (const probe of probes) if (probe >= 0) addon.close(probe);
+  if (probes.some(isAmongLast)) throw new ShardwireError(CODE, REASON);
 }
