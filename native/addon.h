@@ -135,9 +135,14 @@ inline Napi::Object NewPipe(Napi::Env env, double round_trip_us, double window_b
   return pipe;
 }
 
+// With `Set`, V8 would turn `exports` into a hash table and look up every call in it.
+inline void Export(Napi::Object exports, const char* name, Napi::Function value) {
+  exports.DefineProperty(Napi::PropertyDescriptor::Value(name, value, napi_default_jsproperty));
+}
+
 template <auto Function>
 void Export(Napi::Object exports, const char* name) {
-  exports.Set(name, Napi::Function::New<Function>(exports.Env(), name));
+  Export(exports, name, Napi::Function::New<Function>(exports.Env(), name));
 }
 
 void ExportDatagrams(Napi::Object exports);

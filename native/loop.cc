@@ -181,12 +181,13 @@ class Loop : public Napi::ObjectWrap<Loop> {
 }  // namespace
 
 void ExportLoop(Napi::Object exports) {
-  exports.Set("Loop", Loop::DefineClass(exports.Env(), "Loop",
-                                        {Loop::InstanceMethod<&Loop::Watch>("watch"),
-                                         Loop::InstanceMethod<&Loop::Unwatch>("unwatch"),
-                                         Loop::InstanceMethod<&Loop::Kick>("kick"),
-                                         Loop::InstanceMethod<&Loop::KeepAlive>("keepAlive"),
-                                         Loop::InstanceMethod<&Loop::Close>("close")}));
+  Export(exports, "Loop",
+         Loop::DefineClass(exports.Env(), "Loop",
+                           {Loop::InstanceMethod<&Loop::Watch>("watch"),
+                            Loop::InstanceMethod<&Loop::Unwatch>("unwatch"),
+                            Loop::InstanceMethod<&Loop::Kick>("kick"),
+                            Loop::InstanceMethod<&Loop::KeepAlive>("keepAlive"),
+                            Loop::InstanceMethod<&Loop::Close>("close")}));
 }
 
 }  // namespace shardwire

@@ -393,7 +393,7 @@ class Mailroom : public Napi::ObjectWrap<Mailroom> {
 }  // namespace
 
 void ExportMailroom(Napi::Object exports) {
-  exports.Set("Mailroom", Mailroom::Define(exports.Env()));
+  Export(exports, "Mailroom", Mailroom::Define(exports.Env()));
 }
 
 }  // namespace shardwire
