@@ -10,7 +10,7 @@ import {
   NO_FRAGMENT,
   SMALL_FRAGMENT_BYTES,
 } from '../../dist/shared/memory/pool.js';
-import { NO_ENTRY, Ring } from '../../dist/shared/memory/ring.js';
+import { Ring } from '../../dist/shared/memory/ring.js';
 import { SEEDED } from '../support/seed.js';
 
 const [TRANSMIT, RECEIVE] = [0, 1];
@@ -38,9 +38,9 @@ describe('a ring', () => {
         ring.published[0] = ring.consumed[0] = start;
         const model = [];
         for (const value of steps) {
+          expect(ring.hasRoom).toBe(model.length < capacity);
+          if (model.length === (value === null ? 0 : capacity)) continue;
           const at = value === null ? ring.peek() : ring.claim();
-          expect(at === NO_ENTRY).toBe(model.length === (value === null ? 0 : capacity));
-          if (at === NO_ENTRY) continue;
           if (value === null) {
             expect([...ring.entries.subarray(at, at + 2)]).toEqual(model.shift());
             ring.consume();
@@ -63,7 +63,7 @@ describe('a ring', () => {
       let good = 0;
       for (let count = 0; count < 200_000;) {
         const at = produces ? ring.claim() : ring.peek();
-        if (at < 0) {
+        if (produces ? !ring.hasRoom : ring.length === 0) {
           addon.yieldCore();
         } else if (produces) {
           ring.entries.set([count, ~count++], at);

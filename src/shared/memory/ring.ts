@@ -9,8 +9,6 @@
  */
 import type { Layout } from './layout.js';
 
-export const NO_ENTRY = -1;
-
 export class Ring {
   readonly entries: Int32Array;
   private readonly published: Int32Array;
@@ -27,25 +25,23 @@ export class Ring {
     this.entries = layout.words(capacity * entryWords);
   }
 
-  /** The index in `entries` to write the next entry at, or NO_ENTRY if the ring is full. */
+  /** For the producer. */
+  get hasRoom(): boolean {
+    return ((this.published[0] - Atomics.load(this.consumed, 0)) | 0) < this.capacity;
+  }
+
+  /** The index in `entries` to write the next entry at. There must be room. */
   claim(): number {
-    const position = this.published[0];
-    return ((position - Atomics.load(this.consumed, 0)) | 0) === this.capacity ? NO_ENTRY : this.indexOf(position);
+    return this.indexOf(this.published[0]);
   }
 
   publish(): void {
     Atomics.store(this.published, 0, (this.published[0] + 1) | 0);
   }
 
-  /** The index in `entries` of the oldest entry, or NO_ENTRY if the ring is empty. */
-  peek(): number {
-    const position = this.consumed[0];
-    return position === Atomics.load(this.published, 0) ? NO_ENTRY : this.indexOf(position);
-  }
-
-  /** As `peek`, for a later entry. `count` is less than `length`. */
-  peekAhead(count: number): number {
-    return this.indexOf(this.consumed[0] + count);
+  /** The index in `entries` of the oldest entry, or of one `ahead` of it. That must be less than `length`. */
+  peek(ahead = 0): number {
+    return this.indexOf(this.consumed[0] + ahead);
   }
 
   consume(): void {

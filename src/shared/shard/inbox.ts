@@ -1,7 +1,7 @@
 import type { LinkId } from '../link/link.js';
 import type { Layout } from '../memory/layout.js';
 import type { FragmentId } from '../memory/pool.js';
-import { NO_ENTRY, Ring } from '../memory/ring.js';
+import { Ring } from '../memory/ring.js';
 import { type Kind, readU53, writeU53 } from '../wire/fragment.js';
 
 const CAPACITY = 8192;
@@ -62,7 +62,7 @@ export class Inbox {
 
   /** For the shard. */
   get hasRoom(): boolean {
-    return this.ring.claim() !== NO_ENTRY;
+    return this.ring.hasRoom;
   }
 
   /** The shard may see more than there are. */
@@ -105,7 +105,7 @@ export class Inbox {
     if (this.lookedCount <= readCount) lastLeft.clear();
     const start = Math.max(this.lookedCount - readCount, 0);
     const end = ring.length;
-    const linkAt = (ahead: number): LinkId => ring.entries[ring.peekAhead(ahead) + Word.Link];
+    const linkAt = (ahead: number): LinkId => ring.entries[ring.peek(ahead) + Word.Link];
     const entryCounts = new Map<LinkId, number>();
     for (let ahead = start; ahead < end; ahead++)
       entryCounts.set(linkAt(ahead), (entryCounts.get(linkAt(ahead)) ?? 0) + 1);
@@ -117,7 +117,7 @@ export class Inbox {
       if (hasEarlier || (entryCounts.get(link) ?? 0) > MOST_QUIET_ENTRIES) {
         lastLeft.set(link, readCount + ahead);
       } else {
-        bytes += this.read(ring.peekAhead(ahead), reader, false);
+        bytes += this.read(ring.peek(ahead), reader, false);
         count++;
       }
     }
@@ -129,7 +129,7 @@ export class Inbox {
   readAllOf(link: LinkId, reader: InboxReader): void {
     const { ring } = this;
     for (let ahead = 0, { length } = ring; ahead < length; ahead++) {
-      const at = ring.peekAhead(ahead);
+      const at = ring.peek(ahead);
       if (ring.entries[at + Word.Link] === link) this.read(at, reader, false);
     }
   }

@@ -206,8 +206,9 @@ export class Shard implements Completions, HeartbeatActions {
     if (this.starvedAnew) work++;
     this.starvedAnew = false;
     if (work === 0) return 0;
-    this.busyRounds[this.parts.thread]++;
-    if (this.inboxes[Reader.Engine].length > 0) this.parts.readerDoorbell.ring();
+    const { thread, readerDoorbell } = this.parts;
+    this.busyRounds[thread]++;
+    if (thread !== Reader.Engine && this.inboxes[Reader.Engine].length > 0) readerDoorbell.ring();
     return work;
   }
 
