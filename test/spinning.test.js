@@ -1,4 +1,4 @@
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
 import { readSettings } from '../dist/main/settings.js';
 import { Doorbell } from '../dist/shared/memory/doorbell.js';
 import { addon } from '../dist/shared/native/addon.js';
@@ -26,6 +26,28 @@ test.each([50, 5000])('with spinUs %i it polls until that has passed, and no lon
   const [, ...looks] = await pollsAfterWork(spinUs);
   const pastTheEnd = looks.filter((now) => elapsedUs(now, looks[0]) >= spinUs);
   expect(pastTheEnd).toEqual([looks.at(-1)]);
+});
+
+/** The time spun before each yield, on a clock that moves by 1 µs for each reading and by `yieldUs` for each yield. */
+async function spinsBetweenYields(yieldUs) {
+  const spins = [];
+  let [now, resumed] = [0, 0];
+  onTestFinished(() => vi.restoreAllMocks());
+  vi.spyOn(addon, 'nowUs').mockImplementation(() => ++now);
+  vi.spyOn(addon, 'yieldCore').mockImplementation(() => {
+    spins.push(now - resumed);
+    resumed = now += yieldUs;
+  });
+  await pollsAfterWork(190);
+  return spins;
+}
+
+test('it yields ever less often while nobody takes the core, down to every 40 µs', async () => {
+  expect((await spinsBetweenYields(0)).slice(1)).toEqual([3, 5, 9, 17, 33, 42, 42]);
+});
+
+test('it yields after every round while another thread wants the core', async () => {
+  expect(new Set((await spinsBetweenYields(20)).slice(1))).toEqual(new Set([3]));
 });
 
 test('spinUs is 50 by default', () => {

@@ -3,8 +3,8 @@ import { elapsedUs } from '../link/time.js';
 import type { Doorbell } from '../memory/doorbell.js';
 import { addon, checked, type Loop } from '../native/addon.js';
 
-/** After this long without work, a spinning thread offers its core to others between rounds. */
-const YIELD_AFTER_US = 3;
+/** A spinning thread offers its core to others at least this often. */
+const LONGEST_PATIENCE_US = 40;
 /** A yield that takes between these has let a peer answer on this core. A longer one has met other work. */
 const SHORTEST_ANSWER_US = 5;
 const LONGEST_ANSWER_US = 100;
@@ -31,6 +31,8 @@ export class DutyCycle {
   private running = false;
   private worked = false;
   private lastWorkUs = 0;
+  /** How long to spin before a yield. It grows while nobody takes the core, as a message would wait for the call. */
+  private patienceUs = 0;
   /** Polling is then in vain until this thread has yielded. */
   private sharesCoreWithPeer = false;
 
@@ -80,12 +82,13 @@ export class DutyCycle {
     if (this.worked) this.lastWorkUs = start;
     this.worked = false;
     let now = start;
+    let offeredUs = this.lastWorkUs;
     for (; ; now = addon.nowUs()) {
       if (duty.work(now) > 0) return (this.worked = true);
       const idleUs = elapsedUs(now, this.lastWorkUs);
       if (idleUs >= duty.spinUs) break;
       if (hurried || elapsedUs(now, start) >= LONGEST_TURN_US) return true;
-      if (idleUs >= YIELD_AFTER_US) this.yieldCore();
+      if (elapsedUs(now, offeredUs) >= this.patienceUs) offeredUs = this.yieldCore();
     }
 
     doorbell.arm();
@@ -94,10 +97,14 @@ export class DutyCycle {
     return this.running;
   }
 
-  private yieldCore(): void {
+  /** Returns the time afterwards. */
+  private yieldCore(): number {
     const start = addon.nowUs();
     addon.yieldCore();
-    const tookUs = elapsedUs(addon.nowUs(), start);
+    const end = addon.nowUs();
+    const tookUs = elapsedUs(end, start);
     this.sharesCoreWithPeer = tookUs > SHORTEST_ANSWER_US && tookUs < LONGEST_ANSWER_US;
+    this.patienceUs = tookUs > SHORTEST_ANSWER_US ? 0 : Math.min(2 * this.patienceUs + 1, LONGEST_PATIENCE_US);
+    return end;
   }
 }

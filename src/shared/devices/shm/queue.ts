@@ -17,6 +17,9 @@ import { MappedRing } from './mapped-ring.js';
 const BATCH_FRAGMENTS = 64;
 /** While rings are being watched, the sockets are asked only this often: that costs more than a whole round. */
 const SOCKET_POLL_US = 10;
+/** They are asked less often while fragments come in quick succession, as the next would wait for the call. */
+const QUICK_SUCCESSION_US = 20;
+const BUSY_SOCKET_POLL_US = 100;
 /** A link that has been quiet for this long goes back to ringing, so that a round's cost follows the busy ones. */
 const COOLING_US = 1000;
 
@@ -43,6 +46,7 @@ export class ShmQueue implements Queue {
   private readonly views: ({ inbound: MappedRing; outbound: MappedRing } | undefined)[] = [];
   private readonly bells = new Uint8Array(4096);
   private lastPollUs = 0;
+  private lastWorkUs = 0;
 
   constructor(
     layout: Layout,
@@ -78,10 +82,11 @@ export class ShmQueue implements Queue {
 
   poll(now: number, signalled: boolean): number {
     const { hot } = this;
-    if (signalled || hot.size === 0 || elapsedUs(now, this.lastPollUs) >= SOCKET_POLL_US) this.answerBells(now);
+    if (signalled || hot.size === 0 || this.isPollDue(now)) this.answerBells(now);
     let work = 0;
     hot.rotate();
     for (let position = hot.size - 1; position >= 0; position--) work += this.serve(hot.at(position), now);
+    if (work > 0) this.lastWorkUs = now;
     return work;
   }
 
@@ -102,6 +107,11 @@ export class ShmQueue implements Queue {
       if (this.context.completions.canReceive(this.hot.at(position))) return false;
     }
     return true;
+  }
+
+  private isPollDue(now: number): boolean {
+    const isBusy = elapsedUs(now, this.lastWorkUs) < QUICK_SUCCESSION_US;
+    return elapsedUs(now, this.lastPollUs) >= (isBusy ? BUSY_SOCKET_POLL_US : SOCKET_POLL_US);
   }
 
   /** A bell does not say what it is for, so each one has every cause looked at. */
