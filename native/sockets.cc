@@ -32,6 +32,12 @@ Napi::Value Send(const Napi::CallbackInfo& info) {
     const size_t length = static_cast<uint32_t>(spans.data[2 * i + 1]);
     parts[i] = {args.Within(bytes, offset, length), length};
   }
+  // The kernel need not copy and check a list for this one.
+  if (count == 1) {
+    const iovec& only = parts[0];
+    return args.Result(
+        Uninterrupted([&] { return send(fd, only.iov_base, only.iov_len, kSendFlags); }));
+  }
   msghdr message{};
   message.msg_iov = parts;
   message.msg_iovlen = count;

@@ -1,5 +1,6 @@
 import type { Patience } from '../../link/heartbeat.js';
 import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
+import { elapsedUs } from '../../link/time.js';
 import type { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
@@ -10,12 +11,18 @@ import type { SocketProtocol } from './protocol.js';
 import { SocketReceiver } from './receiver.js';
 import { SocketTransmitter } from './transmitter.js';
 
+/** While rounds read only the talker's socket, the others wait no longer than this. */
+const LONGEST_UNASKED_US = 50;
+
 /** Links that are each a kernel socket of a reliable protocol. */
 export class SocketQueue implements Queue {
   readonly transmitter: SocketTransmitter;
   private readonly receiver: SocketReceiver;
   private readonly sockets: Int32Array;
   private readonly poller: Poller;
+  private askedAllUs = 0;
+  /** The talker's next message is then furthest away, so asking the poller delays it least. */
+  private hasJustRead = false;
 
   constructor(
     layout: Layout,
@@ -45,17 +52,12 @@ export class SocketQueue implements Queue {
     return this.context.pool.blockOf(fragment);
   }
 
-  poll(now: number): number {
-    const { poller } = this;
-    this.receiver.beforePoll(now);
-    const count = poller.poll();
-    for (let index = 0; index < count; index++) {
-      const link = poller.linkAt(index);
-      const flags = poller.flagsAt(index);
-      if (flags & PollFlag.Writable) this.transmitter.onWritable(link);
-      if (flags & PollFlag.Readable) this.receiver.onReadable(link, flags);
-    }
-    return this.receiver.receive();
+  poll(now: number, signalled: boolean): number {
+    const { receiver } = this;
+    const asksAll = signalled || this.hasJustRead || elapsedUs(now, this.askedAllUs) >= LONGEST_UNASKED_US;
+    const work = asksAll || !receiver.hasTalker ? this.askAll(now) : receiver.tryTalker();
+    this.hasJustRead = work > 0;
+    return work;
   }
 
   pulse(link: LinkId, mark: number): boolean {
@@ -72,5 +74,19 @@ export class SocketQueue implements Queue {
 
   pipeOf(link: LinkId): Pipe | undefined {
     return this.protocol.pipeOf(this.sockets[link]);
+  }
+
+  private askAll(now: number): number {
+    const { poller } = this;
+    this.askedAllUs = now;
+    this.receiver.beforePoll(now);
+    const count = poller.poll();
+    for (let index = 0; index < count; index++) {
+      const link = poller.linkAt(index);
+      const flags = poller.flagsAt(index);
+      if (flags & PollFlag.Writable) this.transmitter.onWritable(link);
+      if (flags & PollFlag.Readable) this.receiver.onReadable(link, flags);
+    }
+    return this.receiver.receive();
   }
 }

@@ -1,13 +1,20 @@
 import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
-import { type FragmentId, MEDIUM_FRAGMENT_BYTES, NO_FRAGMENT, Reserve } from '../../memory/pool.js';
+import {
+  type FragmentId,
+  MEDIUM_FRAGMENT_BYTES,
+  NO_FRAGMENT,
+  Reserve,
+  SMALL_FRAGMENT_BYTES,
+} from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
 import type { QueueContext } from '../device.js';
 import { LowWaterMarks } from './low-water.js';
 import type { ByteSource } from './protocol.js';
+import { NO_TALKER, Talker } from './talker.js';
 
 /** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
 const READ_AHEAD_BYTES = 32;
@@ -31,6 +38,7 @@ export class SocketReceiver {
   /** The links with bytes in their socket, or whole fragments in their landing. */
   private readonly ready: IndexSet;
   private readonly lowWater: LowWaterMarks;
+  private readonly talker: Talker;
 
   constructor(
     layout: Layout,
@@ -41,6 +49,7 @@ export class SocketReceiver {
     this.records = new Records(layout, MAX_LINKS);
     this.ready = new IndexSet(layout, MAX_LINKS);
     this.lowWater = new LowWaterMarks(layout, source, sockets);
+    this.talker = new Talker(layout);
   }
 
   onReadable(link: LinkId, flags: number): void {
@@ -53,6 +62,7 @@ export class SocketReceiver {
     this.records.clear(link);
     this.ready.delete(link);
     this.lowWater.detach(link);
+    this.talker.reset();
   }
 
   /** Call it before asking the kernel which sockets are readable. */
@@ -65,6 +75,25 @@ export class SocketReceiver {
     this.ready.rotate();
     for (let position = this.ready.size - 1; position >= 0; position--) work += this.serve(this.ready.at(position));
     return work;
+  }
+
+  /** Whether `tryTalker` may stand in for a poll and `receive`: nothing else is ready, and no fragment is under way. */
+  get hasTalker(): boolean {
+    const { link } = this.talker;
+    return link !== NO_TALKER && this.ready.size === 0 && this.unreportedBytes(link) === 0;
+  }
+
+  /** Reads the talker's socket on the chance that it holds something, which saves its message a system call. */
+  tryTalker(): number {
+    const { link } = this.talker;
+    if (!this.prepareLanding(link)) return 0;
+    this.onReadable(link, PollFlag.Readable);
+    if (!this.read(link)) return 1;
+    if (this.unreportedBytes(link) > 0) return this.serve(link);
+    // An empty read is no sign of life.
+    this.land(link, NO_FRAGMENT, 0);
+    this.ready.delete(link);
+    return 0;
   }
 
   private serve(link: LinkId): number {
@@ -106,6 +135,8 @@ export class SocketReceiver {
       records.set(link, Field.Filled, filled + result);
       // One more, so that a read that filled its landing gets the next size up.
       records.set(link, Field.ExpectedBytes, filled + result + 1);
+      if (result < Math.min(room, SMALL_FRAGMENT_BYTES) && this.source.shortReadEmpties) this.talker.spoke(link);
+      else this.talker.reset();
     }
     // A short read has emptied the socket, but a hang-up behind it gives no second event.
     const flags = records.get(link, Field.Flags);

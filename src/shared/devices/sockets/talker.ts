@@ -1,0 +1,33 @@
+import type { LinkId } from '../../link/link.js';
+import type { Layout } from '../../memory/layout.js';
+
+export const NO_TALKER = -1;
+const READS_IN_A_ROW = 4;
+
+const enum Word {
+  Link,
+  Reads,
+}
+
+/** Finds the **talker**: a link that has brought small reads several times in a row, while no other brought any. */
+export class Talker {
+  private readonly words: Int32Array;
+
+  constructor(layout: Layout) {
+    this.words = layout.words(2);
+  }
+
+  get link(): LinkId {
+    return this.words[Word.Reads] === READS_IN_A_ROW ? this.words[Word.Link] : NO_TALKER;
+  }
+
+  spoke(link: LinkId): void {
+    const { words } = this;
+    words[Word.Reads] = link === words[Word.Link] ? Math.min(words[Word.Reads] + 1, READS_IN_A_ROW) : 1;
+    words[Word.Link] = link;
+  }
+
+  reset(): void {
+    this.words[Word.Reads] = 0;
+  }
+}
