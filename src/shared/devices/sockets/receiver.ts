@@ -86,7 +86,11 @@ export class SocketReceiver {
   /** Reads the talker's socket on the chance that it holds something, which saves its message a system call. */
   tryTalker(): number {
     const { link } = this.talker;
-    if (!this.prepareLanding(link)) return 0;
+    if (!this.prepareLanding(link)) {
+      // Each try would report a shortage, which counts as work and keeps the thread awake.
+      this.talker.reset();
+      return 0;
+    }
     this.onReadable(link, PollFlag.Readable);
     if (!this.read(link)) return 1;
     if (this.unreportedBytes(link) > 0) return this.serve(link);
