@@ -6,8 +6,8 @@ import type { ByteSource } from './protocol.js';
 
 /** Less than this comes in one segment anyway. */
 const LOWEST_BYTES = 64 * 1024;
-/** Half a fragment, so that reading one overlaps with its sending. */
-const HIGHEST_BYTES = 512 * 1024;
+/** Twice this saves wake-ups, but was measured to cost a tenth of the bandwidth on an AMD EPYC. */
+const HIGHEST_BYTES = 256 * 1024;
 /** Bytes below a mark are a slow link's only sign of life, so the first round after this long lowers all marks. */
 const LONGEST_US = 5000;
 
