@@ -5,17 +5,33 @@ import { addon } from '../dist/shared/native/addon.js';
 import { DutyCycle } from '../dist/shared/shard/duty-cycle.js';
 import { elapsedUs } from '../dist/shared/link/time.js';
 
+function startCycle(duty) {
+  const doorbell = new Doorbell(addon.createDoorbell(), new Int32Array(new SharedArrayBuffer(4)));
+  const cycle = new DutyCycle(duty, doorbell);
+  onTestFinished(() => void (cycle.close(), addon.close(doorbell.fd)));
+  cycle.keepAlive(true);
+  return cycle;
+}
+
 /** Gives a duty cycle one piece of work. Resolves with the times of its looks for more, once it goes to sleep. */
 function pollsAfterWork(spinUs) {
-  const doorbell = new Doorbell(addon.createDoorbell(), new Int32Array(new SharedArrayBuffer(4)));
   const looks = [];
   return new Promise((resolve) => {
-    const duty = { spinUs, work: (now) => Number(looks.push(now) === 1), rest: () => (resolve(looks), true) };
-    const cycle = new DutyCycle(duty, doorbell);
-    onTestFinished(() => void (cycle.close(), addon.close(doorbell.fd)));
-    cycle.keepAlive(true);
-    cycle.kick();
+    startCycle({ spinUs, work: (now) => Number(looks.push(now) === 1), rest: () => (resolve(looks), true) }).kick();
   });
+}
+
+/** Moves the clock by `readingUs` for each reading, and by the next or last of `yieldsUs` for each yield. */
+function useClock(yieldsUs, readingUs = 1) {
+  const spinsBeforeYields = [];
+  let [now, resumed] = [0, 0];
+  onTestFinished(() => vi.restoreAllMocks());
+  vi.spyOn(addon, 'nowUs').mockImplementation(() => (now += readingUs));
+  vi.spyOn(addon, 'yieldCore').mockImplementation(() => {
+    spinsBeforeYields.push(now - resumed);
+    resumed = now += yieldsUs.length > 1 ? yieldsUs.shift() : yieldsUs[0];
+  });
+  return spinsBeforeYields;
 }
 
 test('with spinUs 0 a thread looks once more after its work, and sleeps', async () => {
@@ -23,31 +39,45 @@ test('with spinUs 0 a thread looks once more after its work, and sleeps', async 
 });
 
 test.each([50, 5000])('with spinUs %i it polls until that has passed, and no longer', async (spinUs) => {
+  useClock([0]);
   const [, ...looks] = await pollsAfterWork(spinUs);
   const pastTheEnd = looks.filter((now) => elapsedUs(now, looks[0]) >= spinUs);
   expect(pastTheEnd).toEqual([looks.at(-1)]);
 });
 
-/** The time spun before each yield, on a clock that moves by 1 µs for each reading and by `yieldUs` for each yield. */
-async function spinsBetweenYields(yieldUs) {
-  const spins = [];
-  let [now, resumed] = [0, 0];
-  onTestFinished(() => vi.restoreAllMocks());
-  vi.spyOn(addon, 'nowUs').mockImplementation(() => ++now);
-  vi.spyOn(addon, 'yieldCore').mockImplementation(() => {
-    spins.push(now - resumed);
-    resumed = now += yieldUs;
-  });
-  await pollsAfterWork(190);
-  return spins;
-}
-
 test('it yields ever less often while nobody takes the core, down to every 40 µs', async () => {
-  expect((await spinsBetweenYields(0)).slice(1)).toEqual([3, 5, 9, 17, 33, 42, 42]);
+  const spins = useClock([0]);
+  await pollsAfterWork(190);
+  expect(spins.slice(1)).toEqual([3, 5, 9, 17, 33, 42, 42]);
 });
 
 test('it yields after every round while another thread wants the core', async () => {
-  expect(new Set((await spinsBetweenYields(20)).slice(1))).toEqual(new Set([3]));
+  const spins = useClock([20]);
+  await pollsAfterWork(190);
+  expect(new Set(spins.slice(1))).toEqual(new Set([3]));
+});
+
+test('while each yield costs a time slice, it spins twice as long before the next, up to 64 ms', async () => {
+  const spins = useClock([4000], 20);
+  await pollsAfterWork(230_000);
+  expect(spins.slice(1).map((us) => Math.round(us / 4020))).toEqual([1, 2, 4, 8, 16, 16]);
+});
+
+test('it sleeps at once if a yield costs a time slice and the peer needs the same core', async () => {
+  const spins = useClock([20, 4000]);
+  expect(await pollsAfterWork(100_000)).toHaveLength(4);
+  expect(spins).toHaveLength(2);
+});
+
+test('every spin yields, however short spinUs is', async () => {
+  const spins = useClock([0]);
+  let rested;
+  const cycle = startCycle({ spinUs: 20, work: () => 0, rest: () => (rested(), true) });
+  for (let spin = 0; spin < 5; spin++) {
+    spins.length = 0;
+    await new Promise((resolve) => ((rested = resolve), cycle.kick()));
+    expect(spins).not.toEqual([]);
+  }
 });
 
 test('spinUs is 50 by default', () => {

@@ -2,12 +2,8 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { elapsedUs } from '../link/time.js';
 import type { Doorbell } from '../memory/doorbell.js';
 import { addon, checked, type Loop } from '../native/addon.js';
+import { Yielder } from './yielder.js';
 
-/** A spinning thread offers its core to others at least this often. */
-const LONGEST_PATIENCE_US = 40;
-/** A yield that takes between these has let a peer answer on this core. A longer one has met other work. */
-const SHORTEST_ANSWER_US = 5;
-const LONGEST_ANSWER_US = 100;
 /** A spin returns to the addon this often, which looks at what else libuv has to do. */
 const LONGEST_TURN_US = 200;
 
@@ -28,13 +24,10 @@ export interface Duty {
 /** Runs a duty on this thread's event loop: work while there is any, spin a little, then sleep. */
 export class DutyCycle {
   private readonly loop: Loop;
+  private readonly yielder = new Yielder();
   private running = false;
   private worked = false;
   private lastWorkUs = 0;
-  /** How long to spin before a yield. It grows while nobody takes the core, as a message would wait for the call. */
-  private patienceUs = 0;
-  /** Polling is then in vain until this thread has yielded. */
-  private sharesCoreWithPeer = false;
 
   constructor(
     private readonly duty: Duty,
@@ -71,13 +64,13 @@ export class DutyCycle {
 
   /** Returns after any work, so that promises run. True asks for another turn. */
   private turn(readable: number, hurried: boolean): boolean {
-    const { duty, doorbell } = this;
+    const { duty, doorbell, yielder } = this;
     this.running = true;
     doorbell.disarm();
     if (readable === doorbell.fd) addon.clearDoorbell(readable);
     duty.beginTurn?.(readable);
 
-    if (this.sharesCoreWithPeer && this.worked && readable < 0 && !hurried) this.yieldCore();
+    if (this.worked && readable < 0 && !hurried) yielder.letPeerAnswer();
     const start = addon.nowUs();
     if (this.worked) this.lastWorkUs = start;
     this.worked = false;
@@ -86,25 +79,15 @@ export class DutyCycle {
     for (; ; now = addon.nowUs()) {
       if (duty.work(now) > 0) return (this.worked = true);
       const idleUs = elapsedUs(now, this.lastWorkUs);
-      if (idleUs >= duty.spinUs) break;
+      if (idleUs >= duty.spinUs || yielder.forbidsSpinning(now)) break;
       if (hurried || elapsedUs(now, start) >= LONGEST_TURN_US) return true;
-      if (elapsedUs(now, offeredUs) >= this.patienceUs) offeredUs = this.yieldCore();
+      if (yielder.isDue(now, offeredUs)) offeredUs = yielder.yieldCore();
     }
 
+    yielder.beforeSleep();
     doorbell.arm();
     this.running = !duty.rest(now) || this.worked;
     if (this.running) addon.yieldCore();
     return this.running;
-  }
-
-  /** Returns the time afterwards. */
-  private yieldCore(): number {
-    const start = addon.nowUs();
-    addon.yieldCore();
-    const end = addon.nowUs();
-    const tookUs = elapsedUs(end, start);
-    this.sharesCoreWithPeer = tookUs > SHORTEST_ANSWER_US && tookUs < LONGEST_ANSWER_US;
-    this.patienceUs = tookUs > SHORTEST_ANSWER_US ? 0 : Math.min(2 * this.patienceUs + 1, LONGEST_PATIENCE_US);
-    return end;
   }
 }

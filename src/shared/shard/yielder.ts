@@ -1,0 +1,60 @@
+import { elapsedUs } from '../link/time.js';
+import { addon } from '../native/addon.js';
+
+const LONGEST_PATIENCE_US = 40;
+/** A yield that takes between these has let a peer answer on this core. A longer one has met other work. */
+const SHORTEST_ANSWER_US = 5;
+const LONGEST_ANSWER_US = 100;
+/** A yield that takes this long has given a time slice to a thread that never sleeps, and so would the next. */
+const TIME_SLICE_US = 1000;
+const LONGEST_PAUSE_US = 64_000;
+
+/** Decides when a spinning thread offers its core to others, from how long its last offers took. */
+export class Yielder {
+  /** Polling is then in vain until this thread has left the core. */
+  private sharesCoreWithPeer = false;
+  /** How long to spin before a yield. It grows while nobody takes the core, as a message would wait for the call. */
+  private patienceUs = 0;
+  /** There is no yield for this long after one that cost a time slice. It grows while they keep doing so. */
+  private pauseUs = 0;
+  private pausedAtUs = 0;
+
+  letPeerAnswer(): void {
+    if (this.sharesCoreWithPeer && !this.isPaused(addon.nowUs())) this.yieldCore();
+  }
+
+  /** Whether only sleep can give the peer this core. */
+  forbidsSpinning(now: number): boolean {
+    return this.sharesCoreWithPeer && this.isPaused(now);
+  }
+
+  isDue(now: number, spinningSinceUs: number): boolean {
+    return elapsedUs(now, spinningSinceUs) >= this.patienceUs && !this.isPaused(now);
+  }
+
+  /** Returns the time afterwards. */
+  yieldCore(): number {
+    const start = addon.nowUs();
+    addon.yieldCore();
+    const end = addon.nowUs();
+    const tookUs = elapsedUs(end, start);
+    this.patienceUs = tookUs > SHORTEST_ANSWER_US ? 0 : Math.min(2 * this.patienceUs + 1, LONGEST_PATIENCE_US);
+    if (tookUs < TIME_SLICE_US) {
+      this.sharesCoreWithPeer = tookUs > SHORTEST_ANSWER_US && tookUs < LONGEST_ANSWER_US;
+    } else {
+      const isAgain = elapsedUs(start, this.pausedAtUs) < 2 * this.pauseUs;
+      this.pauseUs = Math.min(isAgain ? 2 * this.pauseUs : tookUs, LONGEST_PAUSE_US);
+      this.pausedAtUs = end;
+    }
+    return end;
+  }
+
+  beforeSleep(): void {
+    // The peer may have been waiting for this core, and a patience longer than the spin would never find out.
+    this.patienceUs = 0;
+  }
+
+  private isPaused(now: number): boolean {
+    return elapsedUs(now, this.pausedAtUs) < this.pauseUs;
+  }
+}
