@@ -5,12 +5,23 @@ import { addon } from '../dist/shared/native/addon.js';
 import { DutyCycle } from '../dist/shared/shard/duty-cycle.js';
 import { elapsedUs } from '../dist/shared/link/time.js';
 
+/** libuv hurries a turn whenever it has other work, which would skip yields at random. */
+class UnhurriedLoop {
+  constructor(turn) {
+    this.kick = () =>
+      queueMicrotask(() => {
+        while (turn(-1, false));
+      });
+  }
+
+  watch = () => 0;
+}
+
 function startCycle(duty) {
   const doorbell = new Doorbell(addon.createDoorbell(), new Int32Array(new SharedArrayBuffer(4)));
-  const cycle = new DutyCycle(duty, doorbell);
-  onTestFinished(() => void (cycle.close(), addon.close(doorbell.fd)));
-  cycle.keepAlive(true);
-  return cycle;
+  onTestFinished(() => void (vi.restoreAllMocks(), addon.close(doorbell.fd)));
+  vi.spyOn(addon, 'Loop').mockImplementation(UnhurriedLoop);
+  return new DutyCycle(duty, doorbell);
 }
 
 /** Gives a duty cycle one piece of work. Resolves with the times of its looks for more, once it goes to sleep. */
@@ -57,16 +68,30 @@ test('it yields after every round while another thread wants the core', async ()
   expect(new Set(spins.slice(1))).toEqual(new Set([3]));
 });
 
-test('while each yield costs a time slice, it spins twice as long before the next, up to 64 ms', async () => {
-  const spins = useClock([4000], 20);
-  await pollsAfterWork(230_000);
-  expect(spins.slice(1).map((us) => Math.round(us / 4020))).toEqual([1, 2, 4, 8, 16, 16]);
+test('it yields before it polls once a yield has let the peer answer', async () => {
+  const spins = useClock([20]);
+  const yieldsByLook = [];
+  await new Promise((resolve) => {
+    const work = () => Number(yieldsByLook.push(spins.length) === 2);
+    startCycle({ spinUs: 50, work, rest: () => (resolve(), true) }).kick();
+  });
+  expect(yieldsByLook.slice(0, 3)).toEqual([0, 1, 2]);
 });
 
 test('it sleeps at once if a yield costs a time slice and the peer needs the same core', async () => {
   const spins = useClock([20, 4000]);
   expect(await pollsAfterWork(100_000)).toHaveLength(4);
   expect(spins).toHaveLength(2);
+});
+
+test('a spin without yields is short, so that it cannot make a neighbour stop yielding too', async () => {
+  useClock([4000, 0]);
+  const looks = [];
+  await new Promise((resolve) => {
+    const work = (now) => Number(looks.push(now) === 2);
+    startCycle({ spinUs: 100_000, work, rest: () => (resolve(), true) }).kick();
+  });
+  expect(looks.at(-1) - looks[2]).toBe(100);
 });
 
 test('every spin yields, however short spinUs is', async () => {

@@ -79,7 +79,7 @@ export class DutyCycle {
     for (; ; now = addon.nowUs()) {
       if (duty.work(now) > 0) return (this.worked = true);
       const idleUs = elapsedUs(now, this.lastWorkUs);
-      if (idleUs >= duty.spinUs || yielder.forbidsSpinning(now)) break;
+      if (idleUs >= duty.spinUs || yielder.forbidsSpinning(now, idleUs)) break;
       if (hurried || elapsedUs(now, start) >= LONGEST_TURN_US) return true;
       if (yielder.isDue(now, offeredUs)) offeredUs = yielder.yieldCore();
     }

@@ -23,9 +23,9 @@ export class Yielder {
     if (this.sharesCoreWithPeer && !this.isPaused(addon.nowUs())) this.yieldCore();
   }
 
-  /** Whether only sleep can give the peer this core. */
-  forbidsSpinning(now: number): boolean {
-    return this.sharesCoreWithPeer && this.isPaused(now);
+  /** In a pause only sleep frees the core. After a long spin, others would take this for a thread that never sleeps. */
+  forbidsSpinning(now: number, idleUs: number): boolean {
+    return (this.sharesCoreWithPeer || idleUs >= LONGEST_ANSWER_US) && this.isPaused(now);
   }
 
   isDue(now: number, spinningSinceUs: number): boolean {
