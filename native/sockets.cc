@@ -69,6 +69,12 @@ void LimitUnacknowledged(const Napi::CallbackInfo& info) {
   setsockopt(args.Index(0), IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
 }
 
+void LimitUnsent(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int byte_count = args.Index(1);
+  setsockopt(args.Index(0), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &byte_count, sizeof byte_count);
+}
+
 Napi::Value TcpPipe(const Napi::CallbackInfo& info) {
   tcp_info state{};
   socklen_t length = sizeof state;
@@ -183,6 +189,7 @@ void ExportSockets(Napi::Object exports) {
   Export<SetLowWater>(exports, "setLowWater");
   Export<Shutdown>(exports, "shutdown");
   Export<LimitUnacknowledged>(exports, "limitUnacknowledged");
+  Export<LimitUnsent>(exports, "limitUnsent");
   Export<TcpPipe>(exports, "tcpPipe");
   Export<KeepAlive>(exports, "keepAlive");
   Export<ListenLocal>(exports, "listenLocal");

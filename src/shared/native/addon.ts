@@ -87,6 +87,8 @@ interface Addon {
   tcpPipe(fd: number): Pipe | undefined;
   /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
   limitUnacknowledged(fd: number, milliseconds: number): void;
+  /** Has a TCP socket count as full while that much has yet to leave. Bytes in flight do not count. */
+  limitUnsent(fd: number, byteCount: number): void;
   /** Local sockets have abstract names, which belong to a network namespace and leave no file. */
   listenLocal(name: string): Result;
   connectLocal(name: string): Result;

@@ -4,6 +4,9 @@ import { checkInterface, networkInterfacePorts } from '../network-interface.js';
 import type { SocketProtocol } from '../sockets/protocol.js';
 import { SocketQueue } from '../sockets/queue.js';
 
+/** More would only wait in the kernel, where it drops out of the processor's cache and delays what follows. */
+const MOST_UNSENT_BYTES = 128 * 1024;
+
 const BYTE_STREAM: SocketProtocol = {
   shortReadEmpties: true,
   receive: (socket, bytes, at, length) => addon.receive(socket, bytes, at, length),
@@ -39,5 +42,6 @@ export const tcp: Device = {
 };
 
 function takeSocket({ socket }: Meeting): Endpoint {
+  addon.limitUnsent(socket, MOST_UNSENT_BYTES);
   return { socket: checked(addon.duplicate(socket), 'take over the socket'), mappings: [] };
 }
