@@ -181,6 +181,8 @@ export interface QueueContext {
   readonly owner: number;
   readonly linger: Linger;
   readonly completions: Completions;
+  /** Whether this thread is a worker that sends what the engine thread posts, and so is always free to send more. */
+  readonly isOffloaded: (link: LinkId) => boolean;
 }
 
 /** A device's data half. Every call does bounded work, and all but `forget` and the last two hold the shard's lock. */

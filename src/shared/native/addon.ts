@@ -87,7 +87,7 @@ interface Addon {
   tcpPipe(fd: number): Pipe | undefined;
   /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
   limitUnacknowledged(fd: number, milliseconds: number): void;
-  /** Has a TCP socket count as full while that much has yet to leave. Bytes in flight do not count. */
+  /** Has a TCP socket count as full while that much has yet to leave. Bytes in flight do not count. 0 lifts it. */
   limitUnsent(fd: number, byteCount: number): void;
   /** Local sockets have abstract names, which belong to a network namespace and leave no file. */
   listenLocal(name: string): Result;

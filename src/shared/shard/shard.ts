@@ -92,7 +92,10 @@ export class Shard implements Completions, HeartbeatActions {
     this.starved = layout.words(1);
     this.busyRounds = layout.doubles(2);
     const linger = new Linger(layout, Math.min(4 * spinUs, LONGEST_LINGER_US));
-    this.queue = device.createQueue(layout, { poller, alarm, drops, station, pool, owner, linger, completions: this });
+    const isOffloaded = (link: LinkId): boolean =>
+      parts.thread === Reader.Worker && this.links.get(link, Field.Reader) === Reader.Engine;
+    const context = { poller, alarm, drops, station, pool, owner, linger, completions: this, isOffloaded };
+    this.queue = device.createQueue(layout, context);
     this.exposures = new Exposures(layout);
     const { transmitter } = this.queue;
     this.regionServer = transmitter && new RegionServer(layout, this.exposures, transmitter, parts);

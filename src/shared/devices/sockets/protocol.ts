@@ -23,6 +23,8 @@ export interface SocketProtocol extends ByteSource {
    * Returns how many more count as sent.
    */
   send(socket: number, pool: FragmentPool, spans: Int32Array, count: number, sentBytes: number): number;
+  /** A shallow socket takes little more than it can send at once. */
+  keepShallow?(socket: number, isShallow: boolean): void;
   /** The peer gets what has been sent, and then the end. */
   shutdown(socket: number, bothWays: boolean): void;
   pipeOf(socket: number): Pipe | undefined;

@@ -20,6 +20,7 @@ const enum Field {
   /** Of the first fragment. */
   SentBytes,
   SocketFull,
+  IsShallow,
   QueuedPulse,
   Finishing,
 }
@@ -114,6 +115,7 @@ export class SocketTransmitter implements Transmitter {
     }
     if (count === 0) return 0;
 
+    this.fitDepth(link);
     const result = this.protocol.send(this.sockets[link], pool, spans, count, records.get(link, Field.SentBytes));
     if (result < 0 && result !== WOULD_BLOCK) {
       // The receiver reports the loss, after it has read what the peer sent before.
@@ -123,6 +125,14 @@ export class SocketTransmitter implements Transmitter {
       this.complete(link, Math.max(result, 0));
     }
     return 1;
+  }
+
+  /** A thread that also produces needs a deep socket, which keeps the link busy meanwhile. */
+  private fitDepth(link: LinkId): void {
+    const isShallow = this.context.isOffloaded(link);
+    if (Number(isShallow) === this.records.get(link, Field.IsShallow)) return;
+    this.records.set(link, Field.IsShallow, Number(isShallow));
+    this.protocol.keepShallow?.(this.sockets[link], isShallow);
   }
 
   /** Lets go of the fragments that `sentBytes` more bytes have finished. */

@@ -11,6 +11,7 @@ const BYTE_STREAM: SocketProtocol = {
   shortReadEmpties: true,
   receive: (socket, bytes, at, length) => addon.receive(socket, bytes, at, length),
   wakeAt: (socket, byteCount) => addon.setLowWater(socket, byteCount),
+  keepShallow: (socket, isShallow) => addon.limitUnsent(socket, isShallow ? MOST_UNSENT_BYTES : 0),
   send: (socket, pool, spans, count) => addon.send(socket, pool.bytes, spans, count),
   shutdown: (socket, bothWays) => addon.shutdown(socket, bothWays),
   pipeOf: (socket) => addon.tcpPipe(socket),
@@ -42,6 +43,5 @@ export const tcp: Device = {
 };
 
 function takeSocket({ socket }: Meeting): Endpoint {
-  addon.limitUnsent(socket, MOST_UNSENT_BYTES);
   return { socket: checked(addon.duplicate(socket), 'take over the socket'), mappings: [] };
 }
