@@ -52,27 +52,16 @@ Napi::Value Receive(const Napi::CallbackInfo& info) {
   return args.Result(Uninterrupted([&] { return recv(fd, into, length, MSG_DONTWAIT); }));
 }
 
-void SetLowWater(const Napi::CallbackInfo& info) {
+template <int Level, int Name>
+void SetOption(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const int byte_count = args.Index(1);
-  setsockopt(args.Index(0), SOL_SOCKET, SO_RCVLOWAT, &byte_count, sizeof byte_count);
+  const int value = args.Index(1);
+  setsockopt(args.Index(0), Level, Name, &value, sizeof value);
 }
 
 void Shutdown(const Napi::CallbackInfo& info) {
   Arguments args(info);
   shutdown(args.Index(0), args.Flag(1) ? SHUT_RDWR : SHUT_WR);
-}
-
-void LimitUnacknowledged(const Napi::CallbackInfo& info) {
-  Arguments args(info);
-  const int milliseconds = args.Index(1);
-  setsockopt(args.Index(0), IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
-}
-
-void LimitUnsent(const Napi::CallbackInfo& info) {
-  Arguments args(info);
-  const int byte_count = args.Index(1);
-  setsockopt(args.Index(0), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &byte_count, sizeof byte_count);
 }
 
 Napi::Value TcpPipe(const Napi::CallbackInfo& info) {
@@ -186,10 +175,10 @@ Napi::Value ReceiveDescriptor(const Napi::CallbackInfo& info) {
 void ExportSockets(Napi::Object exports) {
   Export<Send>(exports, "send");
   Export<Receive>(exports, "receive");
-  Export<SetLowWater>(exports, "setLowWater");
+  Export<SetOption<SOL_SOCKET, SO_RCVLOWAT>>(exports, "setLowWater");
   Export<Shutdown>(exports, "shutdown");
-  Export<LimitUnacknowledged>(exports, "limitUnacknowledged");
-  Export<LimitUnsent>(exports, "limitUnsent");
+  Export<SetOption<IPPROTO_TCP, TCP_USER_TIMEOUT>>(exports, "limitUnacknowledged");
+  Export<SetOption<IPPROTO_TCP, TCP_NOTSENT_LOWAT>>(exports, "limitUnsent");
   Export<TcpPipe>(exports, "tcpPipe");
   Export<KeepAlive>(exports, "keepAlive");
   Export<ListenLocal>(exports, "listenLocal");

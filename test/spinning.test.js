@@ -32,12 +32,12 @@ function pollsAfterWork(spinUs) {
   });
 }
 
-/** Moves the clock by `readingUs` for each reading, and by the next or last of `yieldsUs` for each yield. */
-function useClock(yieldsUs, readingUs = 1) {
+/** Moves the clock by 1 µs for each reading, and by the next or last of `yieldsUs` for each yield. */
+function useClock(yieldsUs) {
   const spinsBeforeYields = [];
   let [now, resumed] = [0, 0];
   onTestFinished(() => vi.restoreAllMocks());
-  vi.spyOn(addon, 'nowUs').mockImplementation(() => (now += readingUs));
+  vi.spyOn(addon, 'nowUs').mockImplementation(() => ++now);
   vi.spyOn(addon, 'yieldCore').mockImplementation(() => {
     spinsBeforeYields.push(now - resumed);
     resumed = now += yieldsUs.length > 1 ? yieldsUs.shift() : yieldsUs[0];
