@@ -11,6 +11,7 @@ export interface ShardPlan {
   readonly deviceKind: string;
   /** Its links are bonds of that device's. */
   readonly isBonding: boolean;
+  readonly carriesRails: boolean;
   readonly shardBuffer: SharedArrayBuffer;
   readonly poolBuffer: SharedArrayBuffer;
   readonly dropsBuffer: SharedArrayBuffer;

@@ -9,7 +9,7 @@ import type { ShardPlan } from './control.js';
 
 /** This thread's view of the shard. */
 export function openShard(plan: ShardPlan): Shard {
-  const { deviceKind, owner, poller, alarm, station, spinUs } = plan;
+  const { deviceKind, owner, poller, alarm, station, spinUs, carriesRails } = plan;
   const device = findDevice(deviceKind);
   if (!device) throw new Error(`There is no ${deviceKind} device.`);
   return new Shard(new Layout(plan.shardBuffer), {
@@ -21,6 +21,7 @@ export function openShard(plan: ShardPlan): Shard {
     station,
     drops: new Drops(plan.dropsBuffer),
     spinUs,
+    carriesRails,
     thread: Reader.Worker,
     readerDoorbell: new Doorbell(plan.readerDoorbell.fd, plan.readerDoorbell.armed),
   });

@@ -23,6 +23,7 @@ export interface HostParts {
   readonly device: Device;
   /** Its links are bonds of the device's. */
   readonly isBonding: boolean;
+  readonly carriesRails: boolean;
   readonly settings: Settings;
   readonly driver: Driver;
   readonly pool: FragmentPool;
@@ -53,7 +54,7 @@ export abstract class ShardHost {
     readonly parts: HostParts,
     readerDoorbell: Doorbell,
   ) {
-    const { device, isBonding, settings, pool, poolBuffer, drops, owner } = parts;
+    const { device, isBonding, carriesRails, settings, pool, poolBuffer, drops, owner } = parts;
     const descriptors: number[] = [];
     const own = (result: number, what: string): number => descriptors[descriptors.push(checked(result, what)) - 1];
     try {
@@ -62,7 +63,7 @@ export abstract class ShardHost {
       checked(addon.addToPoller(poller, alarm, ALARM_TOKEN, false), 'poll a timer');
       const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
       const createGate = (): number => fitGate(own(addon.createPoller(), 'create a poller'), poller);
-      const facts = { owner, poller, alarm, station: parts.station?.facts, spinUs: settings.spinUs };
+      const facts = { owner, poller, alarm, station: parts.station?.facts, spinUs: settings.spinUs, carriesRails };
       const dataHalf = isBonding ? bondOf(device) : device;
       const shardParts = { ...facts, device: dataHalf, pool, drops, readerDoorbell, thread: Reader.Engine };
       const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));

@@ -138,6 +138,7 @@ export class ShardSet {
     const parts: HostParts = {
       device,
       isBonding,
+      carriesRails: seat !== undefined,
       settings,
       driver,
       pool,

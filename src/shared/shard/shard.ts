@@ -33,6 +33,7 @@ export interface ShardParts {
   readonly drops: Drops;
   readonly station: StationFacts | undefined;
   readonly spinUs: number;
+  readonly carriesRails: boolean;
   /** The one that this object is in. */
   readonly thread: Reader;
   /** Of the engine thread. */
@@ -92,8 +93,9 @@ export class Shard implements Completions, HeartbeatActions {
     this.starved = layout.words(1);
     this.busyRounds = layout.doubles(2);
     const linger = new Linger(layout, Math.min(4 * spinUs, LONGEST_LINGER_US));
+    // A bond paces its rails itself, and a rail's socket must have room for the Farewell just before it is dropped.
     const isOffloaded = (link: LinkId): boolean =>
-      parts.thread === Reader.Worker && this.links.get(link, Field.Reader) === Reader.Engine;
+      parts.thread === Reader.Worker && !parts.carriesRails && this.links.get(link, Field.Reader) === Reader.Engine;
     const context = { poller, alarm, drops, station, pool, owner, linger, completions: this, isOffloaded };
     this.queue = device.createQueue(layout, context);
     this.exposures = new Exposures(layout);
