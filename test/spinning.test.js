@@ -105,6 +105,17 @@ test('every spin yields, however short spinUs is', async () => {
   }
 });
 
+test.each([
+  ['a message that came just before the sleep is delivered without a yield', 1, 0],
+  ['a thread that is kept from sleeping again and again yields', 3, 2],
+])('%s', async (_, refusals, yieldCount) => {
+  const yields = useClock([0]);
+  await new Promise((resolve) => {
+    startCycle({ spinUs: 0, work: () => 0, rest: () => refusals-- === 0 && (resolve(), true) }).kick();
+  });
+  expect(yields).toHaveLength(yieldCount);
+});
+
 test('spinUs is 50 by default', () => {
   expect(readSettings().spinUs).toBe(50);
 });

@@ -18,7 +18,7 @@ function startYielder() {
     return (now - start) | 0;
   };
   const letsPeerAnswer = () => (yieldCore.mockClear(), yielder.letPeerAnswer(), yieldCore.mock.calls.length > 0);
-  return { pass, yieldFor, pauseAfter, letsPeerAnswer };
+  return { pass, yieldFor, pauseAfter, letsPeerAnswer, isDue: () => yielder.isDue(now, now) };
 }
 
 test('a yield of 1 ms or more pauses yields for as long', () => {
@@ -43,4 +43,10 @@ test('not even that peer is yielded to in a pause', () => {
   expect(letsPeerAnswer()).toBe(false);
   pass(4000);
   expect(letsPeerAnswer()).toBe(true);
+});
+
+test('a pause does not return when the clock has gone round', () => {
+  const { yieldFor, isDue, pass } = startYielder();
+  yieldFor(4000);
+  expect([0, 8000, 2 ** 32 - 8000].map((us) => (pass(us), isDue()))).toEqual([false, true, true]);
 });

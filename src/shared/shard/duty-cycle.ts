@@ -27,6 +27,8 @@ export class DutyCycle {
   private readonly yielder = new Yielder();
   private running = false;
   private worked = false;
+  /** The last turn found no work, and yet could not sleep. */
+  private wasKeptAwake = false;
   private lastWorkUs = 0;
 
   constructor(
@@ -64,7 +66,8 @@ export class DutyCycle {
 
   /** Returns after any work, so that promises run. True asks for another turn. */
   private turn(readable: number, hurried: boolean): boolean {
-    const { duty, doorbell, yielder } = this;
+    const { duty, doorbell, yielder, wasKeptAwake } = this;
+    this.wasKeptAwake = false;
     this.running = true;
     doorbell.disarm();
     if (readable === doorbell.fd) addon.clearDoorbell(readable);
@@ -86,8 +89,9 @@ export class DutyCycle {
 
     yielder.beforeSleep();
     doorbell.arm();
-    this.running = !duty.rest(now) || this.worked;
-    if (this.running) addon.yieldCore();
+    this.running = this.wasKeptAwake = !duty.rest(now) || this.worked;
+    // Once may be for a message that has just come. Twice is a wait for another thread, which may need this core.
+    if (this.running && wasKeptAwake) addon.yieldCore();
     return this.running;
   }
 }

@@ -55,6 +55,9 @@ export class Yielder {
   }
 
   private isPaused(now: number): boolean {
-    return elapsedUs(now, this.pausedAtUs) < this.pauseUs;
+    const sinceUs = elapsedUs(now, this.pausedAtUs);
+    // Or it would return when the clock wraps.
+    if (sinceUs >= 2 * this.pauseUs) this.pauseUs = 0;
+    return sinceUs < this.pauseUs;
   }
 }
