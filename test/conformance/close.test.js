@@ -82,7 +82,8 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
   test('a close that cannot deliver rejects at its deadline, and says how much', async () => {
     const { peer, connection } = await connect();
     const stream = connection.stream();
-    await sendUntilStalled(stream, 5000);
+    // A stall short of the window is only a pause, as when SCTP waits for its retransmission timer.
+    for (let sentBytes = 0; sentBytes <= 8 * MiB;) sentBytes += (5000 + 8) * (await sendUntilStalled(stream, 5000));
     const { queuedBytes } = stream;
     expect(queuedBytes).toBeGreaterThan(0);
     const expected = withCode(
