@@ -3,6 +3,9 @@ import { defineConfig, globalIgnores } from 'eslint/config';
 import globals from 'globals';
 import typescript from 'typescript-eslint';
 
+const FAKEABLE = 'setTimeout clearTimeout setInterval clearInterval setImmediate queueMicrotask performance'.split(' ');
+const USE_OWN_TIMERS = "Use base/timers.ts, which a test suite's fake timers leave alone.";
+
 export default defineConfig(
   globalIgnores(['**/dist/', '**/build/']),
   js.configs.recommended,
@@ -22,6 +25,14 @@ export default defineConfig(
       '@typescript-eslint/no-unsafe-enum-comparison': 'off',
       '@typescript-eslint/no-unsafe-enum-assignment': 'off',
       '@typescript-eslint/prefer-literal-enum-member': 'off',
+    },
+  },
+  {
+    files: ['src/**/*.ts'],
+    ignores: ['src/shared/base/timers.ts'],
+    rules: {
+      'no-restricted-globals': ['error', ...FAKEABLE.map((name) => ({ name, message: USE_OWN_TIMERS }))],
+      'no-restricted-imports': ['error', { patterns: [{ regex: '^node:timers', message: USE_OWN_TIMERS }] }],
     },
   },
 );

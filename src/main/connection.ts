@@ -1,5 +1,6 @@
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import { invalidArgument, ShardwireError } from '../shared/base/errors.js';
+import { queueMicrotask } from '../shared/base/timers.js';
 import type { RemoteRegion, Stream } from '../shared/channel/api.js';
 import { StreamChannel } from '../shared/channel/channel.js';
 import { LAST_NUMBERED_STREAM } from '../shared/channel/stream-table.js';

@@ -1,5 +1,5 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
+import { sleep } from '../shared/base/timers.js';
 import type { Guard } from '../shared/wire/guard.js';
 import type { Exposure } from './api.js';
 import type { ExposureSlot } from './shards/engine-link.js';

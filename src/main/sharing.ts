@@ -1,5 +1,6 @@
 import { threadId } from 'node:worker_threads';
 import { ShardwireError } from '../shared/base/errors.js';
+import { queueMicrotask } from '../shared/base/timers.js';
 import type { StreamChannel } from '../shared/channel/channel.js';
 import { isInsideHandler } from '../shared/channel/receiver-role.js';
 import { CloseMode } from '../shared/native/mailroom.js';

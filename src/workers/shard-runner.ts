@@ -1,3 +1,4 @@
+import { clearInterval, setInterval } from '../shared/base/timers.js';
 import { addon } from '../shared/native/addon.js';
 import type { Driven, Driver } from '../shared/shard/driver.js';
 import type { DutyCycle } from '../shared/shard/duty-cycle.js';

@@ -1,5 +1,5 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { expose } from 'comlink';
+import { sleep } from '../shared/base/timers.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
 import { addon } from '../shared/native/addon.js';
 import { Driver } from '../shared/shard/driver.js';

@@ -8,6 +8,7 @@ import {
   ShardwireError,
   throwLater,
 } from '../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { Answer, Device, Meeting } from '../../shared/devices/device.js';
 import type { Frame } from '../../shared/wire/handshake.js';

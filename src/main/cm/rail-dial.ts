@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
+import { monotonicMs, sleep } from '../../shared/base/timers.js';
 import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { RailSet } from '../rails/rail-set.js';
 import type { NewRail } from '../shards/rail-host.js';
@@ -23,7 +23,7 @@ let nextRedialMs = 0;
  * the peer have had a while to, so that the connection starts with all rails that work.
  */
 export async function layRails(manager: Manager, rails: RailSet, target: Target): Promise<void> {
-  const startMs = performance.now();
+  const startMs = monotonicMs();
   const firstTries = rails.terms.plan.map((_, index) => {
     const dial = (): RailDial => new RailDial(manager, rails, index, target);
     const first = dial();
@@ -34,22 +34,22 @@ export async function layRails(manager: Manager, rails: RailSet, target: Target)
     throw new ShardwireError('ERR_UNREACHABLE', 'No rail could be made.', { cause });
   });
   const others = firstTries.filter(({ hasReachedPeer }) => hasReachedPeer).map(({ joined }) => joined);
-  const graceMs = Math.max(2 * (performance.now() - startMs), LEAST_GRACE_MS);
+  const graceMs = Math.max(2 * (monotonicMs() - startMs), LEAST_GRACE_MS);
   await Promise.race([Promise.allSettled(others), sleep(graceMs, undefined, { ref: false })]);
 }
 
 async function keepRail(rails: RailSet, index: number, first: RailDial, dial: () => RailDial): Promise<void> {
   const { signal } = rails;
-  let missingSinceMs = performance.now();
+  let missingSinceMs = monotonicMs();
   for (let latest = first; ; latest = dial()) {
     try {
       const { closed } = await latest.joined;
       await closed;
-      missingSinceMs = performance.now();
+      missingSinceMs = monotonicMs();
     } catch (error) {
       if (!signal.aborted) rails.noteProblem(index, messageOf(error));
     }
-    const pauseMs = Math.min(Math.max((performance.now() - missingSinceMs) / 8, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
+    const pauseMs = Math.min(Math.max((monotonicMs() - missingSinceMs) / 8, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
     try {
       await sleep(pauseMs, undefined, { signal });
       await sleep(takeRedialTurn(), undefined, { signal });
@@ -61,7 +61,7 @@ async function keepRail(rails: RailSet, index: number, first: RailDial, dial: ()
 
 /** Returns how long to wait for it. */
 function takeRedialTurn(): number {
-  const nowMs = performance.now();
+  const nowMs = monotonicMs();
   const waitMs = Math.max(nextRedialMs - nowMs, 0);
   nextRedialMs = nowMs + waitMs + REDIAL_SPACING_MS;
   return waitMs;

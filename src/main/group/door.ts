@@ -1,8 +1,8 @@
 // Plain sockets on which ranks meet and watch each other. They carry a few frames, and none of the application's data.
 import { once } from 'node:events';
 import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
+import { clearTimeout, setTimeout, sleep } from '../../shared/base/timers.js';
 import { addon, systemError } from '../../shared/native/addon.js';
 import { MOST_RANKS } from '../../shared/wire/group.js';
 import { formatAddress } from '../cm/address.js';

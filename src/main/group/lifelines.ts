@@ -1,6 +1,6 @@
 import { setMaxListeners } from 'node:events';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { asShardwireError, messageOf } from '../../shared/base/errors.js';
+import { setImmediate, sleep } from '../../shared/base/timers.js';
 import { type Conversation, LONGEST_REASON, readReason } from '../cm/conversation.js';
 import { callDoor, Door, part } from './door.js';
 import type { Roll } from './roll.js';

@@ -2,6 +2,7 @@ import { setMaxListeners } from 'node:events';
 import { type Deadline, LONGEST_TIMER_MS, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { messageOf, protocolError, ShardwireError } from '../../shared/base/errors.js';
+import { clearInterval, setInterval } from '../../shared/base/timers.js';
 import { byteLengthOf } from '../../shared/channel/payload.js';
 import { COLLECTIVE_STREAM, ENVELOPE_BYTES, streamOfTag } from '../../shared/wire/group.js';
 import type { Frame } from '../../shared/wire/handshake.js';

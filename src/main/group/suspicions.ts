@@ -1,3 +1,5 @@
+import { clearInterval, setInterval } from '../../shared/base/timers.js';
+
 /** A member's own last word may have been lost with its socket, and then comes by way of its other neighbours. */
 const GRACE_MS = 250;
 /** A grace is counted in ticks, so that time in which this event loop could not have heard better news is left out. */

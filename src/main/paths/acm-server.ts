@@ -3,6 +3,7 @@ import { access, lstat, unlink } from 'node:fs/promises';
 import { connect, createServer, type Socket } from 'node:net';
 import { dirname } from 'node:path';
 import { invalidArgument, messageOf } from '../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 import { addon, systemError } from '../../shared/native/addon.js';
 import { ACM_HEADER_BYTES, AcmStatus, encodeReply, requestBytes } from '../../shared/wire/acm.js';
 import { answer } from './acm-answers.js';

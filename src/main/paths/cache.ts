@@ -1,5 +1,6 @@
 import { checkDeadline, type Deadline, within } from '../../shared/base/deadline.js';
 import { invalidArgument, ShardwireError } from '../../shared/base/errors.js';
+import { monotonicMs } from '../../shared/base/timers.js';
 import { gidOfIp, NO_GID } from '../../shared/wire/gid.js';
 import type { PathFields, PathRecord } from '../../shared/wire/path-record.js';
 import type { PathSettings } from '../settings.js';
@@ -43,7 +44,7 @@ export class Paths implements PathCache {
     const paths = new Paths(ttlMs);
     if (hostsFile !== undefined) paths.hosts = await Hosts.read(hostsFile);
     if (routeFile !== undefined) {
-      await paths.watch.refresh(performance.now());
+      await paths.watch.refresh(monotonicMs());
       const routes = await ListedRoutes.read(routeFile, paths.watch.ports ?? []);
       paths.sources.unshift(routes);
       paths.watch.listed = routes.ports;
@@ -62,8 +63,8 @@ export class Paths implements PathCache {
       const fresh = options?.fresh ?? false;
       if (typeof fresh !== 'boolean') throw invalidArgument('fresh', 'a boolean', fresh);
       const asked = checkQuery(query);
-      const lookUp = (): PathRecord | Promise<PathRecord> => this.lookUp(asked, fresh, performance.now());
-      const found = this.watch.refresh(performance.now())?.then(lookUp) ?? lookUp();
+      const lookUp = (): PathRecord | Promise<PathRecord> => this.lookUp(asked, fresh, monotonicMs());
+      const found = this.watch.refresh(monotonicMs())?.then(lookUp) ?? lookUp();
       return found instanceof Promise ? await within(options, () => `a path for ${describe(asked)}`, found) : found;
     } catch (error) {
       this.counts[isNoPath(error) ? 'noData' : 'errors']++;
@@ -73,13 +74,12 @@ export class Paths implements PathCache {
 
   peek(query: PathQuery): PathRecord | undefined {
     const asked = checkQuery(query);
-    const nowMs = performance.now();
+    const nowMs = monotonicMs();
     const looking = this.watch.refresh(nowMs);
     this.counts.resolves++;
     try {
       const found = this.watch.ports && this.lookUp(asked, false, nowMs, MOST_QUERIES_FOR_A_PEEK);
-      if (!found)
-        looking?.then(() => this.lookUp(asked, false, performance.now(), MOST_QUERIES_FOR_A_PEEK)).catch(ignore);
+      if (!found) looking?.then(() => this.lookUp(asked, false, monotonicMs(), MOST_QUERIES_FOR_A_PEEK)).catch(ignore);
       else if (!(found instanceof Promise)) return found;
     } catch {
       // `resolve` gives the cause.
@@ -158,14 +158,14 @@ export class Paths implements PathCache {
     const record: Promise<PathRecord> = answer.then(
       (found) => {
         Object.freeze(found);
-        if (finish()) this.records.set(key, found, performance.now());
+        if (finish()) this.records.set(key, found, monotonicMs());
         return found;
       },
       (error: unknown) => {
         finish();
         if (fresh && isNoPath(error)) {
           // A query for a particular kind of path contradicts only its own record.
-          const gone = this.records.get(key, performance.now()) ?? (namesOnlyEnds(fields) ? fields : undefined);
+          const gone = this.records.get(key, monotonicMs()) ?? (namesOnlyEnds(fields) ? fields : undefined);
           if (gone) this.forget({ dlid: gone.dlid, dgid: gone.dgid === NO_GID ? undefined : gone.dgid });
         }
         throw error;

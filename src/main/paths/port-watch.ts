@@ -1,4 +1,5 @@
 import { ShardwireError } from '../../shared/base/errors.js';
+import { monotonicMs } from '../../shared/base/timers.js';
 import { fingerprintOf, type LocalPort } from './local-port.js';
 import { type Survey, survey } from './survey.js';
 
@@ -40,7 +41,7 @@ export class PortWatch {
   private async look(): Promise<void> {
     const earlier = this.latest;
     this.latest = await survey();
-    this.trustedUntilMs = performance.now() + TRUSTED_MS;
+    this.trustedUntilMs = monotonicMs() + TRUSTED_MS;
     this.looking = undefined;
     if (earlier && fingerprintOf(earlier.ports) !== fingerprintOf(this.latest.ports)) this.onChange();
   }

@@ -1,5 +1,6 @@
 import { constants } from 'node:os';
 import { ShardwireError } from '../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 import { errorName, systemError, WOULD_BLOCK } from '../../shared/native/addon.js';
 import { umad, type UmadAgent, type UmadPort } from '../../shared/native/umad.js';
 import type { PathFields } from '../../shared/wire/path-record.js';

@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { ShardwireError } from '../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 import { closeEndpoint, type Device, type Endpoint, type Station } from '../../shared/devices/device.js';
 import { Drops } from '../../shared/link/drops.js';
 import { Layout } from '../../shared/memory/layout.js';

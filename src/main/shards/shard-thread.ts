@@ -4,6 +4,7 @@ import { type Remote, wrap } from 'comlink';
 import type { Piscina } from 'piscina';
 import { Deferred } from '../../shared/base/deferred.js';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
+import { setImmediate } from '../../shared/base/timers.js';
 import { systemError } from '../../shared/native/addon.js';
 import { packageFile, requireInPlace } from '../../shared/native/files.js';
 import { BUNDLING_ADVICE } from '../../shared/native/system.js';

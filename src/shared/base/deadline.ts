@@ -1,5 +1,6 @@
 import { checkObject } from './checks.js';
 import { invalidArgument, ShardwireError } from './errors.js';
+import { clearTimeout, setTimeout } from './timers.js';
 
 /** A passed deadline rejects with ERR_TIMEOUT, an abort with Node's AbortError. */
 export interface Deadline {

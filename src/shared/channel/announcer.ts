@@ -1,4 +1,5 @@
 import { throwLater } from '../base/errors.js';
+import { queueMicrotask } from '../base/timers.js';
 import type { Stream } from './api.js';
 
 /** Hands the streams that the peer opens to the application, and keeps them until it has a handler. */

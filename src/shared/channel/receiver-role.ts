@@ -1,5 +1,6 @@
 import { Deferred } from '../base/deferred.js';
 import { ShardwireError, throwLater } from '../base/errors.js';
+import { queueMicrotask } from '../base/timers.js';
 
 /** Whoever has a stream's receiver role. */
 export interface Consumer {

@@ -1,4 +1,5 @@
 // Buffers from Node's heap. Filling a large one costs mostly page faults, at several times the copy.
+import { setTimeout } from '../base/timers.js';
 import { addon } from '../native/addon.js';
 
 const SMALLEST_PINNED_BYTES = 64 * 1024;

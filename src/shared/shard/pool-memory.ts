@@ -1,3 +1,4 @@
+import { setTimeout } from '../base/timers.js';
 import type { Inlet, LinkMemory } from '../devices/device.js';
 import type { LinkId } from '../link/link.js';
 import { Claim, Commit, type Outlet } from '../link/transport.js';

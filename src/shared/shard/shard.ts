@@ -1,3 +1,4 @@
+import { monotonicMs } from '../base/timers.js';
 import type { DataHalf, Endpoint, Queue, StationFacts } from '../devices/device.js';
 import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
@@ -176,9 +177,9 @@ export class Shard implements Completions, HeartbeatActions {
 
   /** Waits for a round that is under way. False if that has not ended in time, as when its thread has died. */
   awaitRound(timeoutMs: number): boolean {
-    const end = performance.now() + timeoutMs;
+    const end = monotonicMs() + timeoutMs;
     while (!this.lock.tryAcquire()) {
-      if (performance.now() > end) return false;
+      if (monotonicMs() > end) return false;
       addon.yieldCore();
     }
     this.lock.release();

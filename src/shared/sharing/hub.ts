@@ -1,5 +1,6 @@
 import type { Deadline } from '../base/deadline.js';
 import { asShardwireError, ShardwireError } from '../base/errors.js';
+import { queueMicrotask } from '../base/timers.js';
 import { type ChannelObserver, StreamChannel } from '../channel/channel.js';
 import type { ChannelHandover } from '../channel/handover.js';
 import type { ChannelStream } from '../channel/stream.js';

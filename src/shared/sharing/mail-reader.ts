@@ -1,4 +1,5 @@
 import type { ShardwireError } from '../base/errors.js';
+import { queueMicrotask, setImmediate } from '../base/timers.js';
 import { MessageCopier, viewWasDetached } from '../channel/message-memory.js';
 import { hand, type MessageSource, ReceiverRole } from '../channel/receiver-role.js';
 import { Block } from '../memory/block.js';

@@ -2,6 +2,7 @@ import { checkFunction, checkInteger } from '../base/checks.js';
 import type { Deadline } from '../base/deadline.js';
 import { Deferred } from '../base/deferred.js';
 import { ShardwireError } from '../base/errors.js';
+import { queueMicrotask, setTimeout } from '../base/timers.js';
 import type { Channel, RemoteRegion, Stream } from '../channel/api.js';
 import { Announcer } from '../channel/announcer.js';
 import { OneSided } from '../channel/regions/one-sided.js';

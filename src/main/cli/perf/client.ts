@@ -1,5 +1,6 @@
 import { createHistogram } from 'node:perf_hooks';
 import { protocolError, ShardwireError } from '../../../shared/base/errors.js';
+import { monotonicMs } from '../../../shared/base/timers.js';
 import type { Stream } from '../../../shared/channel/api.js';
 import type { Connection } from '../../api.js';
 import { PerfStream } from './protocol.js';
@@ -52,10 +53,10 @@ export class PerfClient {
     const { sink } = this;
     const message = Buffer.alloc(messageBytes, 'shardwire');
     const burst = Math.ceil(BURST_BYTES / messageBytes);
-    const start = performance.now();
+    const start = monotonicMs();
     let count = 0;
     const figures = (): Flow => {
-      const messagesPerSecond = (1000 * count) / (performance.now() - start);
+      const messagesPerSecond = (1000 * count) / (monotonicMs() - start);
       return { messageBytes, messagesPerSecond, bytesPerSecond: messagesPerSecond * messageBytes };
     };
     await this.repeat(figures, onProgress, async () => {
@@ -75,17 +76,17 @@ export class PerfClient {
     };
     await this.repeat(figures, onProgress, async () => {
       message[0]++;
-      const start = performance.now();
+      const start = monotonicMs();
       const echoed = await this.ask(this.echo, message);
-      timesNs.record(Math.ceil(1e6 * (performance.now() - start)) || 1);
+      timesNs.record(Math.ceil(1e6 * (monotonicMs() - start)) || 1);
       if (!echoed.equals(message)) throw protocolError('its echo differs from the message');
     });
     return figures();
   }
 
   private async repeat<F>(figures: () => F, onProgress: Progress<F>, step: () => Promise<void>): Promise<void> {
-    const start = performance.now();
-    for (let spentMs = 0, reportedMs = 0; spentMs < this.durationMs; spentMs = performance.now() - start) {
+    const start = monotonicMs();
+    for (let spentMs = 0, reportedMs = 0; spentMs < this.durationMs; spentMs = monotonicMs() - start) {
       await step();
       if (spentMs - reportedMs < REPORT_EVERY_MS) continue;
       reportedMs = spentMs;

@@ -1,8 +1,8 @@
 import { randomUUID } from 'node:crypto';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { unlessAborted } from '../../../shared/base/deadline.js';
 import { Deferred } from '../../../shared/base/deferred.js';
 import { asShardwireError, protocolError, ShardwireError } from '../../../shared/base/errors.js';
+import { sleep } from '../../../shared/base/timers.js';
 import type { Frame } from '../../../shared/wire/handshake.js';
 import { PORT_TOKEN_BYTES } from '../../../shared/wire/port-name.js';
 import { type Conversation, LONGEST_REASON } from '../../cm/conversation.js';

@@ -2,6 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { unlessAborted } from '../../../shared/base/deadline.js';
 import { Deferred } from '../../../shared/base/deferred.js';
 import { protocolError, ShardwireError } from '../../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../../shared/base/timers.js';
 import { MOST_RANKS } from '../../../shared/wire/group.js';
 import { encodeFrame, type FieldValues, type Frame } from '../../../shared/wire/handshake.js';
 import { PORT_TOKEN_BYTES } from '../../../shared/wire/port-name.js';

@@ -1,6 +1,6 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { type Deadline, Waiters } from '../../../shared/base/deadline.js';
 import { asShardwireError, messageOf, ShardwireError } from '../../../shared/base/errors.js';
+import { monotonicMs, sleep } from '../../../shared/base/timers.js';
 import type { Stream } from '../../../shared/channel/api.js';
 import { isSilence } from '../../../shared/shard/link-end.js';
 import { GROUP_STREAMS } from '../../../shared/wire/group.js';
@@ -186,7 +186,7 @@ export class Pairing implements Route {
     this.isMaking = true;
     await this.drained;
     for (let strikes = 0; isWanted();) {
-      const startMs = performance.now();
+      const startMs = monotonicMs();
       try {
         await this.call();
         return;
@@ -197,7 +197,7 @@ export class Pairing implements Route {
           this.waiters.settle(error as Error);
           return;
         }
-        strikes += performance.now() - startMs < SLOW_ATTEMPT_MS ? SLOW_ATTEMPTS / ATTEMPTS : 1;
+        strikes += monotonicMs() - startMs < SLOW_ATTEMPT_MS ? SLOW_ATTEMPTS / ATTEMPTS : 1;
         if (strikes >= SLOW_ATTEMPTS) {
           this.host.onLost(`it cannot be connected to. ${messageOf(error)}`);
           return;

@@ -1,6 +1,6 @@
-import { setImmediate as nextTurn } from 'node:timers/promises';
 import { type Deadline, watchDeadline } from '../../base/deadline.js';
 import { ShardwireError } from '../../base/errors.js';
+import { nextTurn } from '../../base/timers.js';
 import type { MappedGrant } from '../../link/peer-memory.js';
 import { copyBytes } from '../../memory/block.js';
 import { applyToWord, Operation, WORD_BYTES } from '../../wire/one-sided.js';

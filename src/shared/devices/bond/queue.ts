@@ -1,3 +1,4 @@
+import { clearInterval, monotonicMs, setInterval } from '../../base/timers.js';
 import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
 import { Bond } from '../../link/rails/bond.js';
 import { openGauges } from '../../link/rails/gauges.js';
@@ -59,7 +60,7 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
     const bond: Bond = new Bond({
       poolBytes: this.context.pool.bytes,
       gauges: openGauges(new Layout(gaugeBuffer), railCount),
-      nowMs: () => performance.now(),
+      nowMs: () => monotonicMs(),
       wake: () => {
         this.awake.set(link, bond);
         this.kick();
@@ -168,12 +169,12 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
     if (this.ticking.has(bond) || !bond.isBusy) return;
     this.ticking.add(bond);
     if (this.timer) return;
-    this.lastTickMs = performance.now();
+    this.lastTickMs = monotonicMs();
     this.timer = setInterval(() => this.tick(), TICK_MS);
   }
 
   private tick(): void {
-    const nowMs = performance.now();
+    const nowMs = monotonicMs();
     // Time in which this thread itself did not run is not held against the rails.
     const listenedMs = Math.min(nowMs - this.lastTickMs, 2 * TICK_MS);
     this.lastTickMs = nowMs;

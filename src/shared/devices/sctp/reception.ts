@@ -1,4 +1,5 @@
 import { protocolError } from '../../base/errors.js';
+import { clearTimeout, setTimeout } from '../../base/timers.js';
 import { addon, checked, SctpEvent } from '../../native/addon.js';
 import type { Answer, Endpoint, Meeting, Reception } from '../device.js';
 import { checkInterface } from '../network-interface.js';

@@ -1,5 +1,6 @@
 import { constants } from 'node:os';
 import { ShardwireError } from '../../base/errors.js';
+import { clearTimeout, setImmediate, setTimeout } from '../../base/timers.js';
 import { addon, checked, SctpEvent } from '../../native/addon.js';
 import type { Device, Endpoint, Meeting } from '../device.js';
 import { checkInterface } from '../network-interface.js';

@@ -1,5 +1,5 @@
-import { setImmediate as nextTurn } from 'node:timers/promises';
 import { ShardwireError } from '../../base/errors.js';
+import { clearTimeout, monotonicMs, nextTurn, setTimeout } from '../../base/timers.js';
 import { isWhole, mismatchOf } from '../../link/reliable/screen.js';
 import { errorName } from '../../native/addon.js';
 import { Flag } from '../../wire/segment.js';
@@ -44,7 +44,7 @@ export class Knocker {
   }
 
   private async knockFor(durationMs: number): Promise<boolean> {
-    for (const end = performance.now() + durationMs; !this.isWelcome && performance.now() < end;) {
+    for (const end = monotonicMs() + durationMs; !this.isWelcome && monotonicMs() < end;) {
       this.signal.throwIfAborted();
       this.lastResult = greet(this.endpoint, Flag.Knock);
       let timer: NodeJS.Timeout | undefined;
