@@ -15,8 +15,8 @@ const MOVE_TIMEOUT_MS = 10_000;
 
 /**
  * Any number of threads may send on a stream. Disposing frees this thread's receiver roles; what it had sent is still
- * delivered. If the thread is terminated, the peer gets a prefix of its messages, each whole, and the stream and
- * `close` still end cleanly.
+ * delivered. If the thread is terminated, the peer gets a prefix of its messages, each whole. Either way the peer sees
+ * ERR_RESET on a stream that the thread had opened, or had a Duplex on, and had not ended.
  */
 export function attach(handle: ChannelHandle): Channel & AsyncDisposable;
 /** The same bytes in this thread. Only the thread that allocated them can expose or free them. */
@@ -50,9 +50,10 @@ function join(handle: ChannelHandleFields, state: SharedState): SharedChannel {
   try {
     return new SharedChannel(handle, regions);
   } catch {
-    // The connection ended, and every thread has let go of it. An empty room tells of that end just as well.
+    // The connection ended, and every thread has let go of it. An empty room tells of that end. Its streams do not end
+    // cleanly, since messages may have gone with the old one.
     const channel = new SharedChannel({ ...handle, room: 0 }, regions);
-    closeRoom(channel.room, state);
+    closeRoom(channel.room, state, false);
     channel.readNews();
     return channel;
   }

@@ -3,8 +3,10 @@ import { invalidArgument, ShardwireError } from '../shared/base/errors.js';
 import { queueMicrotask } from '../shared/base/timers.js';
 import type { RemoteRegion, Stream } from '../shared/channel/api.js';
 import { StreamChannel } from '../shared/channel/channel.js';
-import { LAST_NUMBERED_STREAM } from '../shared/channel/stream-table.js';
+import type { LossReport } from '../shared/channel/losses.js';
+import { LAST_NUMBERED_STREAM } from '../shared/channel/stream-ids.js';
 import type { SharedChannel } from '../shared/sharing/shared-channel.js';
+import { CloseKind } from '../shared/wire/abort.js';
 import { KEY_BYTES } from '../shared/wire/one-sided.js';
 import type { ChannelHandle, Connection, ConnectionStats, DeviceKind, Exposure, Region } from './api.js';
 import type { Agreement } from './cm/agreement.js';
@@ -15,6 +17,16 @@ import { OwnedRegion } from './region.js';
 import { finishSharing, Sharing } from './sharing.js';
 
 export const CLOSE_TIMEOUT_MS = 30_000;
+
+/** The error of a close that answers for messages which were dropped before it. */
+export function takeLoss(losses: LossReport): ShardwireError | undefined {
+  const cause = losses.unreported;
+  losses.clear();
+  return (
+    cause &&
+    new ShardwireError(cause.code, `Not all that was sent is known to have arrived. ${cause.message}`, { cause })
+  );
+}
 
 export class EngineConnection implements Connection {
   readonly remoteAddress: string;
@@ -29,6 +41,8 @@ export class EngineConnection implements Connection {
   readonly #isConnectingSide: boolean;
   #sharing: Sharing | undefined;
   #closedHere = false;
+  #closeKind = CloseKind.Finishing;
+  #isDestroyed = false;
   #isNew = true;
 
   /** `onClosed` is called before `closed` resolves. */
@@ -44,8 +58,10 @@ export class EngineConnection implements Connection {
     this.#channel = new StreamChannel(link, { maxMessageBytes, maxQueuedBytes }, isConnectingSide);
     queueMicrotask(() => (this.#isNew = false));
     this.closed = this.#channel.closed.then(async (ownCause) => {
-      const cause = this.#sharing ? this.#sharing.finish(ownCause) : ownCause;
+      const sharing = this.#sharing;
+      const cause = sharing ? sharing.finish(ownCause) : ownCause;
       await Promise.all([...this.#exposures].map((exposure) => exposure.cutOff()));
+      await sharing?.channel.closed;
       onClosed(cause);
       return cause;
     });
@@ -101,6 +117,25 @@ export class EngineConnection implements Connection {
 
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
+    const { failure } = await this.#shutDown(options);
+    const loss = takeLoss(this.#losses);
+    const error = failure ?? loss;
+    if (error) throw error;
+  }
+
+  destroy(): void {
+    this.#isDestroyed = true;
+    EngineConnection.fail(this, new ShardwireError('ERR_CLOSED', 'The connection was destroyed by this side.'));
+  }
+
+  /** It may run after a throw, so it finishes no stream. The cause of a failure stays available from `closed`. */
+  async [Symbol.asyncDispose](): Promise<void> {
+    EngineConnection.finishNothing(this);
+    await this.#shutDown(undefined);
+  }
+
+  async #shutDown(options: Deadline | undefined): Promise<{ failure: Error | undefined; isExpiry: boolean }> {
+    const kind = this.#closeKind;
     this.#closedHere = true;
     finishSharing();
     // Inside a message handler, the move is a microtask that has been queued already.
@@ -117,25 +152,35 @@ export class EngineConnection implements Connection {
         );
       },
     );
-    closer.beginClose();
+    closer.beginClose(kind);
     const cause = await this.closed;
     stopWatching();
-    if (!cause) return;
-    throw (
-      expiry ??
-      new ShardwireError(cause.code, `${cause.message} At that time ${closer.describeUndelivered()}.`, { cause })
-    );
+    const explain = ({ code, message }: ShardwireError): Error =>
+      new ShardwireError(code, `${message} At that time ${closer.describeUndelivered()}.`, { cause });
+    return { failure: cause && (expiry ?? explain(cause)), isExpiry: expiry !== undefined };
   }
 
-  destroy(): void {
-    (this.#sharing ?? this.#channel).fail(
-      new ShardwireError('ERR_CLOSED', 'The connection was destroyed by this side.'),
-    );
+  /** For an engine: a failure counts only if it may have cost messages, or a deadline has passed. */
+  static async closeWithEngine(connection: EngineConnection, deadline: Deadline): Promise<Error | undefined> {
+    const hasFailed = connection.#streams.hasFailed;
+    const { failure, isExpiry } = await connection.#shutDown(deadline);
+    if (connection.#isDestroyed || (hasFailed && !connection.#isConnectingSide)) return undefined;
+    const loss = takeLoss(connection.#losses);
+    return isExpiry || loss ? (failure ?? loss) : undefined;
   }
 
-  async [Symbol.asyncDispose](): Promise<void> {
-    // The cause stays available from `closed`.
-    await this.close().catch(() => undefined);
+  /** For one that has closed: what its engine's close is still to answer for. It does not hold on to the connection. */
+  static lossesForEngine(connection: EngineConnection): LossReport | undefined {
+    return connection.#isConnectingSide && !connection.#isDestroyed ? connection.#losses : undefined;
+  }
+
+  /** For a disposal: a close from now on delivers what was sent, but leaves every stream unfinished. */
+  static finishNothing(connection: EngineConnection): void {
+    connection.#closeKind = CloseKind.Aborting;
+  }
+
+  static fail(connection: EngineConnection, cause: ShardwireError): void {
+    (connection.#sharing ?? connection.#channel).fail(cause);
   }
 
   /** The part of `stats` that takes no system call. */
@@ -170,6 +215,10 @@ export class EngineConnection implements Connection {
   /** For a group. Other threads may add to a shared connection at any time. */
   static mayHaveQueued(connection: EngineConnection): boolean {
     return connection.#sharing !== undefined || connection.#channel.queuedBytes > 0;
+  }
+
+  get #losses(): LossReport {
+    return this.#sharing?.channel.state ?? this.#channel.losses;
   }
 
   get #streams(): StreamChannel | SharedChannel {

@@ -2,6 +2,7 @@ import { setMaxListeners } from 'node:events';
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import { ShardwireError } from '../shared/base/errors.js';
 import { noTraffic } from '../shared/channel/context.js';
+import type { LossReport } from '../shared/channel/losses.js';
 import type {
   Connection,
   ConnectOptions,
@@ -16,13 +17,16 @@ import type {
 import type { Agreement, Manager } from './cm/agreement.js';
 import { Dial } from './cm/dial.js';
 import { SocketListener } from './cm/listener.js';
-import { CLOSE_TIMEOUT_MS, EngineConnection } from './connection.js';
+import { CLOSE_TIMEOUT_MS, EngineConnection, takeLoss } from './connection.js';
 import { announceClose, announceOpen } from './diagnostics.js';
 import type { Premises, Tenant } from './group/premises.js';
 import { Paths } from './paths/cache.js';
 import { OwnedRegion } from './region.js';
 import { readSettings, type Settings } from './settings.js';
 import { ShardSet } from './shards/shard-set.js';
+
+/** Past this many, a loss is kept in a form that no call on its connection reports. */
+const MAX_PAST_LOSSES = 64;
 
 /**
  * Shard workers start when a device is first used. Listeners, open connections and pending operations keep the
@@ -43,8 +47,11 @@ export class ShardedEngine implements Engine {
   readonly #tenantsConnections = new WeakSet<Connection>();
   readonly #regions = new Set<OwnedRegion>();
   readonly #pastTotals: Totals = { ...noTraffic(), creditStalls: 0 };
-  /** Set by the first `close`. It resolves when the workers have stopped. */
-  #stopped: Promise<void> | undefined;
+  /** Of connections that it dialled, and that have closed. A call on one of their streams may yet report a loss. */
+  #pastLosses: LossReport[] = [];
+  #isDisposed = false;
+  /** Set by the first `close`. It resolves when the workers have stopped, with the failures of late connections. */
+  #stopped: Promise<(Error | undefined)[]> | undefined;
 
   constructor(
     settings: Settings,
@@ -98,21 +105,27 @@ export class ShardedEngine implements Engine {
       setMaxListeners(0, deadline.signal);
     }
     const own = [...this.#connections].filter((connection) => !this.#tenantsConnections.has(connection));
-    const closes = [...own, ...this.#tenants].map((each) => each.close(deadline));
+    const closes = [
+      ...own.map((connection) => EngineConnection.closeWithEngine(connection, deadline)),
+      ...[...this.#tenants].map((tenant) => tenant.close(deadline).catch((error: unknown) => error as Error)),
+    ];
     // A connection's own deadline has been set first, so it fires first and says what was not delivered.
     const stopWatching = watchDeadline(
       deadline,
       () => 'the engine to close',
       () => this.#giveUp(),
     );
-    this.#stopped ??= this.#stop();
-    const results = await Promise.allSettled([...closes, this.#stopped]);
-    stopWatching();
-    for (const result of results) if (result.status === 'rejected') throw result.reason;
+    this.#stopped ??= this.#stop(new Set(own));
+    const [late, ...failures] = await Promise.all([this.#stopped, ...closes]).finally(stopWatching);
+    const past = this.#pastLosses.splice(0).map(takeLoss);
+    const failure = [...failures, ...late.splice(0), ...past].find(Boolean);
+    if (failure) throw failure;
   }
 
+  /** It may run after a throw, so it finishes no stream. Causes stay available from each connection's `closed`. */
   async [Symbol.asyncDispose](): Promise<void> {
-    // The causes stay available from each connection's `closed`.
+    this.#isDisposed ||= !this.#stopped;
+    if (this.#isDisposed) for (const connection of this.#connections) EngineConnection.finishNothing(connection);
     await this.close().catch(() => undefined);
   }
 
@@ -135,7 +148,7 @@ export class ShardedEngine implements Engine {
     };
   }
 
-  async #stop(): Promise<void> {
+  async #stop(closing: ReadonlySet<Connection>): Promise<(Error | undefined)[]> {
     const cause = new ShardwireError('ERR_CLOSED', 'The engine was closed.');
     for (const dial of this.#dials) dial.abort(cause);
     await Promise.all([
@@ -144,14 +157,23 @@ export class ShardedEngine implements Engine {
       ...[...this.#dials, ...this.#tenants].map((each) => each.finished),
     ]);
     // These include any whose handshake was too far along to be stopped.
-    await Promise.allSettled([...this.#connections].map((connection) => connection.close({ timeoutMs: Infinity })));
+    const late = [...this.#connections].filter((connection) => !closing.has(connection));
+    const failures = await Promise.all(
+      late.map(async (connection) => {
+        const failure = await EngineConnection.closeWithEngine(connection, { timeoutMs: Infinity });
+        return this.#tenantsConnections.has(connection) ? undefined : failure;
+      }),
+    );
+    await Promise.all([...closing].map(({ closed }) => closed));
     await this.#manager.shards.stop();
     for (const region of this.#regions) region.orphan();
+    return failures;
   }
 
   #giveUp(): void {
     for (const listener of this.#listeners) listener.abortHandshakes();
-    for (const connection of this.#connections) connection.destroy();
+    const cause = new ShardwireError('ERR_CLOSED', "The engine's close ran out of time, or was aborted.");
+    for (const connection of this.#connections) EngineConnection.fail(connection, cause);
   }
 
   #adopt(agreement: Agreement): Connection {
@@ -159,11 +181,20 @@ export class ShardedEngine implements Engine {
     const connection = new EngineConnection(agreement, settings.maxQueuedBytes, (cause) => {
       this.#connections.delete(connection);
       addTotals(this.#pastTotals, EngineConnection.counts(connection));
+      if (!this.#tenantsConnections.has(connection)) this.#keepLosses(EngineConnection.lossesForEngine(connection));
       announceClose(connection, cause);
     });
     this.#connections.add(connection);
+    if (this.#isDisposed) EngineConnection.finishNothing(connection);
     announceOpen(connection, agreement.isConnectingSide);
     return connection;
+  }
+
+  #keepLosses(losses: LossReport | undefined): void {
+    if (!losses?.unreported) return;
+    this.#pastLosses = this.#pastLosses.filter(({ unreported }) => unreported);
+    if (this.#pastLosses.length < MAX_PAST_LOSSES) this.#pastLosses.push(losses);
+    else this.#pastLosses[0] = { unreported: losses.unreported, clear: () => undefined };
   }
 
   #checkOpen(verb: string): void {

@@ -3,11 +3,12 @@ import { ShardwireError } from '../shared/base/errors.js';
 import { queueMicrotask } from '../shared/base/timers.js';
 import type { StreamChannel } from '../shared/channel/channel.js';
 import { isInsideHandler } from '../shared/channel/receiver-role.js';
-import { CloseMode } from '../shared/native/mailroom.js';
-import { describeRoom, Ending, KeyClass } from '../shared/sharing/mail.js';
+import { Change, CloseMode } from '../shared/native/mailroom.js';
+import { describeRoom, Ending, ENDINGS_KEY, KeyClass, look } from '../shared/sharing/mail.js';
 import { moveIn } from '../shared/sharing/move-in.js';
 import { closeOutbound, closeRoom, SharedChannel } from '../shared/sharing/shared-channel.js';
 import { Count, type Invitation, SharedState, Witness } from '../shared/sharing/shared-state.js';
+import { CloseKind } from '../shared/wire/abort.js';
 import type { ChannelHandle, ConnectionStats } from './api.js';
 import type { EngineLink } from './shards/engine-link.js';
 
@@ -62,9 +63,11 @@ export class Sharing {
     return fields as unknown as ChannelHandle;
   }
 
-  beginClose(): void {
-    this.channel.beginClose();
-    if (!this.hasHub) this.direct.beginClose();
+  beginClose(kind: CloseKind): void {
+    // Without a hub nobody reads which streams have had a message refused, so then none counts as finished.
+    const isInDoubt = look(this.channel.room, ENDINGS_KEY, Change.None).bytes > 0;
+    this.channel.beginClose(kind);
+    if (!this.hasHub) this.direct.beginClose(isInDoubt ? CloseKind.Aborting : kind);
   }
 
   fail(cause: ShardwireError): void {
@@ -76,7 +79,9 @@ export class Sharing {
   finish(cause: ShardwireError | undefined): ShardwireError | undefined {
     const { room, state } = this.channel;
     state.recordOutcome(Witness.Engine, cause);
-    closeRoom(room, state);
+    const hasSent = this.direct.traffic.messagesSent + describeRoom(room).messagesSent > 0;
+    state.recordLoss(this.hasHub && hasSent ? state.outcome : this.direct.losses.unreported);
+    closeRoom(room, state, this.direct.peerHasFinished);
     this.channel.readNews();
     return state.outcome;
   }

@@ -131,7 +131,7 @@ test('however a stream is cut, queued, paused or cancelled, exactly the accepted
       listen(id);
       receiver.stream(id).resume();
     }
-    sender.beginClose();
+    sender.beginClose(1);
     for (let busy = true; busy;) {
       await new Promise(setImmediate);
       endTurn();

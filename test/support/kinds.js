@@ -22,4 +22,5 @@ export const KIND = {
   stripe: 20,
   receipt: 21,
   farewell: 22,
+  abort: 23,
 };

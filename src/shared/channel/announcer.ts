@@ -1,28 +1,36 @@
+import { bindToContext } from '../base/async-context.js';
 import { throwLater } from '../base/errors.js';
 import { queueMicrotask } from '../base/timers.js';
 import type { Stream } from './api.js';
+import { isSliceOver, type Pacer, SliceClock } from './time-slice.js';
 
 /** Hands the streams that the peer opens to the application, and keeps them until it has a handler. */
 export class Announcer<T> {
   readonly waiting = new Set<T>();
   handler: ((stream: Stream) => void) | undefined = undefined;
+  private readonly clock = new SliceClock();
 
-  constructor(private readonly present: (item: T) => Stream) {}
+  /** Without a pacer, the handler is the engine's own. */
+  constructor(
+    private readonly present: (item: T) => Stream,
+    private readonly pacer: Pacer | undefined,
+  ) {}
 
   setHandler(handler: (stream: Stream) => void): void {
-    this.handler = handler;
-    if (this.waiting.size > 0) queueMicrotask(() => this.announce());
+    this.handler = bindToContext(handler);
+    if (this.waiting.size > 0) queueMicrotask(() => this.catchUp());
   }
 
   add(item: T): void {
     this.waiting.add(item);
-    this.announce();
+    this.catchUp();
   }
 
-  announce(): void {
+  catchUp(): void {
     for (const item of this.waiting) {
       const { handler } = this;
       if (!handler) return;
+      if (this.pacer && isSliceOver()) return this.pacer.defer(this);
       this.waiting.delete(item);
       const stream = this.present(item);
       try {
@@ -30,6 +38,7 @@ export class Announcer<T> {
       } catch (thrown) {
         throwLater(thrown);
       }
+      this.clock.tick();
     }
   }
 }

@@ -23,8 +23,9 @@ export interface Channel {
  *
  * A stream has one receiver at a time (a handler, an iterator or a Duplex, in any thread); a second gets ERR_BUSY.
  * Until there is one, messages wait within the stream's credit: 1 to 32 MiB, unless the connection's own limit on
- * waiting data is reached first. Leaving a `for await` early frees the role and loses nothing. The iterator finishes
- * after the peer's `end` or `close`, and throws if the stream was cut short.
+ * waiting data is reached first. Leaving a `for await` early frees the role and loses nothing. A stream ends cleanly
+ * only if the peer's application finished it. Otherwise the iterator throws, after the whole messages that arrived.
+ * A handler runs in the async context in which it was set.
  * What a handler throws is an uncaught exception, as with any Node callback, and leaves the engine sound.
  */
 export interface Stream extends AsyncIterable<Buffer> {
@@ -38,6 +39,7 @@ export interface Stream extends AsyncIterable<Buffer> {
   send(data: Data): boolean;
   /**
    * As `send`, but waits for room and makes no extra copy: leave `data` alone until the promise settles.
+   * A view from `onView` is copied if it has to wait, and then counts towards `maxQueuedBytes`.
    * If the deadline passes first, the peer gets nothing of this message and the stream goes on.
    */
   write(data: Data, options?: Deadline): Promise<void>;
@@ -56,8 +58,13 @@ export interface Stream extends AsyncIterable<Buffer> {
   end(): void;
   /** Abandons both directions; the peer's side fails with ERR_RESET. The connection goes on. */
   destroy(): void;
-  /** Never rejects: undefined once the peer's last message has been delivered, else why the stream was cut short. */
+  /**
+   * Never rejects: undefined once the last message of a stream that the peer finished has been delivered, else why the
+   * stream was cut short. A receiver gets the whole messages that arrived before that.
+   */
   readonly ended: Promise<ShardwireError | undefined>;
+  /** Aborted, with the error as its reason, when the stream is reset or cut short: also after the peer's `end`. Made on first use. */
+  readonly signal: AbortSignal;
   /** The stream as bytes, half-open like a socket, for `pipeline` or node:http2. It owns the stream, not the connection. */
   toDuplex(): Duplex;
 }

@@ -1,28 +1,37 @@
 import { checkFunction, checkInteger } from '../base/checks.js';
 import type { Deadline } from '../base/deadline.js';
 import { Deferred } from '../base/deferred.js';
-import { protocolError, ShardwireError } from '../base/errors.js';
+import { asShardwireError, protocolError, ShardwireError } from '../base/errors.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Transport, TransportListener } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
+import { CloseKind, readAbort } from '../wire/abort.js';
 import { ENDED_STREAMS, GRANT_BYTES, grantedBytes, grantedStream } from '../wire/credit.js';
 import { Kind } from '../wire/fragment.js';
 import type { Reply } from '../wire/one-sided.js';
 import { PAIR_BYTES, readPair } from '../wire/pull.js';
 import type { Channel, RemoteRegion, Stream, Traffic } from './api.js';
+import { AssemblyBudget } from './assembly-budget.js';
 import { type ChannelContext, type Limits, noTraffic } from './context.js';
 import type { ChannelHandover, StreamHandover } from './handover.js';
 import { InboundCredit } from './inbound-credit.js';
+import { Losses, WHOLE_CONNECTION } from './losses.js';
 import { Marks } from './marks.js';
+import { MessageMemory } from './message-memory.js';
 import { Outbound } from './outbound.js';
 import { Pull, Pulls } from './pull.js';
 import { RegionCalls, type SuccessorPort } from './regions/calls.js';
 import { OneSided } from './regions/one-sided.js';
 import type { ChannelStream } from './stream.js';
-import { LAST_NUMBERED_STREAM, StreamTable, type TableEvents } from './stream-table.js';
+import { closedByPeer } from './stream-errors.js';
+import { LAST_NUMBERED_STREAM } from './stream-ids.js';
+import { StreamTable, type TableEvents } from './stream-table.js';
+import { Pacer } from './time-slice.js';
 
 /** For a channel that works on behalf of other threads. */
 export interface ChannelObserver extends Omit<TableEvents, 'onAllSent'> {
+  /** Threads can still begin to send on streams that the channel does not know of. */
+  readonly isTaking: boolean;
   /** The last moment at which streams take more to send. */
   beforePeerClose(): void;
   onTraffic(): void;
@@ -44,11 +53,22 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   readonly streams: StreamTable;
   readonly calls: RegionCalls;
   readonly oneSided: OneSided;
+  readonly memory = new MessageMemory();
+  readonly assemblyBudget = new AssemblyBudget();
+  readonly pacer = new Pacer();
+  readonly losses = new Losses();
+  closeSent = false;
   private readonly closing = new Deferred<ShardwireError | undefined>();
-  private closedHere = false;
-  private closeSent = false;
-  /** Set when the peer's Close has arrived: why nothing more can be sent. */
-  private peerClose: ShardwireError | undefined = undefined;
+  /** Set when the application has closed it, or disposed of it. */
+  private ownClose: CloseKind | undefined = undefined;
+  /** Set when the peer's Close has taken effect. `cause` says why nothing more can be sent. */
+  private peerClose: { readonly kind: CloseKind; readonly cause: ShardwireError } | undefined = undefined;
+  /** The peer's Close, while handlers have yet to get what came before it, and may answer that. */
+  private earlyClose: CloseKind | undefined = undefined;
+  /** The peer's Close has come in this turn. Promises that it settles may yet end streams, or close. */
+  private awaitsTurnEnd = false;
+  /** Some streams have yet to be told of this side's close. */
+  private isTelling = false;
   private doneSent = false;
   private doneReceived = false;
   private finishing = false;
@@ -59,7 +79,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   constructor(
     private readonly transport: Transport,
     readonly limits: Limits,
-    isConnectingSide: boolean,
+    readonly isConnectingSide: boolean,
     private readonly observer?: ChannelObserver,
   ) {
     this.outbound = new Outbound(transport);
@@ -69,7 +89,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.peerMemory = transport.peerMemory;
     this.calls = new RegionCalls(this.outbound, this.marks);
     this.oneSided = new OneSided(this.calls, this.peerMemory?.expectRegion, () => this.advanceClose());
-    this.streams = new StreamTable(this, this, isConnectingSide, transport.mostOvertaking);
+    this.streams = new StreamTable(this, this, transport.mostOvertaking, observer ? undefined : this.pacer);
     transport.listener = this;
   }
 
@@ -82,9 +102,18 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     return this.outcome !== undefined || this.peerClose !== undefined;
   }
 
+  /** Whether the peer's close has ended the numbered streams that it never used. */
+  get peerHasFinished(): boolean {
+    return this.peerClose?.kind === CloseKind.Finishing;
+  }
+
   /** Set once the connection has failed. */
   get failure(): ShardwireError | undefined {
     return this.outcome?.cause;
+  }
+
+  get hasFailed(): boolean {
+    return this.failure !== undefined;
   }
 
   stream(id = 0): Stream {
@@ -96,7 +125,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   }
 
   openStream(): Stream {
-    if (this.closedHere) throw new ShardwireError('ERR_CLOSED', 'Cannot open a stream after close().');
+    if (this.ownClose !== undefined) throw new ShardwireError('ERR_CLOSED', 'Cannot open a stream after close().');
     return this.streams.open().front;
   }
 
@@ -114,12 +143,24 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     return { ...this.traffic };
   }
 
-  beginClose(): void {
-    if (this.closedHere) return;
-    this.closedHere = true;
+  /** The first call's kind holds. */
+  beginClose(kind: CloseKind): void {
+    if (this.ownClose !== undefined) return;
+    this.ownClose = kind;
     this.oneSided.refuse(new ShardwireError('ERR_CLOSED', 'Cannot use a region after close().'));
-    for (const stream of this.streams.all()) stream.onOwnClose();
+    this.isTelling = true;
+    for (const stream of this.streams.all()) stream.onOwnClose(kind);
+    this.isTelling = false;
     this.advanceClose();
+  }
+
+  /** Has the peer's Close take effect now, if it was waiting for handlers. */
+  acceptEarlyClose(): void {
+    try {
+      if (this.earlyClose !== undefined && !this.isEnding) this.acceptClose(this.earlyClose);
+    } catch (error) {
+      this.fail(asShardwireError(error));
+    }
   }
 
   fail(cause: ShardwireError): void {
@@ -131,13 +172,14 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.outcome = { cause };
     this.outbound.stop();
     this.undelivered = this.describeUndelivered();
+    if (cause && (this.marks.hasUnconfirmed || this.queuedBytes > 0)) this.losses.add(WHOLE_CONNECTION, cause);
     const dropped = this.transport.drop();
     if (cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
     const refusal = cause ?? new ShardwireError('ERR_CLOSED', 'The connection has closed.');
     this.calls.fail(refusal);
     this.oneSided.fail(refusal);
     this.marks.finish(cause);
-    void dropped.then(() => this.closing.resolve(cause));
+    void dropped.then(() => this.pacer.idle()).then(() => this.closing.resolve(cause));
   }
 
   describeUndelivered(): string {
@@ -154,14 +196,19 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.credit.settle();
     this.oneSided.port = port;
     const calls = this.calls.handOver(port);
+    const { hasUnconfirmed } = this.marks;
     const latestMark = this.marks.handOver(held);
-    return { ...this.streams.handOver(), streams, calls, latestMark, outbound: this.outbound.handOver() };
+    const losses = [...this.losses.byStream].map(([id, { code, message }]) => ({ id, code, message }));
+    this.losses.clear();
+    const outbound = this.outbound.handOver();
+    return { ...this.streams.handOver(), streams, calls, latestMark, hasUnconfirmed, losses, outbound };
   }
 
   /** For a new channel. `onCall` gets the reply to each call that is still awaited. */
   takeOver(handover: ChannelHandover, onCall: (ticket: number, reply: Promise<Reply>) => void): void {
     this.outbound.takeOver(handover.outbound);
-    this.marks.takeOver(handover.latestMark);
+    this.marks.takeOver(handover.latestMark, handover.hasUnconfirmed);
+    for (const { id, code, message } of handover.losses) this.losses.add(id, new ShardwireError(code, message));
     this.streams.takeOver(handover);
     for (const call of handover.calls) {
       const reply = this.oneSided.track(this.calls.takeOver(call));
@@ -193,7 +240,11 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.outbound.writer.endTurn();
     this.credit.grantIfDue();
     this.pulls.onTurnEnd();
+    this.marks.confirmLater();
     this.observer?.onTraffic();
+    if (!this.awaitsTurnEnd) return;
+    this.awaitsTurnEnd = false;
+    this.advanceClose();
   }
 
   onLost(cause: ShardwireError): void {
@@ -203,12 +254,12 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   onCreated(stream: ChannelStream): void {
     this.observer?.onCreated(stream);
     if (this.outcome?.cause) stream.onConnectionFailed(this.outcome.cause);
-    if (this.closedHere) stream.onOwnClose();
-    if (this.peerClose) stream.onPeerClose(this.peerClose);
+    if (this.ownClose !== undefined) stream.onOwnClose(this.ownClose);
+    if (this.peerClose) stream.onPeerClose(this.peerClose.kind, this.peerClose.cause);
   }
 
-  onPeerReset(stream: ChannelStream): void {
-    this.observer?.onPeerReset(stream);
+  onSenderFailed(stream: ChannelStream): void {
+    this.observer?.onSenderFailed(stream);
   }
 
   onRetired(stream: ChannelStream, isOwn: boolean): void {
@@ -223,7 +274,10 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     switch (kind) {
       case Kind.Credit:
         return this.onGrants(block, offset, length);
+      case Kind.Abort:
+        return this.streams.find(subject)?.onPeerAbort(readAbort(block.words, offset, length));
       case Kind.Pull:
+        if (!this.peerMemory) throw protocolError('it offered its memory on a device that cannot read it');
         return this.receiving(subject).receiver.onPull(new Pull(block, offset, length));
       case Kind.Pulled:
         return this.onPulled(subject, block, offset, length);
@@ -243,7 +297,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     if (length !== PAIR_BYTES) throw protocolError('its answer to an offer is malformed');
     const [pulledBytes, refused] = readPair(words, offset);
     this.pulls.refused ||= refused !== 0;
-    this.streams.find(id)?.sender.onPulled(pulledBytes);
+    this.streams.findUsed(id)?.sender.onPulled(pulledBytes);
   }
 
   private onControl(kind: Kind, subject: number): void {
@@ -257,8 +311,9 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
       case Kind.Reset:
         return this.streams.find(subject)?.onPeerReset();
       case Kind.Close:
-        return this.onPeerClose();
+        return this.onPeerClose(subject);
       case Kind.Done:
+        this.acceptEarlyClose();
         if (!this.closeSent || !this.peerClose) throw protocolError('it confirmed a close that had not happened');
         this.doneReceived = true;
         return this.advanceClose();
@@ -280,24 +335,39 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     if (length % GRANT_BYTES !== 0) throw protocolError('a list of grants is cut short');
     for (let at = offset; at < offset + length; at += GRANT_BYTES) {
       const id = grantedStream(words, at);
-      this.outbound.grant(id === ENDED_STREAMS ? undefined : this.streams.find(id)?.sender, grantedBytes(words, at));
+      this.outbound.grant(
+        id === ENDED_STREAMS ? undefined : this.streams.findUsed(id)?.sender,
+        grantedBytes(words, at),
+      );
     }
     this.onRoom();
   }
 
-  private onPeerClose(): void {
-    if (this.peerClose) throw protocolError('it closed twice');
+  private onPeerClose(kind: CloseKind): void {
+    if (this.peerClose || this.earlyClose !== undefined) throw protocolError('it closed twice');
+    if (kind > CloseKind.Finishing) throw protocolError(`its close is of the unknown kind ${kind}`);
+    if (!this.pacer.isBusy) return this.acceptClose(kind);
+    this.earlyClose = kind;
+    void this.pacer.idle().then(() => this.acceptEarlyClose());
+  }
+
+  private acceptClose(kind: CloseKind): void {
+    this.awaitsTurnEnd = this.ownClose === undefined;
+    this.transport.requestTurnEnd();
     this.observer?.beforePeerClose();
-    const cause = (this.peerClose = new ShardwireError('ERR_CLOSED', 'The peer has closed the connection.'));
+    const cause = closedByPeer();
+    this.peerClose = { kind, cause };
     this.oneSided.refuse(cause);
-    for (const stream of this.streams.all()) stream.onPeerClose(cause);
+    for (const stream of this.streams.all()) stream.onPeerClose(kind, cause);
     this.advanceClose();
   }
 
   private advanceClose(): void {
-    const { outbound } = this;
-    if (this.outcome || !(this.closedHere || this.peerClose) || !this.streams.allSent || !this.oneSided.isIdle) return;
-    if (!this.closeSent) outbound.sendControl(Kind.Close, 0);
+    const { outbound, ownClose } = this;
+    if (this.outcome || (ownClose === undefined && !this.peerClose)) return;
+    if (this.awaitsTurnEnd || this.isTelling || this.observer?.isTaking) return;
+    if (!this.streams.allSent || !this.oneSided.isIdle) return;
+    if (!this.closeSent) outbound.sendControl(Kind.Close, ownClose ?? CloseKind.Aborting);
     this.closeSent = true;
     if (this.peerClose && !this.doneSent) {
       this.doneSent = true;

@@ -1,10 +1,14 @@
 import type { ShardwireError } from '../base/errors.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Traffic } from './api.js';
+import type { AssemblyBudget } from './assembly-budget.js';
 import type { InboundCredit } from './inbound-credit.js';
+import type { Losses } from './losses.js';
 import type { Marks } from './marks.js';
+import type { MessageMemory } from './message-memory.js';
 import type { Outbound } from './outbound.js';
 import type { Pulls } from './pull.js';
+import type { Pacer } from './time-slice.js';
 
 export interface Limits {
   readonly maxMessageBytes: number;
@@ -20,16 +24,23 @@ export interface ChannelContext {
   readonly credit: InboundCredit;
   readonly pulls: Pulls;
   readonly peerMemory: PeerMemory | undefined;
+  readonly memory: MessageMemory;
+  readonly assemblyBudget: AssemblyBudget;
+  readonly pacer: Pacer;
+  readonly losses: Losses;
+  readonly isConnectingSide: boolean;
+  /** The Close has stood for every last word that had not been sent. */
+  readonly closeSent: boolean;
   /** Fails the whole connection. */
   fail(cause: ShardwireError): void;
 }
 
 /** What the two halves of a stream tell it. */
 export interface StreamEvents {
-  /** The sender's End has gone out behind all its messages. */
-  onEndSent(): void;
+  /** The sender takes no more messages, and has passed on all that it took. */
+  onDrained(): void;
   /** A half cannot go on. */
-  abandon(cause: ShardwireError): void;
+  fail(cause: ShardwireError): void;
 }
 
 export function noTraffic(): Traffic {

@@ -10,9 +10,7 @@ export interface SenderHandover {
 /** A message of which only the start has arrived. */
 export interface PartialMessage {
   readonly messageBytes: number;
-  readonly arrivedBytes: number;
-  /** Absent if the stream's messages are being discarded. */
-  readonly start: Uint8Array | undefined;
+  readonly start: Uint8Array;
 }
 
 export interface StreamHandover {
@@ -22,6 +20,7 @@ export interface StreamHandover {
   readonly resetSent: boolean;
   readonly wasReset: boolean;
   readonly announced: boolean;
+  readonly hasDuplex: boolean;
   readonly isDiscarding: boolean;
   readonly sender: SenderHandover;
   readonly partial: PartialMessage | undefined;
@@ -45,6 +44,8 @@ export interface ChannelHandover {
   readonly nextOwnId: number;
   readonly nextPeerId: number;
   readonly latestMark: number;
+  readonly hasUnconfirmed: boolean;
+  readonly losses: readonly { id: number; code: string; message: string }[];
   readonly streams: readonly StreamHandover[];
   readonly calls: readonly CallHandover[];
   readonly outbound: OutboundHandover;

@@ -73,7 +73,8 @@ export class InboundCredit {
     this.grant();
   }
 
-  private grant(): void {
+  /** Returns all that has been consumed. */
+  grant(): void {
     let grants: Chunk | undefined;
     for (const account of this.owed) {
       grants ??= Chunk.withRoom(Math.min(this.owed.size, MOST_GRANTS) * GRANT_BYTES);

@@ -13,7 +13,10 @@ export class MessageIterator implements AsyncIterableIterator<Buffer, undefined>
   private readonly requests: Request[] = [];
   private finished = false;
 
-  constructor(private readonly receiver: ReceiverRole) {
+  constructor(
+    private readonly receiver: ReceiverRole,
+    private readonly onRejected: (error: Error) => void,
+  ) {
     const consumer: Consumer = {
       keepsMessages: true,
       take: (message) => {
@@ -48,7 +51,10 @@ export class MessageIterator implements AsyncIterableIterator<Buffer, undefined>
   private finish(cause: ShardwireError | undefined): void {
     this.finished = true;
     this.receiver.release();
-    if (cause) this.requests.shift()?.reject(cause);
+    if (cause) {
+      this.onRejected(cause);
+      this.requests.shift()?.reject(cause);
+    }
     for (const request of this.requests.splice(0)) request.resolve(DONE);
   }
 }

@@ -1,17 +1,17 @@
 import { markAsUntransferable } from 'node:worker_threads';
-import { ShardwireError } from '../base/errors.js';
+import { setTimeout } from '../base/timers.js';
 import { type Block, copyBytes } from '../memory/block.js';
 import { allocateBuffer } from '../memory/heap.js';
 
 /** From this size up, a message has an ArrayBuffer of its own. */
 const OWN_BUFFER_BYTES = 64 * 1024;
 /** Smaller messages share slabs, as Node's own small Buffers do. One that is kept keeps its slab. */
-const SLAB_BYTES = 64 * 1024;
+const MAX_SLAB_BYTES = 64 * 1024;
+const MIN_SLAB_BYTES = 512;
+/** Slabs start small again this often, so a connection that is quiet holds none. */
+const SLAB_LIFETIME_MS = 1000;
 /** Neighbouring records are copied out together: one copy of this size costs about as much as three of 64 bytes. */
 const RUN_BYTES = 4096;
-
-/** Up to this size, copying a message to where a view is ready costs less than making a view. */
-const LARGEST_MOVED_BYTES = 128;
 
 /** What `subarray` makes its Buffers with. `Buffer.from` would double the cost by its checks. */
 const BufferOver = (Buffer as unknown as Record<symbol, unknown>)[Symbol.species] as new (
@@ -20,91 +20,94 @@ const BufferOver = (Buffer as unknown as Record<symbol, unknown>)[Symbol.species
   length: number,
 ) => Buffer;
 
-const desk = new BigInt64Array(LARGEST_MOVED_BYTES / 8);
-markAsUntransferable(desk.buffer);
-const deskViews = Array.from(
-  { length: LARGEST_MOVED_BYTES + 1 },
-  (_, length) => new Uint8Array(desk.buffer, 0, length),
-);
-
 const NO_RUN = new ArrayBuffer(0);
+const NO_SLAB = new Uint8Array(NO_RUN);
+const slabHolders = new Set<MessageMemory>();
 
-let slab = new Uint8Array(0);
-let slabUsed = 0;
-/** The last buffer that a view was assembled in. Fresh pages cost more than the copy into them. */
-let spare: WeakRef<Uint8Array> | undefined;
+function dropSlabs(): void {
+  for (const memory of slabHolders) memory.slab = NO_SLAB;
+  slabHolders.clear();
+}
 
-function takeFromSlab(byteCount: number): number {
-  if (slabUsed + byteCount > slab.length || slab.length === 0) {
-    slab = new Uint8Array(allocateBuffer(SLAB_BYTES).buffer);
-    // Transferring one message must not take its neighbours along.
-    markAsUntransferable(slab.buffer);
-    slabUsed = 0;
+/**
+ * Where one connection's messages are put. No buffer serves two connections, since the application can detach one,
+ * or read past its message.
+ */
+export class MessageMemory {
+  slab: Uint8Array = NO_SLAB;
+  private slabUsed = 0;
+  /** The last buffer that a view was assembled in. Fresh pages cost more than the copy into them. */
+  private spare: WeakRef<Uint8Array> | undefined = undefined;
+
+  /** Memory for a message that the application may keep. The caller fills all of it. */
+  allocateOwned(messageBytes: number): Buffer {
+    if (messageBytes >= OWN_BUFFER_BYTES) return allocateBuffer(messageBytes);
+    const at = this.takeFromSlab(messageBytes);
+    return new BufferOver(this.slab.buffer, at, messageBytes);
   }
-  const at = slabUsed;
-  slabUsed += (byteCount + 7) & ~7;
-  return at;
-}
 
-/** A view that is valid until the next call, of a message whose record lies whole in the block. */
-export function lend({ buffer, quads }: Block, offset: number, messageBytes: number): Uint8Array {
-  if (messageBytes > LARGEST_MOVED_BYTES || desk.length === 0) return new Uint8Array(buffer, offset, messageBytes);
-  for (let to = 0, from = offset >>> 3; to << 3 < messageBytes; to++, from++) desk[to] = quads[from];
-  return deskViews[messageBytes];
-}
+  /** Memory for a message that is valid only until it is given to `recycle`. */
+  allocateBorrowed(messageBytes: number): Uint8Array {
+    const reusable = this.spare?.deref();
+    if (!reusable || reusable.length < messageBytes) return new Uint8Array(allocateBuffer(messageBytes).buffer);
+    this.spare = undefined;
+    return new Uint8Array(reusable.buffer, 0, messageBytes);
+  }
 
-/** Marking a buffer untransferable does not stop a byte ReadableStream, or `transfer()`, before Node 24. */
-export function viewWasDetached(): ShardwireError {
-  const problem =
-    "An onView handler has detached its view's buffer, which held other messages too. Copy the view first.";
-  return new ShardwireError('ERR_INVALID_ARGUMENT', problem);
-}
+  recycle(message: Uint8Array): void {
+    // It is empty if the handler has transferred its buffer.
+    if (message.length > 0) this.spare = new WeakRef(new Uint8Array(message.buffer));
+  }
 
-/** Memory for a message that the application may keep. The caller fills all of it. */
-export function allocateOwned(messageBytes: number): Buffer {
-  if (messageBytes >= OWN_BUFFER_BYTES) return allocateBuffer(messageBytes);
-  const at = takeFromSlab(messageBytes);
-  return new BufferOver(slab.buffer, at, messageBytes);
-}
-
-/** Memory for a message that is valid only until it is given to `recycle`. */
-export function allocateBorrowed(messageBytes: number): Uint8Array {
-  const reusable = spare?.deref();
-  if (!reusable || reusable.length < messageBytes) return new Uint8Array(allocateBuffer(messageBytes).buffer);
-  spare = undefined;
-  return new Uint8Array(reusable.buffer, 0, messageBytes);
-}
-
-export function recycle(message: Uint8Array): void {
-  // It is empty if the handler has transferred its buffer.
-  if (message.length > 0) spare = new WeakRef(new Uint8Array(message.buffer));
+  /** Returns the offset in `slab`, which may be a new one. */
+  takeFromSlab(byteCount: number): number {
+    const { length } = this.slab;
+    if (this.slabUsed + byteCount > length || length === 0) {
+      const slabBytes = Math.max(Math.min(4 * length, MAX_SLAB_BYTES), MIN_SLAB_BYTES, byteCount);
+      this.slab = new Uint8Array(allocateBuffer(slabBytes).buffer);
+      // Transferring one message must not take its neighbours along.
+      markAsUntransferable(this.slab.buffer);
+      this.slabUsed = 0;
+      if (slabHolders.size === 0) setTimeout(dropSlabs, SLAB_LIFETIME_MS).unref();
+      slabHolders.add(this);
+    }
+    const at = this.slabUsed;
+    this.slabUsed += (byteCount + 7) & ~7;
+    return at;
+  }
 }
 
 /** Copies messages out of one stretch of records, for the application to keep. */
 export class MessageCopier {
+  /** Empty if the application has detached it, through an earlier message. */
+  private slab: Uint8Array = NO_SLAB;
   private run: ArrayBufferLike = NO_RUN;
   /** What to add to an offset in the source to get the one in `run`, which holds the source up to `runEnd`. */
   private shift = 0;
   private runEnd = 0;
 
+  constructor(private readonly memory: MessageMemory) {}
+
   /** Call it when the stretch is done with, or has changed. */
   reset(): void {
+    this.slab = NO_SLAB;
     this.run = NO_RUN;
-    this.runEnd = 0;
   }
 
   /** `end` is that of the stretch. */
   copy({ bytes }: Block, offset: number, messageBytes: number, end: number): Buffer {
+    const { memory } = this;
     if (messageBytes >= RUN_BYTES) {
-      const message = allocateOwned(messageBytes);
+      const message = memory.allocateOwned(messageBytes);
       copyBytes(message, 0, bytes, offset, messageBytes);
       return message;
     }
-    if (offset + messageBytes > this.runEnd) {
+    if (offset + messageBytes > this.runEnd || this.slab.length === 0) {
       const runBytes = Math.min(RUN_BYTES, end - offset);
-      const at = takeFromSlab(runBytes);
-      copyBytes(slab, at, bytes, offset, runBytes);
-      this.run = slab.buffer;
+      const at = memory.takeFromSlab(runBytes);
+      this.slab = memory.slab;
+      copyBytes(this.slab, at, bytes, offset, runBytes);
+      this.run = this.slab.buffer;
       this.shift = at - offset;
       this.runEnd = offset + runBytes;
     }

@@ -2,7 +2,12 @@ import { protocolError, ShardwireError } from '../base/errors.js';
 import { List, ListItem } from '../base/list.js';
 import type { Transport } from '../link/transport.js';
 import { Block } from '../memory/block.js';
-import { allowanceBytes, CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES } from '../wire/credit.js';
+import {
+  allowanceBytes,
+  ASSEMBLY_RESERVE_BYTES,
+  CONNECTION_WINDOW_BYTES,
+  STREAM_WINDOW_BYTES,
+} from '../wire/credit.js';
 import { Kind, MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
 import { FragmentWriter, type Packer } from './fragment-writer.js';
 import type { OutboundHandover } from './handover.js';
@@ -28,6 +33,8 @@ export abstract class Lane extends ListItem {
 export interface MeteredLane extends Lane, Packer {
   /** Sent, and not yet granted again. */
   outstandingBytes: number;
+  /** How much has been sent of the payload that it is at. */
+  begunBytes: number;
 }
 
 class Control extends ListItem {
@@ -47,6 +54,8 @@ class Control extends ListItem {
 export class Outbound {
   readonly writer: FragmentWriter;
   outstandingBytes = 0;
+  /** Of all streams' records, ever. */
+  sentBytes = 0;
   creditStalls = 0;
   private readonly controls = new List<Control>();
   private controlCount = 0;
@@ -79,13 +88,16 @@ export class Outbound {
   /** Sends one fragment of the payload. A record that fits a fragment waits until it can go in one. */
   sendData(lane: MeteredLane, payload: Payload, mayPack: boolean): Step {
     const wantedBytes = Math.min(payload.remainingBytes, MAX_PAYLOAD_BYTES);
-    const creditBytes = this.creditFor(lane, wantedBytes);
+    const isLarge = lane.begunBytes + payload.remainingBytes > MAX_PAYLOAD_BYTES;
+    const isUntaken = isLarge && lane.outstandingBytes >= lane.begunBytes;
+    const creditBytes = this.creditFor(lane, wantedBytes, isUntaken ? ASSEMBLY_RESERVE_BYTES : 0);
     if (creditBytes <= 0) return Step.NeedsCredit;
     if (this.controlCount > 0) return Step.NeedsRoom;
     const byteCount = Math.min(wantedBytes, creditBytes);
     const sentBytes = this.writer.writeData(lane, payload, byteCount, mayPack ? creditBytes : 0);
     this.charge(lane, sentBytes);
     if (sentBytes === 0) return Step.NeedsRoom;
+    lane.begunBytes = payload.remainingBytes === 0 ? 0 : lane.begunBytes + sentBytes;
     return payload.remainingBytes === 0 ? Step.Done : Step.Progressed;
   }
 
@@ -96,13 +108,14 @@ export class Outbound {
 
   /** Done if `sendData` would take a fragment of this size now. */
   probe(lane: MeteredLane, wantedBytes: number): Step {
-    if (this.creditFor(lane, wantedBytes) <= 0) return Step.NeedsCredit;
+    if (this.creditFor(lane, wantedBytes, 0) <= 0) return Step.NeedsCredit;
     return this.controlCount === 0 && this.writer.hasRoom(wantedBytes) ? Step.Done : Step.NeedsRoom;
   }
 
   charge(lane: MeteredLane, byteCount: number): void {
     lane.outstandingBytes += byteCount;
     this.outstandingBytes += byteCount;
+    this.sentBytes += byteCount;
   }
 
   /** Has the lane stepped again when what it lacks has come. */
@@ -133,13 +146,14 @@ export class Outbound {
     if (byteCount > (lane ?? this).outstandingBytes || byteCount > this.outstandingBytes || byteCount % 8 !== 0) {
       throw protocolError('it granted credit for bytes that were never sent');
     }
-    const wasExhausted = this.outstandingBytes >= CONNECTION_WINDOW_BYTES;
+    const before = this.outstandingBytes;
     this.outstandingBytes -= byteCount;
     if (lane) {
       lane.outstandingBytes -= byteCount;
       this.wake(lane);
     }
-    if (wasExhausted && this.outstandingBytes < CONNECTION_WINDOW_BYTES) {
+    const fellBelow = (limit: number): boolean => before >= limit && this.outstandingBytes < limit;
+    if (fellBelow(CONNECTION_WINDOW_BYTES) || fellBelow(CONNECTION_WINDOW_BYTES - ASSEMBLY_RESERVE_BYTES)) {
       for (const waiting of this.awaitingCredit) this.wake(waiting);
     }
   }
@@ -189,10 +203,10 @@ export class Outbound {
     if (this.awaitingCredit.delete(lane)) this.park(lane, Step.NeedsRoom);
   }
 
-  private creditFor(lane: MeteredLane, wantedBytes: number): number {
+  private creditFor(lane: MeteredLane, wantedBytes: number, reservedBytes: number): number {
     this.writer.seal();
     const { outstandingBytes } = lane;
     const fits = outstandingBytes + wantedBytes <= STREAM_WINDOW_BYTES;
-    return fits ? allowanceBytes(outstandingBytes, this.outstandingBytes) : 0;
+    return fits ? allowanceBytes(outstandingBytes, this.outstandingBytes + reservedBytes) : 0;
   }
 }

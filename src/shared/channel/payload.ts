@@ -2,6 +2,8 @@ import { invalidArgument, ShardwireError } from '../base/errors.js';
 import { ListItem } from '../base/list.js';
 import { Block, copyBytes } from '../memory/block.js';
 import { allocateBuffer } from '../memory/heap.js';
+import { MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
+import { MOST_PULLED_PARTS } from '../wire/pull.js';
 import { clearPadding, RECORD_HEADER_BYTES, recordBytes, writeRecordHeader } from '../wire/record.js';
 import type { Data } from './api.js';
 
@@ -74,6 +76,17 @@ export class RecordCursor implements Payload {
     return byteLengthOf(this.message) === this.messageBytes;
   }
 
+  /** As `isIntact`, before each fragment. Many parts are counted only near the end, or the time would be quadratic. */
+  get mayGoOn(): boolean {
+    const { message } = this;
+    if (message instanceof Uint8Array || message.length <= MOST_PULLED_PARTS) return this.isIntact;
+    if (this.remainingBytes > MAX_PAYLOAD_BYTES) return true;
+    const sentBytes = Math.max(recordBytes(this.messageBytes) - this.remainingBytes - RECORD_HEADER_BYTES, 0);
+    let restBytes = -this.partOffset;
+    for (let index = this.partIndex; index < message.length; index++) restBytes += message[index].length;
+    return sentBytes + restBytes === this.messageBytes;
+  }
+
   /** Passes over the header and the first bytes of the message, which the peer has got another way. */
   skip(byteCount: number): void {
     const parts = this.message instanceof Uint8Array ? [this.message] : this.message;
@@ -99,12 +112,14 @@ export class RecordCursor implements Payload {
       const part = message instanceof Uint8Array ? message : message[this.partIndex];
       const length = Math.min(part.length - this.partOffset, end - at);
       if (length > 0) copyBytes(bytes, at, part, this.partOffset, length);
-      at += length;
+      at += Math.max(length, 0);
       this.partOffset += length;
       if (this.partOffset < part.length) break;
       this.partIndex++;
       this.partOffset = 0;
     }
+    // Parts that have been transferred leave a gap, which must not show what lay there. The message will be cancelled.
+    if (at < end && this.remainingBytes > 0) bytes.fill(0, at, end);
   }
 }
 

@@ -13,7 +13,7 @@ import {
 import { Chunk, type Message } from './payload.js';
 
 /** What one message gets in a turn. */
-const SLICE_BYTES = 2 * 1024 * 1024;
+export const PULL_SLICE_BYTES = 2 * 1024 * 1024;
 
 type Part = [address: number, length: number];
 
@@ -51,7 +51,7 @@ export class Pull {
   /** Reads the next slice. False when no more will be read. */
   step(memory: PeerMemory, message: Uint8Array): boolean {
     const total = pullableBytes(this.messageBytes);
-    const end = Math.min(this.readBytes + SLICE_BYTES, total);
+    const end = Math.min(this.readBytes + PULL_SLICE_BYTES, total);
     while (this.readBytes < end) {
       const [part] = this.parts;
       const count = Math.min(part[1], end - this.readBytes);

@@ -1,4 +1,4 @@
-import { ShardwireError } from '../base/errors.js';
+import { messageOf, ShardwireError } from '../base/errors.js';
 
 /** Holds what `send` has copied for one stream to `maxQueuedBytes`, beyond the largest message among it. */
 export class QueueLimit {
@@ -16,4 +16,9 @@ export class QueueLimit {
     const problem = `Stream ${this.id} has queued more than maxQueuedBytes (${this.maxQueuedBytes}).`;
     return new ShardwireError('ERR_QUEUE_FULL', `${problem} Wait for drain() when send() returns false.`);
   }
+}
+
+export function cannotQueue(id: number, byteCount: number, cause: unknown): ShardwireError {
+  const problem = `Cannot queue ${byteCount} bytes on stream ${id}: ${messageOf(cause)}.`;
+  return new ShardwireError('ERR_NO_RESOURCES', problem, { cause });
 }

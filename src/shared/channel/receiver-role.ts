@@ -1,11 +1,18 @@
+import type { AsyncResource } from 'node:async_hooks';
 import { Deferred } from '../base/deferred.js';
 import { ShardwireError, throwLater } from '../base/errors.js';
 import { queueMicrotask } from '../base/timers.js';
+import { FailureSignal } from './failure-signal.js';
+import { isSliceOver, SliceClock } from './time-slice.js';
 
 /** Whoever has a stream's receiver role. */
 export interface Consumer {
   /** Whether messages must outlive the call of `take`. If so, they are Buffers. */
   readonly keepsMessages: boolean;
+  /** In which `take` and `finish` run. An iterator needs none: promises keep their own. */
+  readonly context?: AsyncResource;
+  /** It is the engine's own, and takes all that it asks for at once, whatever the time slice. */
+  readonly isInternal?: boolean;
   readonly take: (message: Uint8Array) => void;
   /** Called after the last message, perhaps more than once. */
   readonly finish?: (cause: ShardwireError | undefined) => void;
@@ -13,7 +20,7 @@ export interface Consumer {
 
 /** Where a stream's messages wait. */
 export interface MessageSource {
-  /** Delivers what waits, for as long as the consumer wants it. */
+  /** Delivers what waits, for as long as the consumer wants it. Also called when it wants no more. */
   catchUp(): void;
   /** For a source that other threads read too. False if one of them has the role. */
   hold?(holds: boolean): boolean;
@@ -24,9 +31,13 @@ export class ReceiverRole {
   consumer: Consumer | undefined = undefined;
   /** There is a consumer, and it wants a message now. */
   flowing = false;
+  /** No more messages are delivered. */
+  isStopped = false;
+  readonly clock = new SliceClock();
+  readonly failure = new FailureSignal();
   private hungry = false;
   private paused = false;
-  private stopped = false;
+  private cause: ShardwireError | undefined = undefined;
   private readonly ending = new Deferred<ShardwireError | undefined>();
 
   constructor(
@@ -36,6 +47,22 @@ export class ReceiverRole {
 
   get ended(): Promise<ShardwireError | undefined> {
     return this.ending.promise;
+  }
+
+  /** The next message waits for the next time slice. */
+  get mustYield(): boolean {
+    return isSliceOver() && !this.consumer?.isInternal;
+  }
+
+  /** Enters the consumer's async context, once for all the messages that `deliver` has. */
+  inContext<This, Args extends unknown[]>(
+    deliver: (this: This, ...args: Args) => void,
+    self: This,
+    ...args: Args
+  ): void {
+    const context = this.consumer?.context;
+    if (context) context.runInAsyncScope(deliver, self, ...args);
+    else deliver.apply(self, args);
   }
 
   claim(consumer: Consumer, hungry: boolean): void {
@@ -51,42 +78,46 @@ export class ReceiverRole {
     this.consumer = undefined;
     this.setHungry(false);
     this.source.hold?.(false);
+    if (this.cause) this.ending.resolve(this.cause);
+    this.catchUpSoon();
   }
 
   /** For a consumer that pulls. It calls `catchUp` after asking for more. */
   setHungry(hungry: boolean): void {
     this.hungry = hungry;
-    this.flowing = hungry && !this.paused && !this.stopped;
+    this.flowing = hungry && !this.paused && !this.isStopped;
   }
 
   setPaused(paused: boolean): void {
     this.paused = paused;
     this.setHungry(this.hungry);
-    if (!paused) this.catchUpSoon();
+    this.catchUpSoon();
   }
 
   catchUp(): void {
     this.source.catchUp();
   }
 
-  /** No more messages are delivered. */
   stop(): void {
-    this.stopped = true;
+    this.isStopped = true;
     this.flowing = false;
   }
 
-  /** No more will arrive, though some may still wait. */
+  /** No more will arrive. A receiver gets what still waits before `ended` tells of that. */
   cutShort(cause: ShardwireError): void {
-    this.ending.resolve(cause);
+    this.cause = cause;
+    this.failure.abort(cause);
+    if (!this.consumer) this.ending.resolve(cause);
   }
 
   /** The last message has been delivered. */
   finish(cause: ShardwireError | undefined): void {
     this.ending.resolve(cause);
-    this.consumer?.finish?.(cause);
+    const finish = this.consumer?.finish;
+    if (finish) this.inContext(finish, undefined, cause);
   }
 
-  private catchUpSoon(): void {
+  catchUpSoon(): void {
     queueMicrotask(() => this.catchUp());
   }
 }

@@ -1,44 +1,43 @@
 import { markAsUntransferable } from 'node:worker_threads';
 import { asShardwireError, messageOf, protocolError, ShardwireError } from '../base/errors.js';
 import { List } from '../base/list.js';
-import { type Block, copyBytes } from '../memory/block.js';
+import type { Block } from '../memory/block.js';
 import { Kind } from '../wire/fragment.js';
 import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
 import type { Traffic } from './api.js';
+import { Assembly } from './assembly.js';
+import type { Assembler } from './assembly-budget.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import type { PartialMessage } from './handover.js';
 import { Account, type InboundCredit } from './inbound-credit.js';
-import { allocateBorrowed, allocateOwned, lend, MessageCopier, recycle, viewWasDetached } from './message-memory.js';
+import { lend, setLentBuffer, viewWasDetached } from './lent-views.js';
+import { MessageCopier } from './message-memory.js';
 import { Chunk } from './payload.js';
-import { payloadOfPairs, type Pull } from './pull.js';
+import { payloadOfPairs, type Pull, PULL_SLICE_BYTES } from './pull.js';
 import { type Consumer, countHandlers, hand, type MessageSource, ReceiverRole } from './receiver-role.js';
 import { RecordScanner } from './record-scanner.js';
-
-/** A message that spans fragments. */
-interface Assembly {
-  readonly message: Uint8Array;
-  readonly borrowed: boolean;
-  /** Of the record, not counting its header. */
-  filledBytes: number;
-}
 
 const abandoned = new FinalizationRegistry<{ credit: InboundCredit; account: Account }>(({ credit, account }) =>
   credit.consumed(account, account.waitingBytes),
 );
 
 /** The receiving half of a stream. It delivers in place when it can, and otherwise sets the bytes aside. */
-export class Receiver implements MessageSource {
+export class Receiver implements MessageSource, Assembler {
   role: ReceiverRole;
-  /** Set when no more will arrive. */
+  /** Set when no more will be taken in. */
   outcome: { readonly cause: ShardwireError | undefined } | undefined = undefined;
   private readonly account: Account;
   private readonly scanner: RecordScanner;
   private readonly backlog = new List<Chunk>();
-  private readonly copier = new MessageCopier();
+  private readonly copier: MessageCopier;
   private assembly: Assembly | undefined = undefined;
+  /** It has a turn in the connection's budget for assembly, or waits for one. */
+  private isInBudget = false;
   /** While it is set, `assembly` is the message being read from the peer's memory. */
   private pull: Pull | undefined = undefined;
   private delivering = false;
+  /** Another thread is to go on with the stream, so nothing may stay behind to wait for its turn. */
+  private isMoving = false;
 
   constructor(
     id: number,
@@ -47,24 +46,20 @@ export class Receiver implements MessageSource {
   ) {
     this.role = new ReceiverRole(id, this);
     this.account = new Account(id);
+    this.copier = new MessageCopier(context.memory);
     this.scanner = new RecordScanner(context.limits.maxMessageBytes, context.traffic);
   }
 
+  /** What still arrives is dropped unseen. */
   get isDiscarding(): boolean {
     return this.account.isDiscarding;
   }
 
-  /** Delivers what was set aside, for as long as the consumer wants it. */
+  /** Delivers what was set aside, for as long as the consumer wants it and the time slice lasts. */
   catchUp(): void {
     if (this.delivering) return;
-    const { backlog } = this;
     try {
-      for (let chunk = backlog.first; chunk && this.role.flowing; chunk = backlog.first) {
-        chunk.start = this.deliver(chunk.block, chunk.start, chunk.end);
-        if (chunk.remainingBytes > 0 || !backlog.has(chunk)) break;
-        backlog.remove(chunk);
-        this.copier.reset();
-      }
+      if (this.backlog.first && this.role.flowing) this.role.inContext(this.deliverBacklog, this);
     } catch (error) {
       this.discard(asShardwireError(error));
       this.context.fail(asShardwireError(error));
@@ -72,35 +67,45 @@ export class Receiver implements MessageSource {
     this.settle();
   }
 
+  onAdmitted(): void {
+    this.role.catchUpSoon();
+  }
+
   /** Returns how many messages this completed. */
   onData(block: Block, offset: number, length: number): number {
-    const { scanner, context } = this;
+    const { context, role } = this;
     const end = offset + length;
     this.checkNotPulling();
-    const countBefore = context.traffic.messagesReceived;
     context.credit.arrived(this.account, length);
-    const inPlace = this.role.flowing && !this.backlog.first;
-    // Whole records are checked and counted as they are delivered, which saves a pass over them.
-    let at = inPlace && scanner.arrivedBytes === 0 ? this.deliverWhole(block, offset, end, context.traffic) : offset;
-    scanner.scan(block.words, at, end);
-    if (inPlace) {
-      at = this.deliver(block, at, end);
-      this.copier.reset();
+    if (this.account.isDiscarding) {
+      context.credit.consumed(this.account, length);
+      return 0;
     }
-    if (this.isDiscarding) this.consumeAll();
-    else if (at < end) this.setAside(block, at, end - at);
-    if (this.outcome) this.settle();
+    const countBefore = context.traffic.messagesReceived;
+    const inPlace = role.flowing && !this.backlog.first;
+    if (inPlace) {
+      role.inContext(this.deliverInPlace, this, block, offset, end);
+    } else {
+      this.scanner.scan(block.words, offset, end);
+      this.setAside(block, offset, length);
+      // A message that is all here needs no turn.
+      if (this.isInBudget) this.catchUp();
+    }
+    this.settle();
     return context.traffic.messagesReceived - countBefore;
   }
 
   /** Takes the offer only if the message is wanted now. Otherwise it comes as Data, within the stream's credit. */
   onPull(pull: Pull): void {
+    if (this.isDiscarding) return;
     this.checkNotPulling();
     if (this.scanner.arrivedBytes > 0)
       throw protocolError(`it offered a message within another, on stream ${this.account.id}`);
     this.scanner.check(pull.messageBytes);
-    if (this.role.flowing && this.role.consumer && !this.backlog.first)
-      this.allocate(pull.messageBytes, this.role.consumer);
+    const { flowing, consumer } = this.role;
+    if (flowing && consumer && !this.backlog.first && this.enterBudget(pull.messageBytes)) {
+      this.assembly = new Assembly(pull.messageBytes, !consumer.keepsMessages, this.context.memory);
+    }
     this.pull = pull;
     this.continuePull();
   }
@@ -108,23 +113,22 @@ export class Receiver implements MessageSource {
   continuePull(): void {
     const { pull, assembly, context } = this;
     if (!pull) return;
-    const isWanted = assembly && this.role.flowing && !this.backlog.first;
-    if (isWanted && context.peerMemory && pull.step(context.peerMemory, assembly.message)) {
-      context.pulls.continueNextTurn(this);
-      return;
+    if (assembly && this.role.flowing && !this.backlog.first && context.peerMemory) {
+      if (!this.reserve(assembly, PULL_SLICE_BYTES)) return;
+      const goesOn = pull.step(context.peerMemory, assembly.bytes);
+      assembly.filledBytes = pull.pulledBytes;
+      if (goesOn) return context.pulls.continueNextTurn(this);
     }
-    const { pulledBytes } = pull;
-    if (assembly && pulledBytes > 0) assembly.filledBytes = pulledBytes;
-    // With a backlog, it is an earlier message's.
-    else if (!this.backlog.first) this.assembly = undefined;
-    this.answerPull(pull, pulledBytes);
+    // With a backlog, the assembly is an earlier message's.
+    if (pull.pulledBytes === 0 && !this.backlog.first) this.dropAssembly();
+    this.answerPull(pull, pull.pulledBytes);
   }
 
   /** Forgets the part of a message that has arrived. */
   onCancel(): void {
     const { backlog, scanner, pull } = this;
     if (pull) {
-      this.assembly = undefined;
+      this.dropAssembly();
       this.answerPull(pull, 0);
     }
     let excess = scanner.arrivedBytes;
@@ -136,21 +140,24 @@ export class Receiver implements MessageSource {
       this.context.credit.consumed(this.account, cut);
       if (chunk.remainingBytes === 0) backlog.remove(chunk);
     }
-    if (excess > 0) this.assembly = undefined;
+    if (!backlog.first) this.dropAssembly();
     this.copier.reset();
   }
 
   onEnd(): void {
+    if (this.outcome) return;
     this.checkNotPulling();
     if (this.scanner.arrivedBytes > 0) throw protocolError(`it ended stream ${this.account.id} in mid-message`);
-    this.outcome ??= { cause: undefined };
+    this.outcome = { cause: undefined };
     this.settle();
   }
 
-  /** No more will arrive. The whole messages that have stay readable. */
+  /** No more is taken in. The whole messages that have arrived stay readable. */
   cutShort(cause: ShardwireError): void {
     if (this.outcome) return;
     this.outcome = { cause };
+    this.account.isDiscarding = true;
+    this.pull = undefined;
     this.role.cutShort(cause);
     this.settle();
   }
@@ -161,7 +168,7 @@ export class Receiver implements MessageSource {
     this.account.isDiscarding = true;
     this.role.stop();
     while (this.backlog.shift());
-    this.consumeAll();
+    this.context.credit.consumed(this.account, this.account.waitingBytes);
     if (losesMessages) this.outcome = undefined;
     this.cutShort(cause);
   }
@@ -174,34 +181,63 @@ export class Receiver implements MessageSource {
 
   /** For a receiver whose role is free. Gives up its whole messages, and returns the one that has begun to arrive. */
   handOver(take: Consumer['take']): PartialMessage | undefined {
-    const { scanner } = this;
     this.continuePull();
-    this.role.claim({ keepsMessages: false, take }, true);
+    this.role.claim({ keepsMessages: false, isInternal: true, take }, true);
+    this.isMoving = true;
     this.catchUp();
     this.role.release();
-    if (scanner.arrivedBytes === 0) return undefined;
-    const arrivedBytes = scanner.arrivedBytes - RECORD_HEADER_BYTES;
-    const start = this.assembly && new Uint8Array(this.assembly.message.subarray(0, arrivedBytes));
-    return { messageBytes: scanner.messageBytes, arrivedBytes, start };
+    const { assembly } = this;
+    if (!assembly) return undefined;
+    return {
+      messageBytes: assembly.messageBytes,
+      start: new Uint8Array(assembly.bytes.subarray(0, assembly.filledBytes)),
+    };
   }
 
-  takeOver({ messageBytes, arrivedBytes, start }: PartialMessage): void {
-    this.scanner.skip(messageBytes, arrivedBytes);
-    if (!start) return;
-    this.assembly = { message: allocateBorrowed(messageBytes), borrowed: true, filledBytes: arrivedBytes };
-    this.assembly.message.set(start);
+  takeOver({ messageBytes, start }: PartialMessage): void {
+    this.scanner.skip(messageBytes, start.length);
+    this.assembly = new Assembly(messageBytes, true, this.context.memory);
+    this.assembly.bytes = start;
+    this.assembly.filledBytes = start.length;
+  }
+
+  private deliverInPlace(block: Block, offset: number, end: number): void {
+    const { scanner } = this;
+    // Whole records are checked and counted as they are delivered, which saves a pass over them.
+    let at = scanner.arrivedBytes === 0 ? this.deliverWhole(block, offset, end, this.context.traffic) : offset;
+    if (at < end && !this.role.isStopped) {
+      scanner.scan(block.words, at, end);
+      at = this.deliver(block, at, end);
+      if (at < end && !this.role.isStopped) this.setAside(block, at, end - at);
+    }
+    this.copier.reset();
+  }
+
+  private deliverBacklog(): void {
+    const { backlog } = this;
+    for (let chunk = backlog.first; chunk && this.role.flowing; chunk = backlog.first) {
+      chunk.start = this.deliver(chunk.block, chunk.start, chunk.end);
+      if (chunk.remainingBytes > 0 || !backlog.has(chunk)) return;
+      backlog.remove(chunk);
+      this.copier.reset();
+    }
   }
 
   /** For records that have been scanned. Returns the offset that it got to. */
   private deliver(block: Block, offset: number, end: number): number {
+    const { role } = this;
     let at = offset;
-    while (at < end && this.role.flowing && this.role.consumer) {
+    while (at < end && role.flowing && role.consumer) {
       if (this.assembly) {
-        at = this.assemble(this.assembly, this.role.consumer, block, at, end);
+        at = this.assemble(this.assembly, role.consumer, block, at, end);
         continue;
       }
+      if (role.mustYield) break;
       const next = this.deliverWhole(block, at, end, undefined);
-      at = next > at ? next : this.beginAssembly(this.role.consumer, block, at);
+      if (next === at && !this.beginAssembly(role.consumer, block, at)) break;
+      // One that waited for its turn may have become whole meanwhile.
+      if (next > at) this.leaveBudget();
+      at = next > at ? next : at + RECORD_HEADER_BYTES;
     }
     return at;
   }
@@ -209,15 +245,15 @@ export class Receiver implements MessageSource {
   /** The loop that runs per message. It stops at a record that goes past `end`, and returns the offset. */
   private deliverWhole(block: Block, offset: number, end: number, traffic: Traffic | undefined): number {
     const { role } = this;
-    const { consumer } = role;
-    if (!consumer) return offset;
+    const { consumer, clock } = role;
+    if (!consumer || role.mustYield) return offset;
     const { words } = block;
     const { keepsMessages, take } = consumer;
     const longest = Math.min(this.context.limits.maxMessageBytes, end - offset);
     let at = offset;
     let messages = 0;
     let totalBytes = 0;
-    this.setDelivering(true);
+    this.beginHandling(keepsMessages ? undefined : block.buffer);
     try {
       while (at < end && role.flowing && role.consumer === consumer && words.length > 0) {
         const messageBytes = messageBytesAt(words, at);
@@ -232,9 +268,10 @@ export class Receiver implements MessageSource {
           take,
           keepsMessages ? this.copier.copy(block, start, messageBytes, end) : lend(block, start, messageBytes),
         );
+        if (clock.tick()) break;
       }
     } finally {
-      this.setDelivering(false);
+      this.endHandling(!keepsMessages);
     }
     if (at < end && words.length === 0) throw viewWasDetached();
     if (traffic) {
@@ -245,22 +282,62 @@ export class Receiver implements MessageSource {
     return at;
   }
 
-  private beginAssembly(consumer: Consumer, { words }: Block, at: number): number {
+  /** False if the message has to wait for its turn. */
+  private beginAssembly({ keepsMessages }: Consumer, { words }: Block, at: number): boolean {
     // Checked again: over shm the peer can change a length after the scan.
     const messageBytes = this.scanner.check(messageBytesAt(words, at));
+    const isAllHere = recordBytes(messageBytes) <= this.account.waitingBytes;
+    if (!isAllHere && !this.isMoving && !this.enterBudget(messageBytes)) return false;
     this.context.credit.consumed(this.account, RECORD_HEADER_BYTES);
-    this.allocate(messageBytes, consumer);
-    return at + RECORD_HEADER_BYTES;
+    this.assembly = new Assembly(messageBytes, !keepsMessages, this.context.memory);
+    return true;
   }
 
-  private allocate(messageBytes: number, { keepsMessages }: Consumer): void {
-    try {
-      const message = keepsMessages ? allocateOwned(messageBytes) : allocateBorrowed(messageBytes);
-      this.assembly = { message, borrowed: !keepsMessages, filledBytes: 0 };
-    } catch (cause) {
-      const problem = `Cannot hold a message of ${messageBytes} bytes on stream ${this.account.id}: ${messageOf(cause)}.`;
-      this.events.abandon(new ShardwireError('ERR_NO_RESOURCES', problem, { cause }));
+  private assemble(assembly: Assembly, { take }: Consumer, { bytes }: Block, at: number, end: number): number {
+    if (!this.reserve(assembly, this.account.waitingBytes)) return end;
+    const takenBytes = Math.min(assembly.missingBytes, end - at);
+    assembly.append(bytes, at, takenBytes);
+    this.context.credit.consumed(this.account, takenBytes);
+    if (assembly.missingBytes === 0) {
+      const { bytes: message, isBorrowed } = assembly;
+      this.dropAssembly();
+      this.beginHandling(isBorrowed ? message.buffer : undefined);
+      hand(take, message);
+      this.endHandling(isBorrowed);
+      if (isBorrowed) this.context.memory.recycle(message);
+      this.role.clock.tick();
     }
+    return at + takenBytes;
+  }
+
+  /** False if that has failed the stream. */
+  private reserve(assembly: Assembly, byteCount: number): boolean {
+    try {
+      assembly.reserve(byteCount);
+      return true;
+    } catch (cause) {
+      const what = `a message of ${assembly.messageBytes} bytes on stream ${this.account.id}`;
+      const error = new ShardwireError('ERR_NO_RESOURCES', `Cannot hold ${what}: ${messageOf(cause)}.`, { cause });
+      this.events.fail(error);
+      this.discard(error);
+      return false;
+    }
+  }
+
+  private enterBudget(messageBytes: number): boolean {
+    this.isInBudget = true;
+    return this.context.assemblyBudget.enter(this, messageBytes);
+  }
+
+  private leaveBudget(): void {
+    if (!this.isInBudget) return;
+    this.isInBudget = false;
+    this.context.assemblyBudget.leave(this);
+  }
+
+  private dropAssembly(): void {
+    this.assembly = undefined;
+    this.leaveBudget();
   }
 
   private answerPull({ messageBytes, refused }: Pull, pulledBytes: number): void {
@@ -275,23 +352,6 @@ export class Receiver implements MessageSource {
     if (this.pull) throw protocolError(`it went on with stream ${this.account.id} before its offer was answered`);
   }
 
-  private assemble(assembly: Assembly, { take }: Consumer, { bytes }: Block, at: number, end: number): number {
-    const { message, filledBytes } = assembly;
-    const missingBytes = recordBytes(message.length) - RECORD_HEADER_BYTES - filledBytes;
-    const takenBytes = Math.min(missingBytes, end - at);
-    copyBytes(message, filledBytes, bytes, at, Math.min(takenBytes, message.length - filledBytes));
-    assembly.filledBytes += takenBytes;
-    this.context.credit.consumed(this.account, takenBytes);
-    if (takenBytes === missingBytes) {
-      this.assembly = undefined;
-      this.setDelivering(true);
-      hand(take, message);
-      this.setDelivering(false);
-      if (assembly.borrowed) recycle(message);
-    }
-    return at + takenBytes;
-  }
-
   private setAside({ bytes }: Block, offset: number, byteCount: number): void {
     let chunk = this.backlog.last;
     if (!chunk || chunk.spareBytes < byteCount) {
@@ -303,23 +363,29 @@ export class Receiver implements MessageSource {
     chunk.appendBytes(bytes, offset, byteCount);
   }
 
-  private consumeAll(): void {
-    this.context.credit.consumed(this.account, this.account.waitingBytes);
+  private beginHandling(lentBuffer: ArrayBufferLike | undefined): void {
+    this.delivering = true;
+    countHandlers(1);
+    if (lentBuffer) setLentBuffer(lentBuffer);
   }
 
-  private setDelivering(delivering: boolean): void {
-    this.delivering = delivering;
-    countHandlers(delivering ? 1 : -1);
+  private endHandling(wasLending: boolean): void {
+    this.delivering = false;
+    countHandlers(-1);
+    if (wasLending) setLentBuffer(undefined);
   }
 
-  /** Tells of the end, once the last message has been delivered. */
+  /** Sees to what a delivery has left: the turn in the budget, the next time slice, and the end. */
   private settle(): void {
-    const { outcome } = this;
-    if (!outcome || this.delivering) return;
-    // A discarded stream may go on arriving, and the scanner must stay in step with it.
-    if (outcome.cause && !this.isDiscarding) this.onCancel();
+    const { outcome, role } = this;
+    if (this.delivering) return;
+    // No stream waits for another's reader.
+    if (!role.flowing) this.leaveBudget();
+    else if (this.backlog.first && role.mustYield) this.context.pacer.defer(this);
+    if (!outcome) return;
+    if (outcome.cause && this.scanner.arrivedBytes > 0) this.onCancel();
     if (this.backlog.first) return;
-    this.assembly = undefined;
-    this.role.finish(outcome.cause);
+    this.dropAssembly();
+    role.finish(outcome.cause);
   }
 }

@@ -1,5 +1,5 @@
 import { type Deadline, Waiters, watchDeadline } from '../base/deadline.js';
-import { messageOf, protocolError, ShardwireError } from '../base/errors.js';
+import { protocolError, type ShardwireError } from '../base/errors.js';
 import { List, ListItem } from '../base/list.js';
 import { Kind, MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
 import { pullableBytes } from '../wire/pull.js';
@@ -7,9 +7,10 @@ import { recordBytes } from '../wire/record.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import { type FragmentWriter, LARGEST_PACKED_BYTES } from './fragment-writer.js';
 import type { SenderHandover } from './handover.js';
+import { keepableMessage, lentBytesOf } from './lent-views.js';
 import { Lane, type MeteredLane, type Outbound, Step } from './outbound.js';
 import { bufferChanged, Chunk, type Message, RecordCursor } from './payload.js';
-import { QueueLimit } from './queue-limit.js';
+import { cannotQueue, QueueLimit } from './queue-limit.js';
 import type { Sending } from './stream-front.js';
 
 /** A `write` that waits. The caller's memory is borrowed until it is settled. */
@@ -20,6 +21,8 @@ class PendingWrite extends ListItem {
   constructor(
     readonly cursor: RecordCursor,
     readonly messageBytes: number,
+    /** Of lent views, which cannot be borrowed. */
+    readonly copiedBytes: number,
     readonly settle: (error?: Error) => void,
   ) {
     super();
@@ -42,20 +45,22 @@ const sharedCursor = new RecordCursor();
  */
 export class Sender extends Lane implements MeteredLane, Sending {
   outstandingBytes = 0;
+  begunBytes = 0;
   queuedBytes = 0;
   ending = false;
   failure: ShardwireError | undefined = undefined;
+  /** Why `send` takes nothing more, though this side did not ask for that. */
+  refusal: ShardwireError | undefined = undefined;
+  /** A message has been turned away, so the stream is not whole. */
+  hasRefused = false;
   private readonly outbound: Outbound;
   private readonly writer: FragmentWriter;
   private readonly queue = new List<Queued>();
-  /** The part of `queuedBytes` that `send` has copied. */
+  /** The part of `queuedBytes` that has been copied. */
   private copiedBytes = 0;
   private limit: QueueLimit | undefined = undefined;
   /** After a large message, `drain` waits until another like it could leave without being queued. */
   private wantedBytes = 0;
-  /** Why `send` takes nothing more, though this side did not ask for that. */
-  private refusal: ShardwireError | undefined = undefined;
-  private hasRefused = false;
   /** Offers that were withdrawn. The peer answers those too. */
   private staleOffers = 0;
   private drainers: Waiters | undefined = undefined;
@@ -71,8 +76,12 @@ export class Sender extends Lane implements MeteredLane, Sending {
     this.writer = context.outbound.writer;
   }
 
+  get isEmpty(): boolean {
+    return !this.queue.first;
+  }
+
   send(message: Message, messageBytes: number): boolean {
-    if (this.refuses()) return false;
+    if (this.refuseMessage()) return false;
     if (this.tryPack(message, messageBytes)) return true;
     const cursor = sharedCursor.start(message, messageBytes);
     const step = this.sendDirectly(cursor);
@@ -84,7 +93,8 @@ export class Sender extends Lane implements MeteredLane, Sending {
   }
 
   write(message: Message, messageBytes: number, deadline: Deadline | undefined): Promise<void> | undefined {
-    if (this.refusal) return Promise.reject(this.refusal);
+    const refusal = this.refuseMessage();
+    if (refusal) return Promise.reject(refusal);
     if (this.tryPack(message, messageBytes)) return undefined;
     const cursor = new RecordCursor().start(message, messageBytes);
     const offers = this.context.pulls.shouldOffer(message, messageBytes);
@@ -94,10 +104,15 @@ export class Sender extends Lane implements MeteredLane, Sending {
       return undefined;
     }
 
+    const lentBytes = lentBytesOf(message);
+    if (lentBytes > 0) {
+      this.makeRoom(lentBytes, messageBytes, () => (cursor.message = keepableMessage(message)));
+    }
     return new Promise((resolve, reject) => {
       if (this.refusal) return reject(this.refusal);
-      const pending = new PendingWrite(cursor, messageBytes, (error) => {
+      const pending = new PendingWrite(cursor, messageBytes, lentBytes, (error) => {
         stopWatching();
+        this.copiedBytes -= pending.copiedBytes;
         if (error) reject(error);
         else resolve();
       });
@@ -136,15 +151,18 @@ export class Sender extends Lane implements MeteredLane, Sending {
     return flushed;
   }
 
-  /** Sends End behind what is queued. With a `refusal`, the peer's close is the reason. */
-  end(refusal?: ShardwireError): void {
+  /** The application sends no more. */
+  end(): void {
     if (this.ending || this.failure) return;
     this.ending = true;
-    this.refusal = refusal;
-    this.wantedBytes = 0;
-    if (this.queue.first) return;
-    this.outbound.unpark(this);
-    this.emptied();
+    this.stopTaking();
+  }
+
+  /** The peer is closing. What is queued still goes. */
+  refuse(cause: ShardwireError): void {
+    if (this.ending || this.refusal) return;
+    this.refusal = cause;
+    this.stopTaking();
   }
 
   /** Drops what is queued, and rejects all who wait. */
@@ -253,7 +271,7 @@ export class Sender extends Lane implements MeteredLane, Sending {
   }
 
   private sendQueued(item: Chunk | PendingWrite): Step {
-    if (item instanceof PendingWrite && !item.cursor.isIntact) {
+    if (item instanceof PendingWrite && !item.cursor.mayGoOn) {
       this.withdraw(item, bufferChanged());
       return Step.Progressed;
     }
@@ -271,9 +289,9 @@ export class Sender extends Lane implements MeteredLane, Sending {
     return step;
   }
 
-  private refuses(): boolean {
+  private refuseMessage(): ShardwireError | undefined {
     if (this.refusal) this.hasRefused = true;
-    return this.refusal !== undefined;
+    return this.refusal;
   }
 
   private tryPack(message: Message, messageBytes: number): boolean {
@@ -291,26 +309,40 @@ export class Sender extends Lane implements MeteredLane, Sending {
   /** False if that has failed the stream. */
   private copyToQueue(cursor: RecordCursor, messageBytes: number, lack: Step): boolean {
     const byteCount = cursor.remainingBytes;
-    this.limit ??= new QueueLimit(this.id, this.context.limits.maxQueuedBytes);
-    const overflow = this.limit.check(this.copiedBytes, byteCount, messageBytes);
-    if (overflow) {
-      this.events.abandon(overflow);
-      return false;
-    }
     const last = this.queue.last instanceof Chunk ? this.queue.last : undefined;
-    let chunk: Chunk;
-    try {
-      chunk = last && last.spareBytes >= byteCount ? last : Chunk.withRoom(byteCount, last);
-    } catch (cause) {
-      const problem = `Cannot queue ${byteCount} bytes on stream ${this.id}: ${messageOf(cause)}.`;
-      this.events.abandon(new ShardwireError('ERR_NO_RESOURCES', problem, { cause }));
-      return false;
-    }
+    const chunk = this.makeRoom(byteCount, messageBytes, () =>
+      last && last.spareBytes >= byteCount ? last : Chunk.withRoom(byteCount, last),
+    );
+    if (!chunk) return false;
     chunk.append(cursor);
-    this.copiedBytes += byteCount;
     this.queuedBytes += byteCount;
     if (chunk !== last) this.enqueue(chunk, lack);
     return true;
+  }
+
+  /** Counts a copy against `maxQueuedBytes`, and allocates it. Undefined if either has failed the stream. */
+  private makeRoom<T>(byteCount: number, messageBytes: number, allocate: () => T): T | undefined {
+    this.limit ??= new QueueLimit(this.id, this.context.limits.maxQueuedBytes);
+    let failure = this.limit.check(this.copiedBytes, byteCount, messageBytes);
+    try {
+      if (!failure) {
+        const room = allocate();
+        this.copiedBytes += byteCount;
+        return room;
+      }
+    } catch (cause) {
+      failure = cannotQueue(this.id, byteCount, cause);
+    }
+    this.events.fail(failure);
+    return undefined;
+  }
+
+  private stopTaking(): void {
+    this.writer.seal();
+    this.wantedBytes = 0;
+    if (this.queue.first) return;
+    this.outbound.unpark(this);
+    this.emptied();
   }
 
   private enqueue(item: Queued, lack: Step): void {
@@ -336,7 +368,10 @@ export class Sender extends Lane implements MeteredLane, Sending {
   private withdraw(pending: PendingWrite, error: Error): void {
     this.queue.remove(pending);
     this.queuedBytes -= pending.cursor.remainingBytes;
-    if (pending.cursor.hasBegun) this.outbound.sendControl(Kind.Cancel, this.id);
+    if (pending.cursor.hasBegun) {
+      this.begunBytes = 0;
+      this.outbound.sendControl(Kind.Cancel, this.id);
+    }
     this.cancelOffer(pending);
     pending.settle(error);
   }
@@ -357,9 +392,7 @@ export class Sender extends Lane implements MeteredLane, Sending {
   private emptied(): void {
     this.wantedBytes = 0;
     this.drainers?.settle();
-    if (!this.ending) return;
-    this.outbound.sendControl(Kind.End, this.id);
-    this.events.onEndSent();
+    if (this.ending || this.refusal) this.events.onDrained();
   }
 
   private count(messageBytes: number, messages = 1): void {

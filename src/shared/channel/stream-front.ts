@@ -1,5 +1,6 @@
 import type { Duplex } from 'node:stream';
 import { isAsyncFunction } from 'node:util/types';
+import { captureContext } from '../base/async-context.js';
 import { checkFunction } from '../base/checks.js';
 import { checkDeadline, type Deadline } from '../base/deadline.js';
 import { invalidArgument, ShardwireError } from '../base/errors.js';
@@ -9,6 +10,7 @@ import type { FragmentWriter } from './fragment-writer.js';
 import { MessageIterator } from './message-iterator.js';
 import { byteLengthOf, type Message, toMessage } from './payload.js';
 import type { ReceiverRole } from './receiver-role.js';
+import { destroyedHere } from './stream-errors.js';
 
 /** A stream's sending half. Its arguments have been checked. */
 export interface Sending {
@@ -26,7 +28,11 @@ export interface Sending {
 export interface StreamBack {
   readonly sender: Sending;
   end(): void;
-  abandon(cause: ShardwireError): void;
+  destroy(cause: ShardwireError): void;
+  /** From now on only `end` finishes the stream, and a close does not. */
+  onDuplex(): void;
+  /** The application has been told of this error, so a close need not tell it again. */
+  onRejected(error: unknown): void;
 }
 
 /** A stream as the application sees it. It checks arguments, and outlives a change of its back. */
@@ -58,6 +64,10 @@ export class StreamFront implements Stream {
     return this.role.ended;
   }
 
+  get signal(): AbortSignal {
+    return this.role.failure.signal;
+  }
+
   send(data: Data): boolean {
     const { writer } = this;
     if (writer !== undefined && (writer.packing as unknown) === this.sender && data instanceof Uint8Array) {
@@ -72,22 +82,25 @@ export class StreamFront implements Stream {
     checkDeadline(options);
     const message = toMessage(data);
     const waiting = this.sender.write(message, this.admit(message), options);
-    if (waiting) await waiting;
+    if (waiting) await this.watch(waiting);
   }
 
   async drain(options?: Deadline): Promise<void> {
     checkDeadline(options);
-    await this.sender.drain(options);
+    await this.watch(this.sender.drain(options));
   }
 
   async flush(options?: Deadline): Promise<void> {
     checkDeadline(options);
-    await this.sender.flush(options);
+    await this.watch(this.sender.flush(options));
   }
 
   onMessage(handler: (message: Buffer) => void): void {
     checkFunction('handler', handler);
-    this.role.claim({ keepsMessages: true, take: handler as (message: Uint8Array) => void }, true);
+    this.role.claim(
+      { keepsMessages: true, context: captureContext(), take: handler as (message: Uint8Array) => void },
+      true,
+    );
   }
 
   onView(handler: (view: Uint8Array) => void): void {
@@ -96,11 +109,11 @@ export class StreamFront implements Stream {
       const expected = 'synchronous, as a view does not outlive it (onMessage has no such limit)';
       throw invalidArgument('handler', expected, handler);
     }
-    this.role.claim({ keepsMessages: false, take: handler }, true);
+    this.role.claim({ keepsMessages: false, context: captureContext(), take: handler }, true);
   }
 
   [Symbol.asyncIterator](): AsyncIterableIterator<Buffer, undefined> {
-    return new MessageIterator(this.role);
+    return new MessageIterator(this.role, (error) => this.back.onRejected(error));
   }
 
   toDuplex(): Duplex {
@@ -108,7 +121,10 @@ export class StreamFront implements Stream {
       this.isBuffering = buffers;
       this.sender.setUnfinished?.(buffers);
     };
-    return (this.duplex = new StreamDuplex(this, this.role, this.maxMessageBytes, onBuffering));
+    const onError = (error: Error): void => this.back.onRejected(error);
+    this.duplex = new StreamDuplex(this, this.role, this.maxMessageBytes, { onBuffering, onError });
+    this.back.onDuplex();
+    return this.duplex;
   }
 
   pause(): void {
@@ -125,10 +141,15 @@ export class StreamFront implements Stream {
   }
 
   destroy(): void {
-    this.back.abandon(new ShardwireError('ERR_RESET', `Stream ${this.id} was destroyed by this side.`));
+    this.back.destroy(destroyedHere(this.id));
   }
 
   // The rest is for the channels.
+
+  /** This side has called `close`. */
+  forbidSending(): void {
+    this.endedHere = true;
+  }
 
   moveTo(back: StreamBack): void {
     this.back = back;
@@ -140,6 +161,12 @@ export class StreamFront implements Stream {
   afterBuffered(action: () => void): void {
     if (this.duplex) this.duplex.afterBuffered(action);
     else action();
+  }
+
+  private watch(call: Promise<void>): Promise<void> {
+    // Ahead of the caller, who may close at once.
+    call.catch((error: unknown) => this.back.onRejected(error));
+    return call;
   }
 
   /** Returns the message's length. */

@@ -4,10 +4,9 @@ import { Announcer } from './announcer.js';
 import type { ChannelContext } from './context.js';
 import type { ChannelHandover } from './handover.js';
 import { ChannelStream, type StreamOwner } from './stream.js';
+import { firstOpenedId, LAST_FIXED_STREAM } from './stream-ids.js';
+import type { Pacer } from './time-slice.js';
 
-export const LAST_NUMBERED_STREAM = 65_535;
-/** The ids in between are numbered streams too, but the engine's own: a group's messages travel on them. */
-export const LAST_FIXED_STREAM = LAST_NUMBERED_STREAM + 64;
 /** For each side. */
 export const MOST_OPENED_STREAMS = 65_536;
 
@@ -21,7 +20,7 @@ export interface TableEvents {
   /** Brings a new stream to the state that the connection is in. */
   onCreated(stream: ChannelStream): void;
   onAllSent(): void;
-  onPeerReset(stream: ChannelStream): void;
+  onSenderFailed(stream: ChannelStream): void;
   onRetired(stream: ChannelStream, isOwn: boolean): void;
 }
 
@@ -33,10 +32,7 @@ class Series {
 
 /** A connection's streams by id. Numbered ones stay for good; opened ones leave when they are retired. */
 export class StreamTable implements StreamOwner {
-  readonly announcer = new Announcer<ChannelStream>((stream) => {
-    stream.announce();
-    return stream.front;
-  });
+  readonly announcer: Announcer<ChannelStream>;
   private readonly streams = new Map<number, ChannelStream>();
   private readonly own: Series;
   private readonly peers: Series;
@@ -45,14 +41,18 @@ export class StreamTable implements StreamOwner {
   constructor(
     private readonly context: ChannelContext,
     private readonly events: TableEvents,
-    isConnectingSide: boolean,
     private readonly mostOvertaking: number,
+    pacer: Pacer | undefined,
   ) {
-    this.own = new Series(LAST_FIXED_STREAM + (isConnectingSide ? 1 : 2));
-    this.peers = new Series(LAST_FIXED_STREAM + (isConnectingSide ? 2 : 1));
+    this.own = new Series(firstOpenedId(context.isConnectingSide));
+    this.peers = new Series(firstOpenedId(!context.isConnectingSide));
+    this.announcer = new Announcer((stream) => {
+      stream.announce();
+      return stream.front;
+    }, pacer);
   }
 
-  /** Whether every stream has sent its last word. */
+  /** Whether no stream has anything more to send. */
   get allSent(): boolean {
     return this.sendingCount === 0;
   }
@@ -79,6 +79,12 @@ export class StreamTable implements StreamOwner {
     const stream = this.streams.get(id);
     if (!stream && id >= this.seriesOf(id).nextId) throw protocolError(`it used stream ${id}, which nobody opened`);
     return stream;
+  }
+
+  /** As `find`, for a fragment that answers what this side has sent. So it makes no stream. */
+  findUsed(id: number): ChannelStream | undefined {
+    if (id > LAST_FIXED_STREAM || this.streams.has(id)) return this.find(id);
+    throw protocolError(`it answered bytes that were never sent, on stream ${id}`);
   }
 
   open(): ChannelStream {
@@ -127,11 +133,11 @@ export class StreamTable implements StreamOwner {
     }
   }
 
-  onPeerReset(stream: ChannelStream): void {
-    this.events.onPeerReset(stream);
+  onSenderFailed(stream: ChannelStream): void {
+    this.events.onSenderFailed(stream);
   }
 
-  onLastSent(): void {
+  onQuiet(): void {
     if (--this.sendingCount === 0) this.events.onAllSent();
   }
 

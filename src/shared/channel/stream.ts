@@ -1,28 +1,50 @@
-import { ShardwireError } from '../base/errors.js';
+import type { ShardwireError } from '../base/errors.js';
+import { ABORT_BYTES, AbortReason, CloseKind, writeAbort } from '../wire/abort.js';
 import { Kind } from '../wire/fragment.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import type { StreamHandover } from './handover.js';
+import { Chunk } from './payload.js';
 import { Receiver } from './receiver.js';
 import { ReceiverRole } from './receiver-role.js';
 import { Sender } from './sender.js';
+import { abortedByPeer, closedUnfinished, resetByPeer } from './stream-errors.js';
 import { type StreamBack, StreamFront } from './stream-front.js';
+import { isOpenedByPeer, LAST_FIXED_STREAM } from './stream-ids.js';
 
 /** What a stream tells the table that it is in. */
 export interface StreamOwner {
-  /** Closing waits for every stream's last word. */
-  onLastSent(): void;
-  onPeerReset(stream: ChannelStream): void;
+  /** It has nothing more to send. Closing waits for that of every stream. */
+  onQuiet(): void;
+  onSenderFailed(stream: ChannelStream): void;
   /** Nothing more about it will be sent or received, but for a Reset. */
   onRetired(stream: ChannelStream): void;
 }
 
-/** Each side's last word on a stream is End or Reset. The stream is retired when both have said theirs. */
+/** Where a stream's bytes may wait before its sender has them. */
+export interface Upstream {
+  /** Runs `action` once the sender has all that waits now, or never will. */
+  afterBuffered(action: () => void): void;
+}
+
+/**
+ * Each side's last word on a stream is End, Abort or Reset, or else its Close. Only End, or a finishing Close on a
+ * numbered stream, says that the application finished it. The stream is retired when both sides have said theirs.
+ */
 export class ChannelStream implements StreamBack, StreamEvents {
   readonly sender: Sender;
   readonly receiver: Receiver;
   front: StreamFront;
+  upstream: Upstream;
   /** By the peer. */
   wasReset = false;
+  /** From the peer's Abort. */
+  peerReason: AbortReason | undefined = undefined;
+  /** Set if an Abort is to follow the sender's queue, in place of End. */
+  private abortReason: AbortReason | undefined = undefined;
+  private hasDuplex = false;
+  /** This side's close has yet to end or abort it. */
+  private awaitsOwnClose = false;
+  private isQuiet = false;
   private lastSent = false;
   private lastReceived = false;
   private resetSent = false;
@@ -36,25 +58,47 @@ export class ChannelStream implements StreamBack, StreamEvents {
   ) {
     this.sender = new Sender(id, context, this);
     this.receiver = new Receiver(id, context, this);
-    this.front = this.newFront();
+    this.upstream = this.front = this.newFront();
   }
 
   get isRetired(): boolean {
     return this.lastSent && this.lastReceived;
   }
 
-  end(): void {
-    if (this.wasReset) this.announce();
-    this.sender.end();
+  get isReceiving(): boolean {
+    return !this.lastReceived;
   }
 
-  abandon(cause: ShardwireError): void {
+  end(): void {
+    this.endWith(this.sender.hasRefused ? AbortReason.Closing : undefined);
+  }
+
+  /** What is queued still goes, but the peer learns that it was not all. */
+  abort(reason: AbortReason): void {
+    this.endWith(reason);
+  }
+
+  destroy(cause: ShardwireError): void {
     // Once both sides have ended it, the peer has lost nothing, and what was sent may still be flushed.
     if (!this.isRetired) {
-      this.sender.fail(cause);
+      this.failSender(cause);
       this.sendReset();
     }
     this.receiver.discard(cause);
+  }
+
+  /** As `destroy`, but nobody asked for it: what has arrived on either side stays readable, and closes answer for it. */
+  fail(cause: ShardwireError): void {
+    if (!this.isRetired && !this.sender.failure) {
+      this.context.losses.add(this.id, cause);
+      this.failSender(cause);
+      // So that only what was not delivered here is outstanding at the peer.
+      this.context.credit.grant();
+      this.resetSent = true;
+      this.sendAbort(AbortReason.Failure);
+      this.noteLastSent();
+    }
+    this.receiver.cutShort(cause);
   }
 
   announce(): void {
@@ -62,8 +106,25 @@ export class ChannelStream implements StreamBack, StreamEvents {
     if (this.wasReset && !this.lastSent) this.sendReset();
   }
 
-  get isReceiving(): boolean {
-    return !this.lastReceived;
+  onDuplex(): void {
+    this.hasDuplex = true;
+  }
+
+  onRejected(error: unknown): void {
+    this.context.losses.onRejected(this.id, error);
+  }
+
+  onDrained(): void {
+    if (this.lastSent) return;
+    if (!this.sender.ending) {
+      if (!this.awaitsOwnClose) this.noteQuiet();
+      return;
+    }
+    if (!this.context.closeSent) {
+      if (this.abortReason) this.sendAbort(this.abortReason);
+      else this.context.outbound.sendControl(Kind.End, this.id);
+    }
+    this.noteLastSent();
   }
 
   onPeerEnd(): void {
@@ -72,66 +133,124 @@ export class ChannelStream implements StreamBack, StreamEvents {
     this.receiver.onEnd();
   }
 
-  /** If the peer had ended its side, what it sent is complete, and stays readable. */
-  onPeerReset(): void {
-    const cause = new ShardwireError('ERR_RESET', `Stream ${this.id} was reset by the peer.`);
-    this.wasReset = true;
-    this.sender.fail(cause);
-    this.owner.onPeerReset(this);
-    if (this.announced && !this.lastSent) this.sendReset();
+  onPeerAbort(reason: AbortReason): void {
+    const cause = abortedByPeer(this.id, reason);
+    if (reason === AbortReason.Failure || !this.lastReceived) this.peerReason = reason;
+    if (reason === AbortReason.Failure) {
+      const { sender } = this;
+      this.context.outbound.writer.seal();
+      if (!sender.failure && sender.queuedBytes + sender.outstandingBytes > 0) this.context.losses.add(this.id, cause);
+      this.acceptReset(cause);
+    }
     if (this.lastReceived) return;
     this.noteLastReceived();
-    this.receiver.discard(cause);
+    this.receiver.cutShort(cause);
   }
 
-  onOwnClose(): void {
-    this.front.afterBuffered(() => this.front.end());
+  /** What came before the peer's End or Abort stays readable, and so it does if this only answers our own Reset. */
+  onPeerReset(): void {
+    const cause = resetByPeer(this.id);
+    const isAnswer = this.resetSent;
+    this.acceptReset(cause);
+    if (this.lastReceived) return;
+    this.noteLastReceived();
+    if (!isAnswer) this.receiver.discard(cause);
   }
 
-  /** The peer's close ends this side too. */
-  onPeerClose(cause: ShardwireError): void {
-    this.onPeerEnd();
+  onOwnClose(kind: CloseKind): void {
+    const close = (): void => {
+      this.front.forbidSending();
+      if (kind === CloseKind.Finishing && !this.hasDuplex && !this.isAnswer) return this.end();
+      if (!this.sender.ending) this.receiver.role.failure.abort(closedUnfinished(this.id));
+      this.abort(AbortReason.Closing);
+    };
+    this.awaitsOwnClose = true;
+    if (this.sender.refusal) close();
+    else this.upstream.afterBuffered(close);
+  }
+
+  /** The application may still end the stream, until this side's Close has left. */
+  onPeerClose(kind: CloseKind, refusal: ShardwireError): void {
+    if (kind === CloseKind.Finishing && this.id <= LAST_FIXED_STREAM) this.onPeerEnd();
+    else if (!this.lastReceived) this.onPeerAbort(AbortReason.Closing);
     if (this.wasReset) this.announce();
-    this.front.afterBuffered(() => this.sender.end(cause));
+    this.upstream.afterBuffered(() => {
+      if (this.isAnswer && !this.sender.ending) this.receiver.role.failure.abort(refusal);
+      this.sender.refuse(refusal);
+    });
   }
 
   onConnectionFailed(cause: ShardwireError): void {
+    if (!this.isRetired) this.receiver.role.failure.abort(cause);
     this.sender.fail(cause);
     this.receiver.cutShort(cause);
-    if (this.lastReceived) this.front.duplex?.failAfterEnd(cause);
-  }
-
-  onEndSent(): void {
-    if (this.lastSent) return;
-    this.lastSent = true;
-    if (this.lastReceived) this.retire();
-    this.owner.onLastSent();
+    if (this.lastReceived && !this.receiver.outcome?.cause) this.front.duplex?.failAfterEnd(cause);
   }
 
   /** Gives away the application's side, so that nothing more is delivered to it from here. */
   detachFront(): StreamFront {
     const { front } = this;
     this.receiver.role = new ReceiverRole(this.id, this.receiver);
-    this.front = this.newFront();
+    this.upstream = this.front = this.newFront();
     return front;
   }
 
   describe(): Omit<StreamHandover, 'sender' | 'partial'> {
-    const { id, lastSent, lastReceived, resetSent, wasReset, announced } = this;
-    return { id, lastSent, lastReceived, resetSent, wasReset, announced, isDiscarding: this.receiver.isDiscarding };
+    const { id, lastSent, lastReceived, resetSent, wasReset, announced, hasDuplex } = this;
+    const { isDiscarding } = this.receiver;
+    return { id, lastSent, lastReceived, resetSent, wasReset, announced, hasDuplex, isDiscarding };
   }
 
   takeOver(handover: StreamHandover): void {
-    const cause = new ShardwireError('ERR_RESET', `Stream ${this.id} was reset.`);
+    const cause = resetByPeer(this.id);
     this.resetSent = handover.resetSent;
     this.wasReset = handover.wasReset;
     this.lastReceived = handover.lastReceived;
+    this.hasDuplex = handover.hasDuplex;
     this.sender.takeOver(handover.sender, handover.lastSent);
     if (this.resetSent || this.wasReset) this.sender.fail(cause);
     if (handover.partial) this.receiver.takeOver(handover.partial);
-    if (handover.isDiscarding) this.receiver.discard(cause);
+    if (handover.isDiscarding) this.receiver.cutShort(cause);
     else if (this.lastReceived) this.receiver.onEnd();
-    if (handover.lastSent) this.onEndSent();
+    if (handover.lastSent) this.noteLastSent();
+  }
+
+  /** The peer opened it, so what this side sends may be an answer that is still under way. */
+  private get isAnswer(): boolean {
+    return isOpenedByPeer(this.id, this.context.isConnectingSide);
+  }
+
+  private endWith(abortReason: AbortReason | undefined): void {
+    if (this.wasReset) this.announce();
+    if (this.sender.ending) return;
+    this.abortReason = abortReason;
+    this.sender.end();
+  }
+
+  private acceptReset(cause: ShardwireError): void {
+    this.wasReset = true;
+    this.failSender(cause);
+    if (this.announced && !this.lastSent) this.sendReset();
+  }
+
+  private failSender(cause: ShardwireError): void {
+    if (this.sender.failure) return;
+    this.receiver.role.failure.abort(cause);
+    this.sender.fail(cause);
+    this.owner.onSenderFailed(this);
+  }
+
+  private noteQuiet(): void {
+    if (this.isQuiet) return;
+    this.isQuiet = true;
+    this.owner.onQuiet();
+  }
+
+  private noteLastSent(): void {
+    if (this.lastSent) return;
+    this.lastSent = true;
+    if (this.lastReceived) this.retire();
+    this.noteQuiet();
   }
 
   private noteLastReceived(): void {
@@ -144,11 +263,18 @@ export class ChannelStream implements StreamBack, StreamEvents {
     this.owner.onRetired(this);
   }
 
+  private sendAbort(reason: AbortReason): void {
+    const payload = Chunk.withRoom(ABORT_BYTES);
+    writeAbort(payload.block.words, 0, reason);
+    payload.end = ABORT_BYTES;
+    this.context.outbound.sendControl(Kind.Abort, this.id, payload);
+  }
+
   private sendReset(): void {
     if (this.resetSent) return;
     this.resetSent = true;
     this.context.outbound.sendControl(Kind.Reset, this.id);
-    this.onEndSent();
+    this.noteLastSent();
   }
 
   private newFront(): StreamFront {

@@ -3,16 +3,27 @@ import { asShardwireError, ShardwireError } from '../base/errors.js';
 import { queueMicrotask } from '../base/timers.js';
 import { type ChannelObserver, StreamChannel } from '../channel/channel.js';
 import type { ChannelHandover } from '../channel/handover.js';
+import { WHOLE_CONNECTION } from '../channel/losses.js';
 import type { ChannelStream } from '../channel/stream.js';
-import { LAST_FIXED_STREAM } from '../channel/stream-table.js';
+import { LAST_FIXED_STREAM } from '../channel/stream-ids.js';
 import type { Transport } from '../link/transport.js';
 import { Layout } from '../memory/layout.js';
 import { addon } from '../native/addon.js';
 import { Change, KEY_CLASSES, type Mailroom } from '../native/mailroom.js';
 import { Operation, type Reply, Status } from '../wire/one-sided.js';
-import { COMMANDS_KEY, Ending, KeyClass, keyOf, look, ownerOf, takeEntries } from './mail.js';
+import {
+  COMMANDS_KEY,
+  describeRoom,
+  Ending,
+  ENDINGS_KEY,
+  KeyClass,
+  keyOf,
+  look,
+  ownerOf,
+  takeEntries,
+} from './mail.js';
 import { decodeCall, decodeNote, encodeError, encodeNote, encodeReply, type Note, Say } from './notes.js';
-import { Relay } from './relay.js';
+import { Relay, type RelayHost } from './relay.js';
 import { closeOutbound, closeRoom } from './shared-channel.js';
 import { Count, type Invitation, SharedState, Witness } from './shared-state.js';
 
@@ -35,15 +46,15 @@ const NO_VALUE: Reply = { status: Status.Done, writable: false, value: 0n };
  * A shared connection's channel, in its shard's worker. It alone speaks to the peer, on behalf of every thread, so the
  * peer sees nothing of threads, and one that blocks or dies leaves the protocol whole.
  */
-export class Hub implements ChannelObserver {
+export class Hub implements ChannelObserver, RelayHost {
   /** Resolves when the link has been dropped and every thread told. */
   readonly finished: Promise<void>;
+  readonly channel: StreamChannel;
   private readonly room: Mailroom;
   private readonly state: SharedState;
-  private readonly channel: StreamChannel;
   private readonly engineMember: number;
   private readonly relays = new Map<number, Relay>();
-  /** The members that are known and have not left, each with the opened streams that it has not forgotten. */
+  /** The members that are known and have not left, each with the streams that it has opened or has a Duplex on. */
   private readonly members = new Map<number, Set<number>>();
   /** Opened streams whose thread is done with them, and that are not yet retired. */
   private readonly forgotten = new Set<number>();
@@ -75,20 +86,18 @@ export class Hub implements ChannelObserver {
     this.channel.fail(this.state.outcome ?? new ShardwireError('ERR_CLOSED', 'The connection has closed.'));
   }
 
+  get isTaking(): boolean {
+    return !this.isClosing;
+  }
+
   onCreated(stream: ChannelStream): void {
-    const relay = new Relay(
-      this.room,
-      stream,
-      (action) => this.guarded(action),
-      () => this.step(),
-    );
-    this.relays.set(stream.id, relay);
+    this.relays.set(stream.id, new Relay(this.room, stream, this));
     // After the channel has finished making it.
     queueMicrotask(() => this.guarded(() => this.relays.get(stream.id)?.refresh()));
   }
 
-  onPeerReset({ id }: ChannelStream): void {
-    this.relays.get(id)?.onPeerReset();
+  onSenderFailed({ id, sender }: ChannelStream): void {
+    if (sender.failure) this.relays.get(id)?.onSenderFailed(sender.failure);
   }
 
   onRetired({ id }: ChannelStream, isOwn: boolean): void {
@@ -116,8 +125,15 @@ export class Hub implements ChannelObserver {
     counts[Count.CreditStalls] = outbound.creditStalls;
   }
 
+  afterNews(action: () => void): void {
+    queueMicrotask(() => {
+      this.guarded(() => this.readNews());
+      this.guarded(action);
+    });
+  }
+
   /** A fault here fails this connection, and not the worker's others. */
-  private guarded(action: () => void): void {
+  guarded(action: () => void): void {
     if (this.isOver) return;
     try {
       action();
@@ -126,29 +142,35 @@ export class Hub implements ChannelObserver {
     }
   }
 
-  private step(): void {
+  step(): void {
     if (++this.steps % STEPS_PER_ROUND === 0) this.runShardRound();
   }
 
   private readNews(): void {
-    this.follow(this.room.takeNews());
+    this.follow();
     const { ending } = look(this.room, COMMANDS_KEY, Change.None);
     if (ending === Ending.ConnectionFailed) return this.abort();
     if (this.isClosing || !ending) return;
     this.stopTaking(Ending.ClosedHere);
-    this.channel.beginClose();
+    this.channel.onAllSent();
   }
 
-  /** Commands come first, since a thread gave them before the news that this has of it. */
-  private follow(news: Float64Array): void {
+  /** Each source is read ahead of those that tell what came before it, and is acted on after them. */
+  private follow(): void {
+    const { ownClose } = this.state;
+    const news = this.room.takeNews();
+    const endings = [...takeEntries(this.room, ENDINGS_KEY)];
     for (const entry of takeEntries(this.room, COMMANDS_KEY)) this.obey(decodeNote(entry));
+    for (const entry of endings) this.noteEnding(decodeNote(entry));
     for (const key of news) {
       if (key < 0) this.onLeft(-key);
       else if (key % KEY_CLASSES <= KeyClass.Inbound) this.relayOf(ownerOf(key))?.refresh();
     }
-    if (this.opening.size > 0 || this.isClosing) return;
-    for (const id of this.unclaimed) this.desert(id);
-    this.unclaimed.clear();
+    if (this.opening.size === 0 && !this.isClosing) {
+      for (const id of this.unclaimed) this.desert(id);
+      this.unclaimed.clear();
+    }
+    if (ownClose !== undefined) this.channel.beginClose(ownClose);
   }
 
   /** The channel waits for its streams to end, so it must know of every one that threads have sent on. */
@@ -156,7 +178,7 @@ export class Hub implements ChannelObserver {
     if (this.isClosing) return;
     this.isClosing = true;
     closeOutbound(this.room, ending);
-    this.follow(this.room.takeNews());
+    this.follow();
     this.acceptStreams();
   }
 
@@ -166,9 +188,32 @@ export class Hub implements ChannelObserver {
     return this.relays.get(id);
   }
 
-  private obey({ say, member, ticket, number, body }: Note): void {
+  private streamsOf(member: number): Set<number> {
     const streams = this.members.get(member) ?? new Set();
     this.members.set(member, streams);
+    return streams;
+  }
+
+  private noteEnding({ say, member, number: id }: Note): void {
+    if (say === Say.Close) return;
+    const relay = id <= LAST_FIXED_STREAM ? this.relayOf(id) : this.relays.get(id);
+    if (say === Say.Rejected) {
+      // The thread may have known of the failure first.
+      relay?.refresh();
+      this.channel.losses.byStream.delete(id);
+    } else if (relay && say === Say.Duplex) {
+      relay.stream.onDuplex();
+      this.streamsOf(member).add(id);
+    } else if (relay && say === Say.Refused) {
+      relay.stream.sender.hasRefused = true;
+    } else if (relay) {
+      relay.isEnded = true;
+      relay.refresh();
+    }
+  }
+
+  private obey({ say, member, ticket, number, body }: Note): void {
+    const streams = this.streamsOf(member);
     if (say === Say.Opening) {
       this.opening.add(member);
     } else if (say === Say.Open) {
@@ -237,7 +282,7 @@ export class Hub implements ChannelObserver {
       if (pauses) announcer.handler = undefined;
       this.tell(this.engineMember, Say.Announce, Number(pauses), id);
     });
-    announcer.announce();
+    announcer.catchUp();
   }
 
   private onLeft(member: number): void {
@@ -249,7 +294,7 @@ export class Hub implements ChannelObserver {
 
   private desert(id: number): void {
     this.relays.get(id)?.desert();
-    this.forget(id);
+    if (id > LAST_FIXED_STREAM) this.forget(id);
   }
 
   private forget(id: number): void {
@@ -264,13 +309,26 @@ export class Hub implements ChannelObserver {
   private finish(cause: ShardwireError | undefined): void {
     this.state.recordOutcome(Witness.Hub, cause);
     this.isClosing = true;
+    this.recordLoss(cause);
     this.guarded(() => {
       this.acceptStreams();
       for (const relay of this.relays.values()) relay.complete();
     });
     this.onTraffic();
     this.isOver = true;
-    closeRoom(this.room, this.state);
+    closeRoom(this.room, this.state, this.channel.peerHasFinished);
     this.room.leave();
+  }
+
+  private recordLoss(cause: ShardwireError | undefined): void {
+    const { room, channel } = this;
+    if (cause) {
+      closeOutbound(room, Ending.ConnectionFailed);
+      if (describeRoom(room).unsentBytes > 0) channel.losses.add(WHOLE_CONNECTION, cause);
+    }
+    for (const { say, number } of Array.from(takeEntries(room, ENDINGS_KEY), decodeNote)) {
+      if (say === Say.Rejected) channel.losses.byStream.delete(number);
+    }
+    this.state.recordLoss(channel.losses.unreported);
   }
 }

@@ -1,15 +1,15 @@
 import type { ShardwireError } from '../base/errors.js';
-import { queueMicrotask, setImmediate } from '../base/timers.js';
-import { MessageCopier, viewWasDetached } from '../channel/message-memory.js';
+import { viewWasDetached } from '../channel/lent-views.js';
+import { MessageCopier } from '../channel/message-memory.js';
 import { hand, type MessageSource, ReceiverRole } from '../channel/receiver-role.js';
+import { abortedByPeer } from '../channel/stream-errors.js';
+import { LAST_FIXED_STREAM } from '../channel/stream-ids.js';
 import { Block } from '../memory/block.js';
 import { Change, CloseMode, CURSOR_BYTES } from '../native/mailroom.js';
+import { AbortReason } from '../wire/abort.js';
 import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
-import { Ending, isFailure, KeyClass, keyOf, look, takeBatch } from './mail.js';
+import { Ending, KeyClass, keyOf, look, takeBatch } from './mail.js';
 import type { Post } from './post.js';
-
-/** The hub can refill the queue as fast as it is read, so after this much the event loop gets a turn. */
-const TURN_BYTES = 1024 * 1024;
 
 /**
  * A shared stream's receiving half in one thread. Messages stay in the mailroom until they are delivered, and a batch's
@@ -19,13 +19,12 @@ export class MailReader implements MessageSource {
   readonly role: ReceiverRole;
   ending = Ending.None;
   private readonly key: number;
-  private readonly copier = new MessageCopier();
+  private readonly copier: MessageCopier;
   private batch: Block | undefined = undefined;
   /** Set once this reader has left the mailroom: all that it still has to deliver. */
   private kept: Block[] | undefined = undefined;
   private cause: ShardwireError | undefined = undefined;
   private delivering = false;
-  private turnBytes = 0;
 
   constructor(
     private readonly id: number,
@@ -33,6 +32,7 @@ export class MailReader implements MessageSource {
     role: ReceiverRole | undefined,
   ) {
     this.key = keyOf(id, KeyClass.Inbound);
+    this.copier = new MessageCopier(post.memory);
     this.role = role ?? new ReceiverRole(id, this);
     this.role.source = this;
     if (this.role.consumer) this.hold(true);
@@ -45,22 +45,17 @@ export class MailReader implements MessageSource {
   }
 
   catchUp(): void {
-    if (this.delivering || this.turnBytes >= TURN_BYTES) return;
+    const { role } = this;
+    if (this.delivering) return;
     this.delivering = true;
     try {
-      this.deliver();
+      if (role.flowing) role.inContext(this.deliver, this);
     } finally {
       this.delivering = false;
     }
-    if (this.turnBytes >= TURN_BYTES) setImmediate(() => this.nextTurn());
+    if (role.flowing && role.mustYield) this.post.pacer.defer(this);
     // A consumer that has had its fill is told of the end when it asks again, or by news.
     else if (!this.batch) this.refresh();
-  }
-
-  /** For a connection that is over, whose queues no longer fill. */
-  catchUpFully(): void {
-    this.turnBytes = -Infinity;
-    this.catchUp();
   }
 
   refresh(): void {
@@ -69,21 +64,24 @@ export class MailReader implements MessageSource {
     if (!kept) {
       const state = look(this.post.room, this.key, role.flowing ? Change.Filled | Change.Closed : Change.Closed);
       this.ending = state.ending;
+      if (state.ending === Ending.FinishedByPeer) {
+        this.ending = this.id <= LAST_FIXED_STREAM ? Ending.Ended : Ending.ClosedByPeer;
+      }
       isEmpty = state.bytes === 0;
       if (isEmpty) this.setBatch(undefined);
     }
-    if (isFailure(this.ending)) role.cutShort((this.cause ??= this.post.errorOf(this.ending, this.id)));
+    if (this.ending !== Ending.None && this.ending !== Ending.Ended) role.cutShort((this.cause ??= this.explain()));
     if (isEmpty && this.ending !== Ending.None && !this.delivering) role.finish(this.cause);
-    else if (!isEmpty && role.flowing) queueMicrotask(() => this.catchUp());
+    else if (!isEmpty && role.flowing) role.catchUpSoon();
   }
 
   /** Drops what waits, for every thread. A stream that has been read to its end stays so. */
-  fail(ending: Ending, cause: ShardwireError): void {
+  destroy(cause: ShardwireError): void {
     const state = this.kept ? undefined : look(this.post.room, this.key, Change.None);
     const hasUnread = state ? state.bytes > 0 : this.batch !== undefined || this.kept?.length !== 0;
     if (!hasUnread && !this.delivering && (state?.ending ?? this.ending) !== Ending.None) return;
-    if (state) this.post.room.close(this.key, ending, CloseMode.Drop);
-    this.stop(ending, cause);
+    if (state) this.post.room.close(this.key, Ending.Destroyed, CloseMode.Drop);
+    this.stop(cause);
   }
 
   /** For a closed queue that no other thread reads: takes the rest along, and does not touch the mailroom again. */
@@ -98,11 +96,11 @@ export class MailReader implements MessageSource {
   leave(cause: ShardwireError): void {
     if (this.kept) return;
     this.kept = [];
-    this.stop(Ending.Destroyed, this.cause ?? cause);
+    this.stop(this.cause ?? cause);
   }
 
-  private stop(ending: Ending, cause: ShardwireError): void {
-    this.ending = ending;
+  private stop(cause: ShardwireError): void {
+    this.ending = Ending.Destroyed;
     this.cause = cause;
     this.role.stop();
     this.kept &&= [];
@@ -110,14 +108,15 @@ export class MailReader implements MessageSource {
     this.refresh();
   }
 
-  private nextTurn(): void {
-    this.turnBytes = 0;
-    this.catchUp();
+  private explain(): ShardwireError {
+    const { ending, id } = this;
+    if (ending === Ending.ClosedByPeer) return abortedByPeer(id, AbortReason.Closing);
+    return ending === Ending.ThreadLeft ? abortedByPeer(id, AbortReason.ThreadExit) : this.post.errorOf(ending, id);
   }
 
   private deliver(): void {
     const { role } = this;
-    while (role.flowing && role.consumer && this.turnBytes < TURN_BYTES) {
+    while (role.flowing && role.consumer && !role.mustYield) {
       const batch = this.batch ?? this.nextBatch();
       if (!batch) return;
       const { keepsMessages, take } = role.consumer;
@@ -136,9 +135,9 @@ export class MailReader implements MessageSource {
       const size = recordBytes(messageBytes);
       words[0] += size;
       if (at + size === bytes.length) this.dropBatch();
-      this.turnBytes += size;
       hand(take, message);
-      if (this.batch?.bytes.length === 0) this.fail(Ending.Destroyed, viewWasDetached());
+      role.clock.tick();
+      if (this.batch?.bytes.length === 0) this.destroy(viewWasDetached());
     }
   }
 

@@ -1,11 +1,13 @@
 import { type Deadline, Waiters, watchDeadline } from '../base/deadline.js';
-import { messageOf, ShardwireError } from '../base/errors.js';
+import type { ShardwireError } from '../base/errors.js';
+import { keepableMessage, lentBytesOf } from '../channel/lent-views.js';
 import { bufferChanged, byteLengthOf, type Message } from '../channel/payload.js';
-import { QueueLimit } from '../channel/queue-limit.js';
+import { cannotQueue, QueueLimit } from '../channel/queue-limit.js';
 import type { Sending } from '../channel/stream-front.js';
 import { Change, CloseMode } from '../native/mailroom.js';
 import { recordBytes } from '../wire/record.js';
-import { Ending, isFailure, KeyClass, keyOf, look, QUEUE_BYTES } from './mail.js';
+import { Ending, endingOf, isFailure, KeyClass, keyOf, look, QUEUE_BYTES } from './mail.js';
+import { Say } from './notes.js';
 import type { Post } from './post.js';
 
 interface PendingWrite {
@@ -25,6 +27,8 @@ export class MailSender implements Sending {
   private readonly drainers = new Waiters();
   private readonly limit: QueueLimit;
   private pendingBytes = 0;
+  /** Of lent views, which the writes that wait could not borrow. */
+  private copiedBytes = 0;
   /** What this thread has added since it last saw the queue below its limit, and at most what the queue still holds. */
   private excessBytes = 0;
   private isFull = false;
@@ -36,7 +40,7 @@ export class MailSender implements Sending {
   constructor(
     private readonly id: number,
     private readonly post: Post,
-    private readonly abandon: (cause: ShardwireError) => void,
+    private readonly onFailure: (cause: ShardwireError) => void,
   ) {
     this.key = keyOf(id, KeyClass.Outbound);
     this.limit = new QueueLimit(id, post.limits.maxQueuedBytes);
@@ -52,11 +56,8 @@ export class MailSender implements Sending {
     if (this.isFull) this.refresh();
     const size = recordBytes(messageBytes);
     const overflow = this.limit.check(this.excessBytes, size, messageBytes);
-    if (overflow) this.abandon(overflow);
-    if (!this.append(message)) {
-      this.hasRefused = true;
-      return false;
-    }
+    if (overflow) this.fail(overflow);
+    if (!this.append(message)) return false;
     if (this.isFull) this.excessBytes += size;
     return !this.isFull;
   }
@@ -64,15 +65,23 @@ export class MailSender implements Sending {
   write(message: Message, messageBytes: number, deadline: Deadline | undefined): Promise<void> | undefined {
     if (this.isFull) this.refresh();
     if (!this.isFull && this.writes.size === 0) return this.append(message) ? undefined : Promise.reject(this.refusal);
+    const lentBytes = lentBytesOf(message);
+    const overflow = lentBytes > 0 && this.limit.check(this.copiedBytes, lentBytes, messageBytes);
+    if (overflow) {
+      this.fail(overflow);
+      return Promise.reject(overflow);
+    }
+    this.copiedBytes += lentBytes;
     return new Promise((resolve, reject) => {
       const settle = (error?: Error): void => {
         stopWatching();
         this.writes.delete(pending);
         this.pendingBytes -= recordBytes(messageBytes);
+        this.copiedBytes -= lentBytes;
         if (error) reject(error);
         else resolve();
       };
-      const pending = { message, messageBytes, settle };
+      const pending = { message: lentBytes > 0 ? keepableMessage(message) : message, messageBytes, settle };
       const stopWatching = watchDeadline(deadline, () => `room on stream ${this.id}`, settle);
       this.writes.add(pending);
       this.pendingBytes += recordBytes(messageBytes);
@@ -99,15 +108,18 @@ export class MailSender implements Sending {
   /** Passes on the writes that wait, and then closes the queue for every thread. */
   close(ending: Ending): void {
     this.passOnWrites(true);
-    if (!this.isLeft) this.post.room.close(this.key, ending, CloseMode.Keep);
+    if (this.isLeft) return;
+    this.post.room.close(this.key, ending, CloseMode.Keep);
     this.refresh();
+    if (ending === Ending.Ended && this.ending !== ending && !this.hasRefused) this.post.tellEnding(Say.End, this.id);
   }
 
   /** What was sent before an `end` is complete, and is still delivered. */
-  fail(ending: Ending, cause: ShardwireError): void {
+  fail(cause: ShardwireError): void {
     if (this.isLeft) return;
+    const ending = endingOf(cause);
     this.post.room.close(this.key, ending, CloseMode.DropIfFirst);
-    if (look(this.post.room, this.key, Change.None).ending === ending) this.cause = cause;
+    if (look(this.post.room, this.key, Change.None).ending === ending) this.onFailure((this.cause = cause));
     this.refresh();
   }
 
@@ -138,7 +150,7 @@ export class MailSender implements Sending {
     if (!this.isFull) this.drainers.settle(isFailure(this.ending) ? this.refusal : undefined);
   }
 
-  private get refusal(): ShardwireError {
+  get refusal(): ShardwireError {
     return this.cause ?? this.post.errorOf(this.ending, this.id);
   }
 
@@ -157,13 +169,18 @@ export class MailSender implements Sending {
 
   /** False if the queue is closed. */
   private append(message: Message): boolean {
-    if (this.isLeft) return false;
+    if (!this.isLeft && this.tryAppend(message)) return true;
+    if (!this.hasRefused && this.ending === Ending.ClosedByPeer) this.post.tellEnding(Say.Refused, this.id);
+    this.hasRefused = true;
+    return false;
+  }
+
+  private tryAppend(message: Message): boolean {
     let result: number;
     try {
       result = this.post.room.append(this.key, message, true);
     } catch (cause) {
-      const problem = `Cannot queue a message on stream ${this.id}: ${messageOf(cause)}.`;
-      this.abandon(new ShardwireError('ERR_NO_RESOURCES', problem, { cause }));
+      this.fail(cannotQueue(this.id, byteLengthOf(message), cause));
       return false;
     }
     if (result < 0) this.ending = -result;

@@ -4,12 +4,16 @@
  *   stream * 4      a stream's records, from any thread to the hub
  *   stream * 4 + 1  a stream's whole messages, from the hub to whoever holds the queue
  *   2               commands to the hub; closed when the connection begins to close
+ *   6               notes to the hub on how streams end, which still count while it closes
  *   3               always empty; closed when the connection is over
  *   member * 4 + 3  the hub's answers to one member
  */
 import { ShardwireError } from '../base/errors.js';
+import type { ChannelStream } from '../channel/stream.js';
+import { abortedByPeer, closedByPeer, destroyedHere, resetByPeer } from '../channel/stream-errors.js';
 import { Block } from '../memory/block.js';
 import { type Change, CURSOR_BYTES, KEY_CLASSES, type Mailroom } from '../native/mailroom.js';
+import { AbortReason } from '../wire/abort.js';
 import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
 
 export const enum KeyClass {
@@ -20,6 +24,7 @@ export const enum KeyClass {
 }
 export const COMMANDS_KEY = 2;
 export const OUTCOME_KEY = 3;
+export const ENDINGS_KEY = 6;
 
 /** A stream's queue takes no more than one message beyond this, unless a sender ignores back-pressure. */
 export const QUEUE_BYTES = 2 * 1024 * 1024;
@@ -39,20 +44,34 @@ export const enum Ending {
   Ended,
   ClosedHere,
   ClosedByPeer,
+  /** As ClosedByPeer, but a numbered stream that the peer never used has ended cleanly. */
+  FinishedByPeer,
+  /** Outbound: the thread that had it unfinished has left. Inbound: the peer's has. */
+  ThreadLeft,
   ResetByPeer,
+  FailedAtPeer,
   Destroyed,
   QueueFull,
   NoResources,
 }
 
+/** For an outbound queue: what it held has been dropped. */
 export function isFailure(ending: Ending): boolean {
   return ending === Ending.ConnectionFailed || ending >= Ending.ResetByPeer;
 }
 
-/** For a stream that this side gives up. */
-export function endingOf({ code }: ShardwireError): Ending {
+/** Why a half of a stream has stopped, for its queue. */
+export function endingOf({ code }: ShardwireError, stream?: ChannelStream): Ending {
   if (code === 'ERR_QUEUE_FULL') return Ending.QueueFull;
-  return code === 'ERR_NO_RESOURCES' ? Ending.NoResources : Ending.Destroyed;
+  if (code === 'ERR_NO_RESOURCES') return Ending.NoResources;
+  if (code === 'ERR_CLOSED') return Ending.ClosedByPeer;
+  if (stream?.peerReason === AbortReason.Failure) return Ending.FailedAtPeer;
+  return stream?.wasReset ? Ending.ResetByPeer : Ending.Destroyed;
+}
+
+export function inboundEndingOf(stream: ChannelStream, cause: ShardwireError | undefined): Ending {
+  if (!cause) return Ending.Ended;
+  return stream.peerReason === AbortReason.ThreadExit ? Ending.ThreadLeft : endingOf(cause, stream);
 }
 
 /** For any but ConnectionFailed, whose cause is in the shared state. */
@@ -61,11 +80,15 @@ export function errorOf(ending: Ending, id: number): ShardwireError {
     case Ending.ClosedHere:
       return new ShardwireError('ERR_CLOSED', 'The connection has been closed by this side.');
     case Ending.ClosedByPeer:
-      return new ShardwireError('ERR_CLOSED', 'The peer has closed the connection.');
+      return closedByPeer();
+    case Ending.ThreadLeft:
+      return new ShardwireError('ERR_RESET', `A thread left before it had ended its Duplex on stream ${id}.`);
     case Ending.ResetByPeer:
-      return new ShardwireError('ERR_RESET', `Stream ${id} was reset by the peer.`);
+      return resetByPeer(id);
+    case Ending.FailedAtPeer:
+      return abortedByPeer(id, AbortReason.Failure);
     case Ending.Destroyed:
-      return new ShardwireError('ERR_RESET', `Stream ${id} was destroyed by this side.`);
+      return destroyedHere(id);
     case Ending.QueueFull:
       return new ShardwireError('ERR_QUEUE_FULL', `A thread queued more than maxQueuedBytes on stream ${id}.`);
     case Ending.NoResources:

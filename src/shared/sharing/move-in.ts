@@ -1,9 +1,8 @@
-import type { ShardwireError } from '../base/errors.js';
 import type { StreamChannel } from '../channel/channel.js';
 import type { ChannelHandover, StreamHandover } from '../channel/handover.js';
 import type { ChannelStream } from '../channel/stream.js';
 import { CloseMode } from '../native/mailroom.js';
-import { Ending, endingOf, KeyClass, keyOf } from './mail.js';
+import { Ending, endingOf, inboundEndingOf, KeyClass, keyOf } from './mail.js';
 import { NO_STREAM } from './post.js';
 import { closeOutbound, type SharedChannel } from './shared-channel.js';
 import { Witness } from './shared-state.js';
@@ -21,9 +20,10 @@ export function moveIn(direct: StreamChannel, shared: SharedChannel, quiesce: ()
   const known = direct.streams.all().filter((stream) => !announcer.waiting.has(stream));
   const fronts = known.map((stream) => stream.detachFront());
   quiesce();
+  direct.acceptEarlyClose();
 
   const streams = [...new Set([...known, ...announcer.waiting, ...direct.streams.all()])];
-  const partials = streams.map((stream) => moveInbound(stream, shared));
+  const partials = streams.map((stream) => moveInbound(stream, shared, direct));
   if (direct.failure) shared.state.recordOutcome(Witness.Engine, direct.failure);
   let handover: ChannelHandover | undefined;
   if (direct.isEnding) {
@@ -43,13 +43,14 @@ export function moveIn(direct: StreamChannel, shared: SharedChannel, quiesce: ()
   return handover;
 }
 
-function moveInbound(stream: ChannelStream, { room }: SharedChannel): StreamHandover['partial'] {
+function moveInbound(stream: ChannelStream, { room }: SharedChannel, direct: StreamChannel): StreamHandover['partial'] {
   const { receiver } = stream;
   const key = keyOf(stream.id, KeyClass.Inbound);
   const partial = receiver.handOver((message) => room.append(key, message, true));
-  const cause = receiver.outcome?.cause;
-  if (cause && receiver.isDiscarding) room.close(key, endingOfFailure(stream, cause), CloseMode.Drop);
-  else if (receiver.outcome && !cause) room.close(key, Ending.Ended, CloseMode.Keep);
+  const { outcome } = receiver;
+  if (outcome && !(outcome.cause && outcome.cause === direct.failure)) {
+    room.close(key, inboundEndingOf(stream, outcome.cause), CloseMode.Keep);
+  }
   return partial;
 }
 
@@ -60,11 +61,7 @@ function moveOutbound(stream: ChannelStream, { room, post }: SharedChannel): Omi
     (records) => room.append(key, records, false),
     () => post.flush(id, undefined),
   );
-  if (sender.failure) room.close(key, endingOfFailure(stream, sender.failure), CloseMode.Drop);
+  if (sender.failure) room.close(key, endingOf(sender.failure, stream), CloseMode.Drop);
   else if (sender.ending) room.close(key, Ending.Ended, CloseMode.Keep);
   return { ...stream.describe(), sender: senderHandover };
-}
-
-function endingOfFailure({ wasReset }: ChannelStream, cause: ShardwireError): Ending {
-  return wasReset ? Ending.ResetByPeer : endingOf(cause);
 }

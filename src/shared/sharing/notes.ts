@@ -28,6 +28,16 @@ export const enum Say {
   Call,
   /** Gives up the call or flush with the same ticket. */
   Cancel,
+  /** Endings. The number is a stream's id. The thread has a Duplex on it. */
+  Duplex,
+  /** The peer's close has turned a message away. */
+  Refused,
+  /** The application has ended it, though a close was first at its queue. */
+  End,
+  /** A call has rejected with its failure. */
+  Rejected,
+  /** The shared state has the kind of this side's close. */
+  Close,
   /** The hub's. The number is a stream's id. With a ticket of 1, no more follow until the next Accept. */
   Announce,
   /** The body is some of a Get's bytes, and the number is their offset. */

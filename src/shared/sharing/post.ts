@@ -2,11 +2,23 @@ import { type Deadline, watchDeadline } from '../base/deadline.js';
 import type { ShardwireError } from '../base/errors.js';
 import type { Limits } from '../channel/context.js';
 import { bufferChanged } from '../channel/payload.js';
+import { MessageMemory } from '../channel/message-memory.js';
 import type { CallSpec, RegionPort } from '../channel/regions/calls.js';
+import { Pacer } from '../channel/time-slice.js';
 import { copyBytes } from '../memory/block.js';
 import { Change, type Mailroom } from '../native/mailroom.js';
 import { Operation, type Reply } from '../wire/one-sided.js';
-import { COMMANDS_KEY, describeRoom, Ending, errorOf, KeyClass, keyOf, look, takeEntries } from './mail.js';
+import {
+  COMMANDS_KEY,
+  describeRoom,
+  Ending,
+  ENDINGS_KEY,
+  errorOf,
+  KeyClass,
+  keyOf,
+  look,
+  takeEntries,
+} from './mail.js';
 import { decodeError, decodeNote, decodeReply, encodeCall, encodeNote, type Note, Say } from './notes.js';
 import type { SharedState } from './shared-state.js';
 
@@ -19,6 +31,8 @@ type Answer = Note | { readonly say: undefined; readonly cause: ShardwireError |
 /** One thread's commands to the hub, and its answers. */
 export class Post implements RegionPort {
   readonly answersKey: number;
+  readonly memory = new MessageMemory();
+  readonly pacer = new Pacer();
   private readonly member: number;
   private readonly waiting = new Map<number, (answer: Answer) => void>();
   private lastTicket = 0;
@@ -28,6 +42,7 @@ export class Post implements RegionPort {
     readonly room: Mailroom,
     readonly state: SharedState,
     readonly limits: Limits,
+    readonly isConnectingSide: boolean,
     private readonly onAnnounce: (id: number) => void,
   ) {
     this.member = describeRoom(room).member;
@@ -43,6 +58,10 @@ export class Post implements RegionPort {
   tell(say: Say, number: number, ticket = 0, body?: Uint8Array[]): Ending {
     const result = this.room.append(COMMANDS_KEY, encodeNote(say, this.member, ticket, number, body), true);
     return result < 0 ? -result : Ending.None;
+  }
+
+  tellEnding(say: Say, id: number): void {
+    if (!this.silence) this.room.append(ENDINGS_KEY, encodeNote(say, this.member, 0, id), true);
   }
 
   /** A closing hub takes no command, but the close itself then tells whether the peer has everything. */

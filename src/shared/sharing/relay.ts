@@ -1,13 +1,29 @@
 import { type Deadline, watchDeadline } from '../base/deadline.js';
 import { asShardwireError, ShardwireError } from '../base/errors.js';
+import type { StreamChannel } from '../channel/channel.js';
 import { Chunk } from '../channel/payload.js';
-import type { ChannelStream } from '../channel/stream.js';
+import type { ChannelStream, Upstream } from '../channel/stream.js';
+import { destroyedHere } from '../channel/stream-errors.js';
+import { LAST_FIXED_STREAM } from '../channel/stream-ids.js';
 import { Block } from '../memory/block.js';
 import { Change, CloseMode, CURSOR_BYTES, type Mailroom } from '../native/mailroom.js';
-import { Ending, endingOf, errorOf, isFailure, KeyClass, keyOf, look, QUEUE_BYTES } from './mail.js';
+import { AbortReason } from '../wire/abort.js';
+import { Ending, endingOf, errorOf, inboundEndingOf, isFailure, KeyClass, keyOf, look, QUEUE_BYTES } from './mail.js';
+
+export interface RelayHost {
+  /** Runs an action whose fault is to fail this connection alone. */
+  guarded(action: () => void): void;
+  /** Runs it soon, once all that threads have said so far has been heard. */
+  afterNews(action: () => void): void;
+  /** To be called for each piece of work, so that the shard gets its rounds. */
+  step(): void;
+  readonly channel: Pick<StreamChannel, 'losses' | 'failure'>;
+}
 
 /** Joins one stream of the hub's channel to its two queues in the mailroom. */
-export class Relay {
+export class Relay implements Upstream {
+  /** A thread has ended it, though its queue says otherwise. */
+  isEnded = false;
   private readonly outKey: number;
   private readonly inKey: number;
   /** The batch that the sender is at. It stays in the queue until it has left, so that it holds threads back. */
@@ -16,31 +32,42 @@ export class Relay {
   /** Each waits until `passedBytes` has reached its count. */
   private readonly flushes = new Set<{ readonly atBytes: number; readonly start: () => void }>();
   private draining = false;
+  /** A thread has left it unfinished. */
+  private isUnfinished = false;
   /** No thread will read what still arrives. */
   private isDeserted = false;
+  /** They wait until the queue is closed, and has been passed on. Undefined from then on. */
+  private closers: (() => void)[] | undefined = [];
   /** No more will arrive, so holding it back would only keep it from the readers. */
   private isComplete = false;
 
   constructor(
     private readonly room: Mailroom,
     readonly stream: ChannelStream,
-    /** Runs an action whose fault is to fail this connection alone. */
-    private readonly guarded: (action: () => void) => void,
-    /** To be called for each piece of work, so that the shard gets its rounds. */
-    private readonly step: () => void,
+    private readonly host: RelayHost,
   ) {
     this.outKey = keyOf(stream.id, KeyClass.Outbound);
     this.inKey = keyOf(stream.id, KeyClass.Inbound);
     stream.front.role.claim(
-      { keepsMessages: false, take: (message) => this.post(message), finish: (cause) => this.finish(cause) },
+      {
+        keepsMessages: false,
+        isInternal: true,
+        take: (message) => this.post(message),
+        finish: (cause) => this.finish(cause),
+      },
       false,
     );
-    // A close reaches the stream through its queue, behind what threads have sent.
-    stream.front.afterBuffered = step;
+    stream.upstream = this;
+  }
+
+  afterBuffered(action: () => void): void {
+    this.host.step();
+    if (this.closers) this.closers.push(action);
+    else action();
   }
 
   refresh(): void {
-    this.step();
+    this.host.step();
     this.passOn();
     this.takeIn();
   }
@@ -67,22 +94,30 @@ export class Relay {
     });
   }
 
-  onPeerReset(): void {
-    this.room.close(this.outKey, Ending.ResetByPeer, CloseMode.Drop);
+  onSenderFailed(cause: ShardwireError): void {
+    const { room, outKey, stream } = this;
+    const ending = endingOf(cause, stream);
+    // Closed before it is looked at, so that no message comes in between.
+    room.close(outKey, ending, CloseMode.Keep);
+    const state = look(room, outKey, Change.None);
+    const hadMessages = state.bytes > 0 || state.isHeld;
+    if (ending === Ending.FailedAtPeer && hadMessages) this.host.channel.losses.add(stream.id, cause);
+    room.close(outKey, ending, CloseMode.Drop);
     this.startFlushes(Infinity);
   }
 
   /** Moves all that has arrived into the mailroom. */
   complete(): void {
-    this.step();
+    this.host.step();
     this.isComplete = true;
     this.takeIn();
   }
 
-  /** The one thread that had the stream has gone. */
+  /** A thread has gone that had opened the stream, or had a Duplex on it. */
   desert(): void {
-    this.isDeserted = true;
-    this.room.close(this.outKey, Ending.Ended, CloseMode.Keep);
+    this.isUnfinished = true;
+    this.isDeserted = this.stream.id > LAST_FIXED_STREAM;
+    this.room.close(this.outKey, Ending.ThreadLeft, CloseMode.Keep);
     this.refresh();
   }
 
@@ -97,12 +132,14 @@ export class Relay {
     // Looked at first, so that all that came before a close is taken below.
     const { ending } = look(room, outKey, Change.None);
     if (isFailure(ending)) return this.abandon(ending);
-    while (stream.sender.queuedBytes === 0 && !stream.sender.failure) {
+    while (stream.sender.isEmpty && !stream.sender.failure) {
       if (this.passingBytes > 0) room.pop(outKey);
       this.startFlushes((this.passedBytes += this.passingBytes));
       const batch = room.front(outKey);
       this.passingBytes = batch ? batch.byteLength - CURSOR_BYTES : 0;
-      if (!batch) return ending ? this.end() : undefined;
+      if (!batch && ending === Ending.Ended) this.end(ending);
+      else if (!batch && ending) this.host.afterNews(() => this.end(ending));
+      if (!batch) return;
       stream.sender.sendRecords(Chunk.over(new Block(batch), CURSOR_BYTES));
     }
     this.passOnAfterDrain();
@@ -111,7 +148,7 @@ export class Relay {
   private takeIn(): void {
     const { role } = this.stream.front;
     const { bytes, ending, isHeld } = look(this.room, this.inKey, Change.None);
-    if (ending >= Ending.Destroyed) this.stream.receiver.discard(errorOf(ending, this.stream.id));
+    if (ending === Ending.Destroyed) this.stream.receiver.discard(destroyedHere(this.stream.id));
     // Without a receiver, messages wait within the stream's credit.
     const isWanted = isHeld && (bytes < QUEUE_BYTES || look(this.room, this.inKey, Change.Popped).bytes < QUEUE_BYTES);
     role.setHungry(isWanted || this.isComplete || this.isDeserted);
@@ -123,30 +160,38 @@ export class Relay {
     try {
       if (this.room.append(this.inKey, message, true) >= QUEUE_BYTES) this.takeIn();
     } catch (cause) {
-      this.stream.abandon(new ShardwireError('ERR_NO_RESOURCES', asShardwireError(cause).message));
+      const error = new ShardwireError('ERR_NO_RESOURCES', asShardwireError(cause).message);
+      this.stream.fail(error);
+      this.stream.receiver.discard(error);
     }
   }
 
   private finish(cause: ShardwireError | undefined): void {
     const { room, inKey, stream } = this;
-    this.step();
-    if (!cause) return room.close(inKey, Ending.Ended, CloseMode.Keep);
+    this.host.step();
     // A failed connection is for the hub to announce.
-    if (!stream.receiver.isDiscarding) return;
-    const ending = stream.wasReset ? Ending.ResetByPeer : endingOf(cause);
-    room.close(inKey, ending, CloseMode.DropIfFirst);
-    room.close(this.outKey, ending, CloseMode.DropIfFirst);
+    if (cause && cause === this.host.channel.failure) return;
+    const dropsUnread = stream.receiver.role.isStopped && cause?.code === 'ERR_RESET';
+    room.close(inKey, inboundEndingOf(stream, cause), dropsUnread ? CloseMode.DropIfFirst : CloseMode.Keep);
   }
 
-  /** A stream that was destroyed after its end is reset behind that end. */
-  private end(): void {
-    this.stream.end();
-    const { ending } = look(this.room, this.inKey, Change.None);
-    if (ending >= Ending.Destroyed) this.abandon(ending);
+  /** The queue has been closed, and the sender has passed on all of it. */
+  private end(ending: Ending): void {
+    const { stream, closers = [] } = this;
+    const isEnded = ending === Ending.Ended || this.isEnded;
+    if (isEnded) stream.end();
+    else if (this.isUnfinished) stream.abort(AbortReason.ThreadExit);
+    this.closers = undefined;
+    for (const action of closers) action();
+    // The reset goes behind the last word, so the peer keeps what was sent.
+    const isDestroyed = look(this.room, this.inKey, Change.None).ending === Ending.Destroyed;
+    if (isDestroyed || (this.isDeserted && !isEnded)) stream.destroy(destroyedHere(stream.id));
   }
 
   private abandon(ending: Ending): void {
-    if (ending >= Ending.Destroyed) this.stream.abandon(errorOf(ending, this.stream.id));
+    const { stream } = this;
+    if (ending === Ending.Destroyed) stream.destroy(destroyedHere(stream.id));
+    else if (ending > Ending.Destroyed) stream.fail(errorOf(ending, stream.id));
     this.startFlushes(Infinity);
   }
 
@@ -156,7 +201,7 @@ export class Relay {
     this.stream.sender.drain(undefined).then(
       () => {
         this.draining = false;
-        if (!this.stream.isRetired) this.guarded(() => this.passOn());
+        if (!this.stream.isRetired) this.host.guarded(() => this.passOn());
       },
       () => this.startFlushes(Infinity),
     );

@@ -7,17 +7,24 @@ import type { Channel, RemoteRegion, Stream } from '../channel/api.js';
 import { Announcer } from '../channel/announcer.js';
 import { OneSided } from '../channel/regions/one-sided.js';
 import type { StreamFront } from '../channel/stream-front.js';
-import {
-  LAST_FIXED_STREAM,
-  LAST_NUMBERED_STREAM,
-  MOST_OPENED_STREAMS,
-  tooManyStreams,
-} from '../channel/stream-table.js';
+import { LAST_FIXED_STREAM, LAST_NUMBERED_STREAM } from '../channel/stream-ids.js';
+import { MOST_OPENED_STREAMS, tooManyStreams } from '../channel/stream-table.js';
 import type { ExpectRegion } from '../link/peer-memory.js';
 import { Layout } from '../memory/layout.js';
 import { addon } from '../native/addon.js';
 import { Change, CloseMode, type Mailroom } from '../native/mailroom.js';
-import { COMMANDS_KEY, describeRoom, Ending, KeyClass, keyOf, look, OUTCOME_KEY, ownerOf } from './mail.js';
+import type { CloseKind } from '../wire/abort.js';
+import {
+  COMMANDS_KEY,
+  describeRoom,
+  Ending,
+  ENDINGS_KEY,
+  KeyClass,
+  keyOf,
+  look,
+  OUTCOME_KEY,
+  ownerOf,
+} from './mail.js';
 import { Say } from './notes.js';
 import { NO_STREAM, Post } from './post.js';
 import { type Invitation, SharedState } from './shared-state.js';
@@ -40,7 +47,7 @@ export class SharedChannel implements Channel {
   readonly state: SharedState;
   private readonly oneSided: OneSided;
   private readonly streams = new Map<number, SharedStream>();
-  private readonly announcer = new Announcer<number>((id) => this.streamOf(id).front);
+  private readonly announcer: Announcer<number>;
   private readonly closing = new Deferred<ShardwireError | undefined>();
   private isOver = false;
   private closedHere = false;
@@ -48,12 +55,13 @@ export class SharedChannel implements Channel {
 
   /** The engine thread founds the room, and brings its own `oneSided`. */
   constructor(
-    { room, stateBuffer, limits }: Invitation,
+    { room, stateBuffer, limits, isConnectingSide }: Invitation,
     oneSided: OneSided | { expectRegion: ExpectRegion | undefined },
   ) {
     this.state = new SharedState(new Layout(stateBuffer));
     this.room = new addon.Mailroom(room, false, newsListener(new WeakRef(this)));
-    this.post = new Post(this.room, this.state, limits, (id) => this.announce(id));
+    this.post = new Post(this.room, this.state, limits, isConnectingSide, (id) => this.announce(id));
+    this.announcer = new Announcer((id) => this.streamOf(id).front, this.post.pacer);
     this.oneSided = oneSided instanceof OneSided ? oneSided : new OneSided(this.post, oneSided.expectRegion);
     inUse.add(this);
     this.post.readAnswers();
@@ -85,7 +93,7 @@ export class SharedChannel implements Channel {
     return this.oneSided.open(key, options);
   }
 
-  /** Frees this thread's roles, and ends the streams that it opened. What it has sent is still delivered. */
+  /** Frees this thread's roles, and aborts the streams that it has left unfinished. What it has sent is still delivered. */
   async leave(): Promise<void> {
     await this.afterBuffered(() => undefined);
     if (this.departure) return;
@@ -102,6 +110,10 @@ export class SharedChannel implements Channel {
   /** Either side has begun to close it, or it has failed. */
   get isEnding(): boolean {
     return this.isOver || Boolean(look(this.room, COMMANDS_KEY, Change.Closed).ending);
+  }
+
+  get hasFailed(): boolean {
+    return look(this.room, COMMANDS_KEY, Change.Closed).ending === Ending.ConnectionFailed;
   }
 
   fixedStream(id: number): Stream {
@@ -124,11 +136,13 @@ export class SharedChannel implements Channel {
     queueMicrotask(() => this.refresh(front.id));
   }
 
-  /** Ends every stream, for all threads, and has the hub close the connection. */
-  beginClose(): void {
+  /** Stops every stream, for all threads, and has the hub close the connection. */
+  beginClose(kind: CloseKind): void {
     if (this.closedHere) return;
     this.closedHere = true;
-    const ended = this.afterBuffered((front) => front.end());
+    this.state.requestClose(kind);
+    this.post.tellEnding(Say.Close, NO_STREAM);
+    const ended = this.afterBuffered((stream) => stream.close());
     this.oneSided.refuse(new ShardwireError('ERR_CLOSED', 'Cannot use a region after close().'));
     void Promise.all([ended, this.oneSided.idle()]).then(() => closeOutbound(this.room, Ending.ClosedHere));
   }
@@ -147,16 +161,16 @@ export class SharedChannel implements Channel {
     if (stream) return stream;
     this.streams.set(id, (stream = new SharedStream(id, this.post)));
     if (this.departure) this.part(stream, this.departure);
-    else if (this.closedHere) stream.front.end();
+    else if (this.closedHere) stream.close();
     this.refresh(id);
     return stream;
   }
 
-  private afterBuffered(action: (front: StreamFront) => void): Promise<unknown> {
-    const each = ({ front }: SharedStream): Promise<void> =>
+  private afterBuffered(action: (stream: SharedStream) => void): Promise<unknown> {
+    const each = (stream: SharedStream): Promise<void> =>
       new Promise((resolve) => {
-        front.afterBuffered(() => {
-          action(front);
+        stream.front.afterBuffered(() => {
+          action(stream);
           resolve();
         });
       });
@@ -196,7 +210,7 @@ export class SharedChannel implements Channel {
     this.room.keepAlive(false);
     // News that came with the end may still be on its way.
     for (const [id, { reader }] of [...this.streams]) {
-      reader.catchUpFully();
+      reader.catchUp();
       this.refresh(id);
     }
     if (describeRoom(this.room).unreadBytes > 0) setTimeout(() => inUse.delete(this), KEEP_UNREAD_MS).unref();
@@ -207,7 +221,8 @@ export class SharedChannel implements Channel {
     this.isOver = true;
     this.post.finish(cause);
     this.oneSided.fail(cause ?? new ShardwireError('ERR_CLOSED', 'The connection has closed.'));
-    this.closing.resolve(cause);
+    // Once the caller has had handlers catch up.
+    queueMicrotask(() => void this.post.pacer.idle().then(() => this.closing.resolve(cause)));
   }
 }
 
@@ -218,10 +233,12 @@ export function closeOutbound(room: Mailroom, ending: Ending): void {
 }
 
 /** Tells every thread that the connection is over. Its outcome has been recorded, and all that arrived is in the room. */
-export function closeRoom(room: Mailroom, state: SharedState): void {
+export function closeRoom(room: Mailroom, state: SharedState, peerHasFinished: boolean): void {
   const failed = state.outcome !== undefined;
   if (failed) room.closeClass(KeyClass.Outbound, Ending.ConnectionFailed, CloseMode.Drop);
   closeOutbound(room, failed ? Ending.ConnectionFailed : Ending.ClosedByPeer);
-  room.closeClass(KeyClass.Inbound, failed ? Ending.ConnectionFailed : Ending.Ended, CloseMode.Keep);
+  const closed = peerHasFinished ? Ending.FinishedByPeer : Ending.ClosedByPeer;
+  room.closeClass(KeyClass.Inbound, failed ? Ending.ConnectionFailed : closed, CloseMode.Keep);
+  room.close(ENDINGS_KEY, Ending.Ended, CloseMode.Keep);
   room.close(OUTCOME_KEY, Ending.Ended, CloseMode.Keep);
 }

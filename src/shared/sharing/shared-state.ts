@@ -1,6 +1,8 @@
 import { ShardwireError } from '../base/errors.js';
 import type { Limits } from '../channel/context.js';
+import type { LossReport } from '../channel/losses.js';
 import { Layout } from '../memory/layout.js';
+import type { CloseKind } from '../wire/abort.js';
 import { decodeError, encodeError } from './notes.js';
 
 /** All that a thread needs to join a shared connection. It can be cloned. */
@@ -19,6 +21,11 @@ const enum Word {
   OpenStreams,
   /** Whose account of the end holds: see `Witness`. */
   Witness,
+  /** One more than the CloseKind, once the application has closed. */
+  OwnClose,
+  LossRecorded,
+  LossReported,
+  Count,
 }
 
 /** The engine thread and the hub may both see the connection end, and each has a place of its own to say how. */
@@ -38,12 +45,14 @@ export const enum Count {
 }
 
 /** What the threads of a shared connection have in common, besides its mailroom. */
-export class SharedState {
+export class SharedState implements LossReport {
   readonly counts: Float64Array;
   private readonly words: Int32Array;
   private readonly nextId: BigInt64Array;
   /** By witness: a length, 0 after a clean close, and then the encoded cause. */
   private readonly causes: Int32Array[];
+  /** Laid out as a cause. */
+  private readonly loss: Int32Array;
 
   static createBuffer(): SharedArrayBuffer {
     return Layout.allocate((layout) => new SharedState(layout));
@@ -53,8 +62,9 @@ export class SharedState {
     this.counts = layout.doubles(Count.Width);
     const nextId = layout.words(2);
     this.nextId = new BigInt64Array(nextId.buffer, nextId.byteOffset, nextId.length / 2);
-    this.words = layout.words(3);
+    this.words = layout.words(Word.Count);
     this.causes = [Witness.Engine, Witness.Hub].map(() => layout.words(1 + CAUSE_BYTES / 4));
+    this.loss = layout.words(1 + CAUSE_BYTES / 4);
   }
 
   /** The engine thread has moved its streams into the mailroom, so others may use them. */
@@ -81,10 +91,7 @@ export class SharedState {
   /** The first to call it is believed. */
   recordOutcome(witness: Witness, cause: ShardwireError | undefined): void {
     if (Atomics.load(this.words, Word.Witness) !== 0) return;
-    const place = this.causes[witness - 1];
-    const encoded = cause ? encodeError(cause).subarray(0, CAUSE_BYTES) : [];
-    place[0] = encoded.length;
-    new Uint8Array(place.buffer, place.byteOffset + 4).set(encoded);
+    writeCause(this.causes[witness - 1], cause);
     Atomics.compareExchange(this.words, Word.Witness, 0, witness);
   }
 
@@ -92,7 +99,40 @@ export class SharedState {
   get outcome(): ShardwireError | undefined {
     const witness = Atomics.load(this.words, Word.Witness);
     if (witness === 0) return new ShardwireError('ERR_CLOSED', "The thread of the connection's engine has exited.");
-    const place = this.causes[witness - 1];
-    return place[0] === 0 ? undefined : decodeError(new Uint8Array(place.buffer, place.byteOffset + 4, place[0]));
+    return readCause(this.causes[witness - 1]);
   }
+
+  get ownClose(): CloseKind | undefined {
+    const word = Atomics.load(this.words, Word.OwnClose);
+    return word === 0 ? undefined : word - 1;
+  }
+
+  requestClose(kind: CloseKind): void {
+    Atomics.store(this.words, Word.OwnClose, kind + 1);
+  }
+
+  /** For the hub as it ends, and after it for the engine thread, in case there was none or it has died. */
+  recordLoss(loss: ShardwireError | undefined): void {
+    if (Atomics.load(this.words, Word.LossRecorded) === 1) return;
+    writeCause(this.loss, loss);
+    Atomics.store(this.words, Word.LossRecorded, 1);
+  }
+
+  get unreported(): ShardwireError | undefined {
+    return Atomics.load(this.words, Word.LossReported) === 1 ? undefined : readCause(this.loss);
+  }
+
+  clear(): void {
+    Atomics.store(this.words, Word.LossReported, 1);
+  }
+}
+
+function writeCause(place: Int32Array, cause: ShardwireError | undefined): void {
+  const encoded = cause ? encodeError(cause).subarray(0, CAUSE_BYTES) : [];
+  place[0] = encoded.length;
+  new Uint8Array(place.buffer, place.byteOffset + 4).set(encoded);
+}
+
+function readCause(place: Int32Array): ShardwireError | undefined {
+  return place[0] === 0 ? undefined : decodeError(new Uint8Array(place.buffer, place.byteOffset + 4, place[0]));
 }

@@ -19,6 +19,12 @@ export const CONNECTION_WINDOW_BYTES = 256 * 1024 * 1024;
 /** ...but this many on any stream regardless, so that unread streams cannot stop one that is being read. */
 export const STREAM_FLOOR_BYTES = 4096;
 
+/**
+ * The part of the connection's window that a sender keeps from large messages until the peer has begun to take them.
+ * Those that wait for their turn at the receiver would otherwise fill it, and leave the one whose turn it is its floor.
+ */
+export const ASSEMBLY_RESERVE_BYTES = 32 * 1024 * 1024;
+
 /** How much more may be sent on a stream. Negative once the sender has overrun its credit. */
 export function allowanceBytes(streamOutstanding: number, connectionOutstanding: number): number {
   const share = Math.max(CONNECTION_WINDOW_BYTES - connectionOutstanding, STREAM_FLOOR_BYTES - streamOutstanding);

@@ -49,6 +49,7 @@ export const enum Kind {
   Stripe = 20,
   Receipt = 21,
   Farewell = 22,
+  Abort = 23,
 }
 
 const TWO_TO_32 = 2 ** 32;

@@ -1,3 +1,4 @@
+import { isUint8Array } from 'node:util/types';
 import { checkDeadline, type Deadline, Waiters } from '../../base/deadline.js';
 import { invalidArgument, protocolError, type ShardwireError } from '../../base/errors.js';
 import type { ExpectRegion } from '../../link/peer-memory.js';
@@ -30,7 +31,7 @@ export class OneSided implements OperationGate {
   }
 
   async open(key: unknown, deadline: Deadline | undefined): Promise<RemoteRegion> {
-    if (!(key instanceof Uint8Array)) throw invalidArgument('key', "an exposure's key, as a Uint8Array", key);
+    if (!isUint8Array(key)) throw invalidArgument('key', "an exposure's key, as a Uint8Array", key);
     checkDeadline(deadline);
     this.check();
     if (key.length !== KEY_BYTES) throw accessDenied(`a key has ${KEY_BYTES} bytes, and this one has ${key.length}`);

@@ -3,6 +3,7 @@ import { checkDeadline, type Deadline } from '../../base/deadline.js';
 import { invalidArgument, ShardwireError } from '../../base/errors.js';
 import { Operation, WORD_BYTES } from '../../wire/one-sided.js';
 import type { RemoteRegion } from '../api.js';
+import { isLent, keepable } from '../lent-views.js';
 import { bytesOfView } from '../payload.js';
 import { accessDenied, type RegionAccess } from './access.js';
 
@@ -36,12 +37,13 @@ export class CheckedRegion implements RemoteRegion {
     this.#check(offset, bytes.length, true, options);
     const pending = isWord(offset, bytes)
       ? this.#onWord(Operation.Store, offset, wordOf(bytes).getBigUint64(0, true), 0n, options)
-      : this.#transfer(Operation.Put, offset, bytes, options);
+      : this.#transfer(Operation.Put, offset, keepable(bytes), options);
     if (pending instanceof Promise) await pending;
   }
 
   async get(offset: number, into: ArrayBufferView, options?: Deadline): Promise<void> {
     const bytes = bytesOfView('into', into);
+    if (isLent(bytes)) throw invalidArgument('into', 'your own memory, not a view that onView has lent', into);
     this.#check(offset, bytes.length, false, options);
     if (isWord(offset, bytes)) {
       const word = await this.#onWord(Operation.Load, offset, 0n, 0n, options);

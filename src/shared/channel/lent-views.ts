@@ -1,0 +1,54 @@
+// The views that `onView` lends lie in memory that the engine uses again, for any connection, once the handler returns.
+import { markAsUntransferable } from 'node:worker_threads';
+import { ShardwireError } from '../base/errors.js';
+import type { Block } from '../memory/block.js';
+import type { Message } from './payload.js';
+
+/** Up to this size, copying a message to where a view is ready costs less than making a view. */
+const LARGEST_MOVED_BYTES = 128;
+
+const desk = new BigInt64Array(LARGEST_MOVED_BYTES / 8);
+const deskBuffer = desk.buffer;
+markAsUntransferable(deskBuffer);
+const deskViews = Array.from({ length: LARGEST_MOVED_BYTES + 1 }, (_, length) => new Uint8Array(deskBuffer, 0, length));
+
+let lentBuffer: ArrayBufferLike | undefined;
+
+/** Brackets the calls of a view's handler, with the buffer that its messages lie in. These calls never nest. */
+export function setLentBuffer(buffer: ArrayBufferLike | undefined): void {
+  lentBuffer = buffer;
+}
+
+/** A view that is valid until the next call, of a message whose record lies whole in the block. */
+export function lend({ buffer, quads }: Block, offset: number, messageBytes: number): Uint8Array {
+  if (messageBytes > LARGEST_MOVED_BYTES || desk.length === 0) return new Uint8Array(buffer, offset, messageBytes);
+  for (let to = 0, from = offset >>> 3; to << 3 < messageBytes; to++, from++) desk[to] = quads[from];
+  return deskViews[messageBytes];
+}
+
+export function isLent(view: ArrayBufferView): boolean {
+  return lentBuffer !== undefined && (view.buffer === lentBuffer || view.buffer === deskBuffer);
+}
+
+/** For a call that borrows: the view itself, or a copy if it is lent. */
+export function keepable(view: Uint8Array): Uint8Array {
+  return isLent(view) ? new Uint8Array(view) : view;
+}
+
+/** How much of a message `keepableMessage` would copy. */
+export function lentBytesOf(message: Message): number {
+  if (lentBuffer === undefined) return 0;
+  const parts = message instanceof Uint8Array ? [message] : message;
+  return parts.reduce((sum, part) => (isLent(part) ? sum + part.length : sum), 0);
+}
+
+export function keepableMessage(message: Message): Message {
+  return message instanceof Uint8Array ? keepable(message) : message.map(keepable);
+}
+
+/** Marking a buffer untransferable does not stop a byte ReadableStream, or `transfer()`, before Node 24. */
+export function viewWasDetached(): ShardwireError {
+  const problem =
+    "An onView handler has detached its view's buffer, which held other messages too. Copy the view first.";
+  return new ShardwireError('ERR_INVALID_ARGUMENT', problem);
+}
