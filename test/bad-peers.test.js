@@ -19,6 +19,8 @@ import {
 import { SEEDED } from './support/seed.js';
 import { collect, first, isPattern, MiB, pattern, until } from './support/tools.js';
 
+const SECRET = 'what the good client knows';
+
 let engine, address, onAccepted;
 beforeAll(async () => {
   engine = await createEngine();
@@ -59,7 +61,7 @@ describe('in the handshake', () => {
   });
 
   test('a thousand bad clients do not keep a good one out, and are all gone by the deadline', async () => {
-    const peer = await startPeer().listen({ secret: 'right' });
+    const peer = await startPeer().listen({ secret: SECRET });
     const descriptors = () => peer.run(async ({ load }) => (await load('node:fs')).readdirSync('/proc/self/fd').length);
     const before = await descriptors();
     const greeting = frame(hello({ hasSecret: true }));
@@ -79,7 +81,7 @@ describe('in the handshake', () => {
     const bad = await Promise.all(Array.from({ length: 1000 }, () => RawSocket.connect(peer.address)));
     bad.forEach((raw, index) => vices[index % vices.length](raw));
 
-    const good = await (await startEngine({ secret: 'right' })).connect(peer.address);
+    const good = await (await startEngine({ secret: SECRET })).connect(peer.address);
     expect(bad.filter(({ socket }) => !socket.destroyed).length).toBeGreaterThan(600);
     await good.close();
     await Promise.all(bad.map(({ closed }) => closed));
@@ -136,7 +138,7 @@ describe('on a tcp link', () => {
     const closing = connection.close();
     expect(await raw.readFragment()).toEqual({ kind: KIND.data, subject: 7, payload: record('reply') });
     expect(await raw.readFragment()).toMatchObject({ kind: KIND.end, subject: 7 });
-    expect(await raw.readFragment()).toMatchObject({ kind: KIND.close });
+    expect(await raw.readFragment()).toMatchObject({ kind: KIND.close, subject: 1 });
     raw.write(fragment(KIND.close), fragment(KIND.done));
     expect(await raw.readFragment()).toMatchObject({ kind: KIND.done });
     await closing;
@@ -155,6 +157,11 @@ describe('on a tcp link', () => {
     ['data after the end', Buffer.concat([fragment(KIND.end, 1), data(1, record('x'))]), /after ending/],
     ['an end in mid-message', Buffer.concat([data(1, u32(100, 0)), fragment(KIND.end, 1)]), /mid-message/],
     ['credit for nothing', fragment(KIND.credit, 0, u64(0, 8)), /never sent/],
+    ['credit for streams that were never used', fragment(KIND.credit, 0, u64(1, 0, 2, 0)), /never sent, on stream 1/],
+    ['an offer of memory', fragment(KIND.pull, 0, u64(4096, 2 ** 30)), /cannot read it/],
+    ['an abort for an unknown reason', fragment(KIND.abort, 0, u64(4)), /abort is malformed/],
+    ['an abort that is too long', fragment(KIND.abort, 0, u64(1, 0)), /abort is malformed/],
+    ['a close of an unknown kind', fragment(KIND.close, 2), /unknown kind 2/],
     ['half a grant', fragment(KIND.credit, 0, u64(0)), /cut short/],
     ['more data than credit', Buffer.concat(Array(9).fill(data(0, Buffer.alloc(MiB)))), /overran its credit/],
     ['an answer to no mark', fragment(KIND.pulse, 3), /never sent/],
@@ -175,7 +182,8 @@ describe('on a tcp link', () => {
     const anyFragment = fc.oneof(
       { weight: 3, arbitrary: fc.tuple(fc.constant(KIND.data), subject, payload) },
       { weight: 4, arbitrary: fc.tuple(fc.integer({ min: 2, max: 9 }), subject) },
-      { weight: 1, arbitrary: fc.tuple(fc.nat(20), subject, payload) },
+      { weight: 1, arbitrary: fc.tuple(fc.nat(23), subject, payload) },
+      { weight: 2, arbitrary: fc.tuple(fc.constant(KIND.abort), subject, fc.constantFrom(1, 2, 3).map(u64)) },
     );
     const property = fc.asyncProperty(fc.array(anyFragment, { maxLength: 12 }), async (fragments) => {
       const { raw, connection } = await rawPair();
@@ -185,6 +193,41 @@ describe('on a tcp link', () => {
       expect([undefined, 'ERR_PROTOCOL', 'ERR_PEER_LOST']).toContain((await connection.closed)?.code);
     });
     await fc.assert(property, { ...SEEDED, numRuns: 300 });
+  });
+
+  test('announced lengths alone allocate next to nothing', async () => {
+    const { raw, connection } = await rawPair();
+    const ids = [...Array(20).keys()];
+    for (const id of ids) connection.stream(id).onMessage(() => {});
+    const before = process.memoryUsage().arrayBuffers;
+    raw.write(...ids.map((id) => data(id, u32(2 ** 30, 0, 1, 1))), data(99, record('last')));
+    await first(connection.stream(99));
+    expect(process.memoryUsage().arrayBuffers - before).toBeLessThan(8 * MiB);
+    connection.destroy();
+  });
+
+  test('large messages take turns, and one that is all there passes them', async () => {
+    const { raw, connection } = await rawPair();
+    const arrived = [];
+    for (const id of [1, 2, 3]) connection.stream(id).onView(({ length }) => arrived.push([id, length]));
+    const start = Buffer.concat([u32(2 ** 30, 0), Buffer.alloc(MiB)]);
+    const small = record(pattern(100));
+    raw.write(data(1, start), data(2, start), data(3, small.subarray(0, 16)), data(3, small.subarray(16)));
+    await until(() => arrived.length > 0);
+    expect(arrived).toEqual([[3, 100]]);
+
+    // Credit comes back for what has been taken into assembly, in steps of 2 MiB.
+    const grantedStreams = async () => {
+      const { kind, payload } = await raw.readFragment();
+      if (kind !== KIND.credit) return grantedStreams();
+      return Array.from({ length: payload.length / 16 }, (_, index) => payload.readUInt32LE(16 * index));
+    };
+    raw.write(data(2, Buffer.alloc(MiB)), data(1, Buffer.alloc(MiB)));
+    expect(await grantedStreams()).toEqual([1, 3]);
+    // A reader that pauses gives up its turn.
+    connection.stream(1).pause();
+    expect(await grantedStreams()).toEqual([2]);
+    connection.destroy();
   });
 
   test('peers that stop in mid-fragment do not hold up one that goes on', async () => {
@@ -275,6 +318,7 @@ describe('on a shm link', () => {
     publish(count);
     expect(await reader.closed).toEqual(withCode('ERR_PROTOCOL'));
     expect(await writer.closed).toEqual(withCode('ERR_PEER_LOST'));
+    await expect(writer.close()).rejects.toEqual(withCode('ERR_PEER_LOST'));
   });
 
   test.each([-1, 3, 2 ** 31 - 1])(

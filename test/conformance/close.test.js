@@ -14,7 +14,7 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
     const finish = async ({ connection, countPatterns }, closes) => {
       const count = countPatterns(connection.stream(), 10_000);
       if (closes) await connection.close();
-      return [await count, await connection.closed, await connection.stream().ended];
+      return [await count, await connection.closed, (await connection.stream().ended)?.code];
     };
     queue({ connection, pattern }, count);
     await peer.run(queue, count);
@@ -22,7 +22,9 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
       finish({ connection, countPatterns }, closer !== 'the peer'),
       peer.run(finish, closer !== 'this side'),
     ];
-    expect(await Promise.all(results)).toEqual(Array(2).fill([count, undefined, undefined]));
+    // Only the side that calls `close` finishes its stream.
+    const endings = [closer === 'this side', closer === 'the peer'].map((isCut) => (isCut ? 'ERR_CLOSED' : undefined));
+    expect(await Promise.all(results)).toEqual(endings.map((code) => [count, undefined, code]));
   });
 
   test('12,000 sends, a close and an exit lose nothing', { tags: 'spawns' }, async () => {
@@ -47,10 +49,14 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
   });
 
   test('the last message is never lost when both sides send it and close at once', async () => {
-    const { peer, engine, connection } = await connect(({ state, collect }, connection) => {
+    const { peer, engine, connection } = await connect(({ state }, connection) => {
       connection.stream().send('last');
       state.results ??= [];
-      state.results.push(Promise.all([collect(connection.stream()), connection.close()]).then(String));
+      const texts = [];
+      connection.stream().onMessage((message) => texts.push(String(message)));
+      state.results.push(
+        Promise.all([connection.stream().ended, connection.close()]).then(([cause]) => [texts, cause?.code]),
+      );
     });
     await connection.closed;
     for (let round = 0; round < scaled(250); round++) {
@@ -58,7 +64,10 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
       const sent = again.stream().send('last');
       const [messages] = await Promise.all([collect(again.stream()), again.close()]);
       expect(messages.map(String)).toEqual(['last']);
-      expect(await peer.run(({ state }) => state.results.pop())).toBe(sent ? 'last,' : ',');
+      const [texts, code] = await peer.run(({ state }) => state.results.pop());
+      expect(texts).toEqual(sent ? ['last'] : []);
+      // A hub may answer the peer's close between this side's `send` and its `close`.
+      if (!(sent && setup.options.shared)) expect(code).toBe(sent ? undefined : 'ERR_CLOSED');
     }
   });
 
@@ -137,7 +146,9 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
       await expect(stream.drain()).rejects.toEqual(withCode('ERR_CLOSED', /peer/));
       await expect(stream.flush()).rejects.toEqual(withCode('ERR_CLOSED', /peer/));
       await expect(stream.write('x')).rejects.toEqual(withCode('ERR_CLOSED', /peer/));
-      expect(await collect(stream)).toEqual([]);
+      // The peer's close finishes its numbered streams, but no answer on one that this side opened.
+      stream.onMessage(() => expect.unreachable());
+      expect((await stream.ended)?.code).toBe(stream.id > 65_535 ? 'ERR_CLOSED' : undefined);
     }
   });
 

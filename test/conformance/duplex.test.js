@@ -67,7 +67,8 @@ describe.each(SETUPS)('toDuplex over $device, $way', (setup) => {
     const { peer, connection } = await connect();
     const duplex = connection.stream().toDuplex();
     const whole = pattern(20 * MiB);
-    for (const part of [whole.subarray(0, 4), whole.subarray(4, -4), whole.subarray(-4)]) duplex.write(part);
+    for (const part of [whole.subarray(0, 4), whole.subarray(4, -4)]) duplex.write(part);
+    duplex.end(whole.subarray(-4));
     const closing = closer === 'this side' ? connection.close() : peer.run(({ connection }) => connection.close());
     if (closer === 'the peer') await connection.stream(1).ended;
     const isWhole = await peer.run(async ({ connection, collect, isPattern }) =>

@@ -109,14 +109,16 @@ describe.each(SETUPS)('streams over $device, $way', (setup) => {
   });
 
   test('pause takes effect at once, and the end waits behind the messages', async () => {
-    const { connection } = await connect(({ echo }, connection) => echo(connection.stream()));
+    const { peer, connection } = await connect(({ echo }, connection) => echo(connection.stream()));
     const stream = connection.stream();
     const seen = [];
     stream.onView((view) => {
       if (seen.push(view[0]) === 3) stream.pause();
     });
     for (let index = 0; index < 10; index++) stream.send(Uint8Array.of(index));
+    stream.end();
     await until(() => connection.stats().messagesReceived === 10);
+    await peer.run(({ connection }) => connection.stream().ended);
     await connection.close();
     expect(await Promise.race([stream.ended, sleep(20, 'waiting')])).toBe('waiting');
     expect(seen).toEqual([0, 1, 2]);

@@ -139,19 +139,47 @@ describe.each(DEVICES)('threads over %s', (device) => {
         [handle, how],
       );
       const opened = peer.run(
-        ({ connection, collect }) =>
-          new Promise((resolve) => connection.onStream((s) => resolve(collect(s).then(String)))),
+        ({ connection, outcomeOf }) => new Promise((resolve) => connection.onStream((s) => resolve(outcomeOf(s)))),
       );
       await until(() => connection.stats().messagesSent > 5400);
       if (how === 'is terminated') await doomed.worker.terminate();
       await Promise.all([survivor, doomed.result]);
-      expect(await opened).toBe('left open');
+      expect(await opened).toEqual(['left open', 'ERR_RESET']);
       await connection.close();
       const [survivors, doomeds] = await peer.run(({ state }) => state.counts);
       expect(survivors).toBe(5000);
       expect(doomeds).toBeGreaterThan(399);
     },
   );
+
+  test.each(['disposes of its channel', 'throws'])('a thread that %s finishes only what it ended', async (how) => {
+    const { peer, connection } = await connect(({ state, outcomeOf }, connection) => {
+      state.outcomes = [1, 2, 3].map((id) => outcomeOf(connection.stream(id)));
+      connection.onStream((stream) => state.outcomes.push(outcomeOf(stream)));
+    });
+    const work = async ({ attach }, [handle, how]) => {
+      const channel = attach(handle);
+      const [left, ended] = [channel.openStream(), channel.openStream()];
+      for (const stream of [left, ended, channel.stream(1)]) stream.send('sent');
+      ended.end();
+      const [unended, finished] = [2, 3].map((id) =>
+        channel
+          .stream(id)
+          .toDuplex()
+          .on('error', () => {}),
+      );
+      await Promise.all([
+        new Promise((done) => unended.write('sent', done)),
+        new Promise((done) => finished.end('sent', done)),
+      ]);
+      if (how === 'throws') throw new Error('The work has failed.');
+      await channel[Symbol.asyncDispose]();
+    };
+    await inThread(work, [connection.share(), how]).catch((error) => expect(error.message).toMatch(/has failed/));
+    await connection.close();
+    const endings = [undefined, 'ERR_RESET', undefined, 'ERR_RESET', undefined];
+    expect(await peer.run(({ state }) => Promise.all(state.outcomes))).toEqual(endings.map((code) => ['sent', code]));
+  });
 
   test.each(['between turns', 'inside a handler'])('sharing %s keeps all that is under way', async (when) => {
     const { peer, connection } = await connect();

@@ -38,6 +38,17 @@ export async function collect(stream) {
   return messages;
 }
 
+/** Reads a stream to its end. Gives its messages as text, and then the code of its error, or undefined. */
+export async function outcomeOf(stream) {
+  const texts = [];
+  try {
+    for await (const message of stream) texts.push(message.toString('utf8', 0, 16));
+    return [...texts, undefined];
+  } catch ({ code }) {
+    return [...texts, code];
+  }
+}
+
 export async function first(stream) {
   for await (const message of stream) return message;
   return undefined;

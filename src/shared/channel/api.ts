@@ -33,7 +33,7 @@ export interface Stream extends AsyncIterable<Buffer> {
   /**
    * Copies or writes `data` before it returns, so `data` is always yours again. False asks you to wait for `drain`;
    * the message is still sent. Past `maxQueuedBytes` the stream fails with ERR_QUEUE_FULL. When the stream has failed
-   * or the peer has closed, it sends nothing, returns false, and `drain` rejects with the cause. It throws only for a
+   * or the peer has closed, it sends nothing, returns false, aborts `signal`, and `drain` rejects with the cause. It throws only for a
    * bad argument, ERR_TOO_LARGE, or ERR_CLOSED after your own `end` or `close`.
    */
   send(data: Data): boolean;

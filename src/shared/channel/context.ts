@@ -39,6 +39,8 @@ export interface ChannelContext {
 export interface StreamEvents {
   /** The sender takes no more messages, and has passed on all that it took. */
   onDrained(): void;
+  /** The sender has turned a message away. */
+  onRefused(cause: ShardwireError): void;
   /** A half cannot go on. */
   fail(cause: ShardwireError): void;
 }

@@ -5,23 +5,24 @@ import { queueMicrotask } from '../base/timers.js';
 /** A stream's `signal`. An AbortSignal costs as much as a short stream, so it is made on first use. */
 export class FailureSignal {
   private cause: ShardwireError | undefined = undefined;
-  private made: AbortSignal | undefined = undefined;
-  private dispatch: ((cause: ShardwireError) => void) | undefined = undefined;
+  private made: { readonly signal: AbortSignal; readonly abort: (cause: ShardwireError) => void } | undefined;
 
+  /** It is up to date when this returns. */
   get signal(): AbortSignal {
-    if (this.made) return this.made;
-    if (this.cause) return (this.made = AbortSignal.abort(this.cause));
-    const controller = new AbortController();
-    this.dispatch = bindToContext((cause) => controller.abort(cause));
-    return (this.made = controller.signal);
+    if (!this.made) {
+      const controller = new AbortController();
+      this.made = { signal: controller.signal, abort: bindToContext((cause) => controller.abort(cause)) };
+    }
+    if (this.cause && !this.made.signal.aborted) this.made.abort(this.cause);
+    return this.made.signal;
   }
 
   /** Call it before settling the promises that tell of the same cause, so that they find the signal aborted. */
   abort(cause: ShardwireError): void {
     if (this.cause) return;
     this.cause = cause;
-    const { dispatch } = this;
+    const { made } = this;
     // Its listeners are the application's, and must not run within the engine's own steps.
-    if (dispatch) queueMicrotask(() => dispatch(cause));
+    if (made) queueMicrotask(() => made.abort(cause));
   }
 }

@@ -290,8 +290,11 @@ export class Sender extends Lane implements MeteredLane, Sending {
   }
 
   private refuseMessage(): ShardwireError | undefined {
-    if (this.refusal) this.hasRefused = true;
-    return this.refusal;
+    const { refusal } = this;
+    if (!refusal) return undefined;
+    this.hasRefused = true;
+    this.events.onRefused(refusal);
+    return refusal;
   }
 
   private tryPack(message: Message, messageBytes: number): boolean {

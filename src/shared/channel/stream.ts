@@ -114,6 +114,10 @@ export class ChannelStream implements StreamBack, StreamEvents {
     this.context.losses.onRejected(this.id, error);
   }
 
+  onRefused(cause: ShardwireError): void {
+    this.receiver.role.failure.abort(cause);
+  }
+
   onDrained(): void {
     if (this.lastSent) return;
     if (!this.sender.ending) {

@@ -166,8 +166,8 @@ export class Hub implements ChannelObserver, RelayHost {
       if (key < 0) this.onLeft(-key);
       else if (key % KEY_CLASSES <= KeyClass.Inbound) this.relayOf(ownerOf(key))?.refresh();
     }
-    if (this.opening.size === 0 && !this.isClosing) {
-      for (const id of this.unclaimed) this.desert(id);
+    if (this.opening.size === 0 || this.isClosing) {
+      for (const id of this.unclaimed) this.giveUp(id);
       this.unclaimed.clear();
     }
     if (ownClose !== undefined) this.channel.beginClose(ownClose);
@@ -290,6 +290,13 @@ export class Hub implements ChannelObserver, RelayHost {
     this.members.delete(member);
     this.opening.delete(member);
     this.room.erase(keyOf(member, KeyClass.Answers), true);
+  }
+
+  /** For a stream whose Open will not come: its thread has died, or was too late for the close. */
+  private giveUp(id: number): void {
+    const sender = this.relays.get(id)?.stream.sender;
+    if (!this.isClosing) this.desert(id);
+    else if (sender) sender.hasRefused = true;
   }
 
   private desert(id: number): void {

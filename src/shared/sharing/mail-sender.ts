@@ -170,8 +170,10 @@ export class MailSender implements Sending {
   /** False if the queue is closed. */
   private append(message: Message): boolean {
     if (!this.isLeft && this.tryAppend(message)) return true;
-    if (!this.hasRefused && this.ending === Ending.ClosedByPeer) this.post.tellEnding(Say.Refused, this.id);
+    if (this.hasRefused) return false;
     this.hasRefused = true;
+    if (this.ending === Ending.ClosedByPeer) this.post.tellEnding(Say.Refused, this.id);
+    this.onFailure(this.refusal);
     return false;
   }
 
