@@ -55,14 +55,10 @@ export class ReceiverRole {
   }
 
   /** Enters the consumer's async context, once for all the messages that `deliver` has. */
-  inContext<This, Args extends unknown[]>(
-    deliver: (this: This, ...args: Args) => void,
-    self: This,
-    ...args: Args
-  ): void {
+  inContext(deliver: () => void): void {
     const context = this.consumer?.context;
-    if (context) context.runInAsyncScope(deliver, self, ...args);
-    else deliver.apply(self, args);
+    if (context) context.runInAsyncScope(deliver);
+    else deliver();
   }
 
   claim(consumer: Consumer, hungry: boolean): void {
@@ -114,7 +110,7 @@ export class ReceiverRole {
   finish(cause: ShardwireError | undefined): void {
     this.ending.resolve(cause);
     const finish = this.consumer?.finish;
-    if (finish) this.inContext(finish, undefined, cause);
+    if (finish) this.inContext(() => finish(cause));
   }
 
   catchUpSoon(): void {

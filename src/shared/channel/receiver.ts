@@ -59,7 +59,7 @@ export class Receiver implements MessageSource, Assembler {
   catchUp(): void {
     if (this.delivering) return;
     try {
-      if (this.backlog.first && this.role.flowing) this.role.inContext(this.deliverBacklog, this);
+      if (this.backlog.first && this.role.flowing) this.role.inContext(() => this.deliverBacklog());
     } catch (error) {
       this.discard(asShardwireError(error));
       this.context.fail(asShardwireError(error));
@@ -84,7 +84,7 @@ export class Receiver implements MessageSource, Assembler {
     const countBefore = context.traffic.messagesReceived;
     const inPlace = role.flowing && !this.backlog.first;
     if (inPlace) {
-      role.inContext(this.deliverInPlace, this, block, offset, end);
+      role.inContext(() => this.deliverInPlace(block, offset, end));
     } else {
       this.scanner.scan(block.words, offset, end);
       this.setAside(block, offset, length);
@@ -208,8 +208,8 @@ export class Receiver implements MessageSource, Assembler {
     if (at < end && !this.role.isStopped) {
       scanner.scan(block.words, at, end);
       at = this.deliver(block, at, end);
-      if (at < end && !this.role.isStopped) this.setAside(block, at, end - at);
     }
+    if (at < end && !this.role.isStopped) this.setAside(block, at, end - at);
     this.copier.reset();
   }
 

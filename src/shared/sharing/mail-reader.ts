@@ -49,7 +49,7 @@ export class MailReader implements MessageSource {
     if (this.delivering) return;
     this.delivering = true;
     try {
-      if (role.flowing) role.inContext(this.deliver, this);
+      if (role.flowing) role.inContext(() => this.deliver());
     } finally {
       this.delivering = false;
     }
