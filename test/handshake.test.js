@@ -305,7 +305,28 @@ test('two processes that connect to each other at once get two sound connections
 test('a later version with unknown features and fields is understood', async () => {
   const { address, accepted } = await serve();
   const raw = await RawSocket.connect(address);
-  expect(await raw.ask(hello({ version: 7 }))).toMatchObject({ type: 'hello', version: 1 });
+  expect(await raw.ask(hello({ version: 7 }))).toMatchObject({ type: 'hello', version: 2 });
   await (await RawSocket.connect(address)).handshake({ version: 7, features: 0xff00, novelty: { deep: [1] } });
   await until(() => accepted.length === 1);
+});
+
+describe('a peer of version 1', () => {
+  const advice = /version 1 .* version 2\. Upgrade/;
+  const refusal = { type: 'error', code: 'ERR_PROTOCOL', reason: expect.stringMatching(advice) };
+
+  test.each([false, true])('is told so when it connects, with hasSecret %s', async (hasSecret) => {
+    const raw = await RawSocket.connect((await serve()).address);
+    expect(await raw.ask(hello({ version: 1, hasSecret }))).toEqual(refusal);
+    await raw.closed;
+  });
+
+  test('is told so when it listens, and so is the caller', async () => {
+    let told;
+    const address = await startRawServer(async (raw) => {
+      await raw.readFrame();
+      told = raw.ask(hello({ version: 1 }));
+    });
+    await expect((await startEngine()).connect(address)).rejects.toEqual(withCode('ERR_PROTOCOL', advice));
+    expect(await told).toEqual(refusal);
+  });
 });

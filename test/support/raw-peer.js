@@ -20,7 +20,7 @@ export function frame(fields) {
 }
 
 export function hello(fields = {}) {
-  return { type: 'hello', version: 1, nonce: randomBytes(32).toString('base64'), hasSecret: false, ...fields };
+  return { type: 'hello', version: 2, nonce: randomBytes(32).toString('base64'), hasSecret: false, ...fields };
 }
 
 export function proof(secret, role, ...hellos) {

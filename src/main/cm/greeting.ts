@@ -19,7 +19,14 @@ export async function greetListener(
   bond?: Buffer,
 ): Promise<void> {
   const nonce = sendHello(conversation, secret, bond);
-  const nonces = [nonce, readHello(await conversation.receive('hello'), secret)];
+  const hello = await conversation.receive('hello');
+  const outdated = findVersionError(hello);
+  if (outdated) {
+    // An older listener takes a later version for one that includes its own, and would see only a hang-up.
+    await conversation.sendError(outdated);
+    throw outdated;
+  }
+  const nonces = [nonce, readHello(hello, secret)];
   if (!secret) return;
   void conversation.send('proof', { proof: prove(secret, 'connector', nonces) });
   verify(await conversation.receive('proof'), prove(secret, 'listener', nonces));
@@ -30,6 +37,8 @@ export async function greetConnector(
   hello: Frame,
   secret: Buffer | undefined,
 ): Promise<void> {
+  const outdated = findVersionError(hello);
+  if (outdated) throw outdated;
   const nonces = [readHello(hello, secret), sendHello(conversation, secret)];
   if (!secret) return;
   verify(await conversation.receive('proof'), prove(secret, 'connector', nonces));
@@ -42,9 +51,19 @@ function sendHello(conversation: Conversation, secret: Buffer | undefined, bond?
   return nonce;
 }
 
-/** Returns the peer's nonce. Each side names the highest version that it speaks, and the lower one holds. */
+/** Each side names the highest version that it speaks, and the lower one holds. Both sides get to read this text. */
+function findVersionError(hello: Frame): ShardwireError | undefined {
+  const version = hello.integer('version', 1);
+  if (version >= PROTOCOL_VERSION) return undefined;
+  return new ShardwireError(
+    'ERR_PROTOCOL',
+    `One side speaks version ${version} of shardwire's wire format, and the other needs version ${PROTOCOL_VERSION}. ` +
+      'Upgrade shardwire on the older side.',
+  );
+}
+
+/** Returns the peer's nonce. */
 function readHello(hello: Frame, secret: Buffer | undefined): Buffer {
-  hello.integer('version', 1);
   const nonce = hello.bytes('nonce', NONCE_BYTES);
   if (hello.flag('hasSecret') === (secret !== undefined)) return nonce;
   throw new ShardwireError('ERR_AUTH', 'Only one side has a secret. Give both the same "secret" or SHARDWIRE_SECRET.');

@@ -8,10 +8,12 @@
 import { isObject } from '../base/checks.js';
 import { protocolError } from '../base/errors.js';
 
-export const PROTOCOL_VERSION = 1;
+export const PROTOCOL_VERSION = 2;
 /** A bit for each optional feature. A connection has those that both sides name. */
 export const FEATURES = 0;
 export const MAX_PRIVATE_DATA_BYTES = 4096;
+/** The shortest timeout on a shard sets how often it sweeps all of its links. */
+export const MIN_PEER_TIMEOUT_MS = 100;
 
 const MAGIC = Buffer.from('SWIR');
 const PREFIX_BYTES = 8;
