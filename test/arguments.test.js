@@ -24,7 +24,7 @@ test.each(
     progress: ['inline', null],
     secret: ['', new Uint8Array(0), 1234, null],
     spinUs: NOT_COUNTS,
-    peerTimeoutMs: [0, 2 ** 31],
+    peerTimeoutMs: [0, 99, 2 ** 31],
     maxMessageBytes: [0, 2 ** 32],
     maxQueuedBytes: [-1, '1'],
   }),

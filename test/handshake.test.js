@@ -1,8 +1,10 @@
 import { once } from 'node:events';
 import { createServer } from 'node:net';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { readTerms } from '../dist/main/cm/agreement.js';
+import { decodeFrame } from '../dist/shared/wire/handshake.js';
 import { startEngine, startPair, startPeer, withCode } from './support/peer.js';
-import { frame, hello, proof, RawSocket, startProxy, startRawServer } from './support/raw-peer.js';
+import { frame, hello, proof, RawSocket, startProxy, startRawServer, TERMS } from './support/raw-peer.js';
 import { echo, first, pattern, until } from './support/tools.js';
 
 /** An echo server and a client engine, both in this process. */
@@ -329,4 +331,12 @@ describe('a peer of version 1', () => {
     await expect((await startEngine()).connect(address)).rejects.toEqual(withCode('ERR_PROTOCOL', advice));
     expect(await told).toEqual(refusal);
   });
+});
+
+test.each([
+  [1, 100],
+  [101, 101],
+  [2 ** 40, 2 ** 31 - 1],
+])("a peer's peerTimeoutMs of %i counts as %i", (peerTimeoutMs, counted) => {
+  expect(readTerms(decodeFrame(frame({ ...TERMS, peerTimeoutMs })))).toHaveProperty('peerTimeoutMs', counted);
 });

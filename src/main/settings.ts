@@ -3,6 +3,7 @@ import { LONGEST_TIMER_MS } from '../shared/base/deadline.js';
 import { invalidArgument } from '../shared/base/errors.js';
 import type { Device } from '../shared/devices/device.js';
 import { DEFAULT_DEVICES, DEVICE_KINDS, findDevice } from '../shared/devices/index.js';
+import { MIN_PEER_TIMEOUT_MS } from '../shared/wire/handshake.js';
 import { LONGEST_MESSAGE_BYTES } from '../shared/wire/record.js';
 import type { EngineOptions } from './api.js';
 import type { PathOptions } from './paths/api.js';
@@ -46,7 +47,7 @@ export function readSettings(options: EngineOptions = {}): Settings {
     progress: readProgress(options.progress),
     secret: readSecret(options.secret),
     spinUs: checkInteger('spinUs', spinUs, 0, LONGEST_SPIN_US),
-    peerTimeoutMs: checkInteger('peerTimeoutMs', peerTimeoutMs, 1, LONGEST_TIMER_MS),
+    peerTimeoutMs: checkInteger('peerTimeoutMs', peerTimeoutMs, MIN_PEER_TIMEOUT_MS, LONGEST_TIMER_MS),
     maxMessageBytes: checkInteger('maxMessageBytes', maxMessageBytes, 1, LONGEST_MESSAGE_BYTES),
     maxQueuedBytes: checkInteger('maxQueuedBytes', maxQueuedBytes, 0, Number.MAX_SAFE_INTEGER),
     paths: readPathSettings(options.paths),

@@ -1,6 +1,12 @@
 import { LONGEST_TIMER_MS } from '../../shared/base/deadline.js';
 import { invalidArgument } from '../../shared/base/errors.js';
-import { FEATURES, type FieldValues, type Frame, MAX_PRIVATE_DATA_BYTES } from '../../shared/wire/handshake.js';
+import {
+  FEATURES,
+  type FieldValues,
+  type Frame,
+  MAX_PRIVATE_DATA_BYTES,
+  MIN_PEER_TIMEOUT_MS,
+} from '../../shared/wire/handshake.js';
 import type { Connection } from '../api.js';
 import type { EngineLink } from '../shards/engine-link.js';
 import type { PathCache } from '../paths/api.js';
@@ -68,7 +74,7 @@ export function readTerms(frame: Frame): Terms {
   return {
     privateData: readPrivateData(frame),
     maxMessageBytes: frame.integer('maxMessageBytes', 1),
-    peerTimeoutMs: Math.min(frame.integer('peerTimeoutMs', 1), LONGEST_TIMER_MS),
+    peerTimeoutMs: Math.min(Math.max(frame.integer('peerTimeoutMs', 1), MIN_PEER_TIMEOUT_MS), LONGEST_TIMER_MS),
     deviceKinds: frame.texts('devices'),
     rails: frame.has('rails') ? frame.integer('rails', 1) : 1,
     bundle: frame.has('bundle') ? frame.text('bundle').slice(0, LONGEST_BUNDLE) : undefined,
