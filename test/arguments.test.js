@@ -22,7 +22,7 @@ test.each(
     rails: [0, ...NOT_COUNTS],
     shardsPerDevice: [0, 65, '2'],
     progress: ['inline', null],
-    secret: ['', new Uint8Array(0), 1234, null],
+    secret: ['', new Uint8Array(15), 1234, null],
     spinUs: NOT_COUNTS,
     peerTimeoutMs: [0, 99, 2 ** 31],
     maxMessageBytes: [0, 2 ** 32],

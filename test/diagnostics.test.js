@@ -23,7 +23,9 @@ test("a connection's life is published, and so are the attempts that fail", asyn
   const { engine, near, far } = await selfConnected();
   const { address } = await engine.listen({ decide: () => ({ accept: false }) }, () => {});
   await expect(engine.connect(address)).rejects.toEqual(withCode('ERR_REJECTED'));
-  await expect((await startEngine({ secret: 'other' })).connect(address)).rejects.toEqual(withCode('ERR_AUTH'));
+  await expect((await startEngine({ secret: 'one that the listener lacks' })).connect(address)).rejects.toEqual(
+    withCode('ERR_AUTH'),
+  );
   near.destroy();
   await Promise.all([near.closed, far.closed]);
   await until(() => take('accept:error').length === 2);
@@ -62,7 +64,7 @@ test('the listener is told why its decide has failed, and of a client that left 
 
 test('NODE_DEBUG=shardwire tells the story, without the secret', async () => {
   const program = async ({ createEngine }) => {
-    const engine = await createEngine({ devices: ['tcp:no-such-card', 'shm'], secret: 'open sesame' });
+    const engine = await createEngine({ devices: ['tcp:no-such-card', 'shm'], secret: 'open sesame, please' });
     await engine.connect((await engine.listen({}, () => {})).address);
     await engine.close();
   };

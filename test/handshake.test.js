@@ -7,6 +7,8 @@ import { startEngine, startPair, startPeer, withCode } from './support/peer.js';
 import { frame, hello, proof, RawSocket, startProxy, startRawServer, TERMS } from './support/raw-peer.js';
 import { echo, first, pattern, until } from './support/tools.js';
 
+const SECRET = 'sixteen bytes ok';
+
 /** An echo server and a client engine, both in this process. */
 async function serve({ server, client = server, listen = {} } = {}) {
   const accepted = [];
@@ -57,7 +59,7 @@ describe('addresses', () => {
       );
     }
     expect(await engine.listen({ host: '0.0.0.0', insecure: true }, () => {})).toHaveProperty('host', '0.0.0.0');
-    expect(await (await startEngine({ secret: 's' })).listen({ host: '::' }, () => {})).toHaveProperty('host', '::');
+    expect(await (await startEngine({ secret: SECRET })).listen({ host: '::' }, () => {})).toHaveProperty('host', '::');
   });
 
   test('closing a listener leaves its connections open', async () => {
@@ -122,17 +124,41 @@ describe('decisions', () => {
 
 describe('the secret', () => {
   test('equal secrets connect, given as text, as bytes or in the environment', async () => {
-    vi.stubEnv('SHARDWIRE_SECRET', 'sésame');
+    vi.stubEnv('SHARDWIRE_SECRET', 'sésame, ouvre-toi\n');
     onTestFinished(() => vi.unstubAllEnvs());
-    const { engine, address } = await serve({ client: { secret: Buffer.from('sésame') } });
+    const { engine, address } = await serve({ client: { secret: Buffer.from('sésame, ouvre-toi') } });
     await expectWorking(await engine.connect(address));
   });
 
+  test('white space at the ends of text does not count', async () => {
+    const { engine, address } = await serve({
+      server: { secret: SECRET },
+      client: { secret: `\ufeff\t ${SECRET}\r\n` },
+    });
+    await expectWorking(await engine.connect(address));
+  });
+
+  test.each(['fifteen letters', `${' '.repeat(16)}fifteen\n`])('%o is too short, and is not shown', async (secret) => {
+    const refusal = (name) =>
+      withCode('ERR_INVALID_ARGUMENT', new RegExp(`^(?!.*fifteen)"${name}".*16 bytes.*openssl`));
+    await expect(startEngine({ secret })).rejects.toEqual(refusal('secret'));
+    vi.stubEnv('SHARDWIRE_SECRET', secret);
+    onTestFinished(() => vi.unstubAllEnvs());
+    await expect(startEngine()).rejects.toEqual(refusal('SHARDWIRE_SECRET'));
+  });
+
+  test.each(['', ' \n'])('a SHARDWIRE_SECRET of %o is not taken for no secret', async (blank) => {
+    vi.stubEnv('SHARDWIRE_SECRET', blank);
+    onTestFinished(() => vi.unstubAllEnvs());
+    await expect(startEngine()).rejects.toEqual(withCode('ERR_INVALID_ARGUMENT', /blank.*unset/));
+  });
+
   test.each([
-    ['a', 'b'],
-    ['a', undefined],
-    [undefined, 'b'],
-  ])('%s and %s do not, and the application is not asked', async (serverSecret, clientSecret) => {
+    [SECRET, SECRET.toUpperCase()],
+    [SECRET, Buffer.from(`${SECRET}\n`)],
+    [SECRET, undefined],
+    [undefined, SECRET],
+  ])('%j and %j do not, and the application is not asked', async (serverSecret, clientSecret) => {
     const decide = vi.fn();
     const { engine, address } = await serve({
       server: { secret: serverSecret },
@@ -165,7 +191,7 @@ describe('the secret', () => {
     const mirror = await startRawServer(async (raw) => {
       for (;;) raw.write(frame(await raw.readFrame()));
     });
-    await expect((await startEngine({ secret: 's' })).connect(mirror)).rejects.toEqual(withCode('ERR_AUTH'));
+    await expect((await startEngine({ secret: SECRET })).connect(mirror)).rejects.toEqual(withCode('ERR_AUTH'));
   });
 });
 
@@ -256,7 +282,7 @@ describe('device choice', () => {
     vi.stubEnv('SHARDWIRE_DEVICES', 'shm');
     vi.stubEnv('SHARDWIRE_SECRET', 'from the environment');
     onTestFinished(() => vi.unstubAllEnvs());
-    const { engine, address } = await serve({ server: { devices: ['tcp'], secret: 'given' } });
+    const { engine, address } = await serve({ server: { devices: ['tcp'], secret: SECRET } });
     expect(await engine.connect(address)).toHaveProperty('device', 'tcp');
     await expect((await startEngine()).connect(address)).rejects.toEqual(withCode('ERR_AUTH'));
   });

@@ -7,6 +7,7 @@ import { MIN_PEER_TIMEOUT_MS } from '../shared/wire/handshake.js';
 import { LONGEST_MESSAGE_BYTES } from '../shared/wire/record.js';
 import type { EngineOptions } from './api.js';
 import type { PathOptions } from './paths/api.js';
+import { readSecret } from './secret.js';
 
 const MOST_DEVICES = 32;
 export const MOST_RAILS = 64;
@@ -90,12 +91,4 @@ function parseDevices(source: string, labels: unknown): DeviceChoice[] {
 function readProgress(given: unknown = 'auto'): Settings['progress'] {
   if (given === 'auto' || given === 'worker') return given;
   throw invalidArgument('progress', "'auto' or 'worker'", given);
-}
-
-function readSecret(given: unknown): Buffer | undefined {
-  const { SHARDWIRE_SECRET } = process.env;
-  if (given === undefined) return SHARDWIRE_SECRET ? Buffer.from(SHARDWIRE_SECRET) : undefined;
-  if ((typeof given === 'string' || given instanceof Uint8Array) && given.length > 0) return Buffer.from(given);
-  // Its type alone: an error message is no place for something that was meant as a secret.
-  throw invalidArgument('secret', 'a string or Uint8Array that is not empty', given === '' ? given : typeof given);
 }

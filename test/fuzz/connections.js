@@ -52,7 +52,10 @@ function mutateFrame(random, chunk) {
 const RAILS = { devices: ['tcp:lo', 'tcp:lo'], rails: 2 };
 
 export const handshake = () =>
-  onRigs([{ secret: 'fuzz' }, { devices: ['udp', 'tcp'] }, RAILS], throughRelay(isHandshake, 8, mutateFrame));
+  onRigs(
+    [{ secret: 'a secret for fuzzing' }, { devices: ['udp', 'tcp'] }, RAILS],
+    throughRelay(isHandshake, 8, mutateFrame),
+  );
 
 export const frames = () =>
   onRigs(

@@ -117,7 +117,9 @@ test('a pending receive keeps a group of one alive', async () => {
 test("closing the engine closes its group and its join, and a wrong secret does not disturb another's", async () => {
   const program = async ({ createEngine, load }) => {
     const { joinGroup } = await load('shardwire');
-    const engines = await Promise.all(['s', 'wrong', 's', 's'].map((secret) => createEngine({ secret })));
+    const engines = await Promise.all(
+      ['right', 'wrong', 'right', 'right'].map((word) => createEngine({ secret: word.repeat(4) })),
+    );
     const joinAs = (RANK, engine) => Object.assign(process.env, { RANK }) && joinGroup(engines[engine]);
     const root = joinAs(0, 0);
     console.log(await joinAs(1, 1).catch(({ code }) => code));

@@ -94,7 +94,7 @@ describe('perf', () => {
   });
 
   test('names a missing secret, a stranger and bad input', async () => {
-    const guarded = await serve(['--host', '127.0.0.1'], { SHARDWIRE_SECRET: 'secret' });
+    const guarded = await serve(['--host', '127.0.0.1'], { SHARDWIRE_SECRET: 'one that the client lacks' });
     const stranger = await (await startEngine()).listen({}, () => {});
     for (const [args, code, text] of [
       [[guarded.address], 1, /ERR_AUTH/],

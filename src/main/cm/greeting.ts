@@ -75,5 +75,8 @@ function prove(secret: Buffer, role: Role, nonces: readonly Buffer[]): Buffer {
 
 function verify(frame: Frame, expected: Buffer): void {
   if (timingSafeEqual(frame.bytes('proof', PROOF_BYTES), expected)) return;
-  throw new ShardwireError('ERR_AUTH', 'The two sides have different secrets.');
+  throw new ShardwireError(
+    'ERR_AUTH',
+    'The two sides have different secrets. White space at the ends counts in one given as bytes, and not in text.',
+  );
 }

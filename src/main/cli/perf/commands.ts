@@ -6,6 +6,7 @@ import { ShardwireError } from '../../../shared/base/errors.js';
 import { DEVICE_KINDS } from '../../../shared/devices/index.js';
 import { formatAddress, isLoopback } from '../../cm/address.js';
 import { createEngine } from '../../engine.js';
+import { readSecret } from '../../secret.js';
 import { parseInteger, parseList, parseSeconds } from '../values.js';
 import { type Flow, PerfClient, type Progress, type RoundTrips } from './client.js';
 import { GREETING, LARGEST_MESSAGE_BYTES } from './protocol.js';
@@ -55,8 +56,8 @@ export function addPerfCommands(program: Command): void {
 }
 
 async function serve({ device, rails, insecure, port, json, ...options }: ServeOptions): Promise<void> {
-  const { SHARDWIRE_SECRET, SHARDWIRE_DEVICES } = process.env;
-  const mayLeaveLoopback = Boolean(insecure ?? SHARDWIRE_SECRET);
+  const { SHARDWIRE_DEVICES } = process.env;
+  const mayLeaveLoopback = insecure ?? readSecret() !== undefined;
   const { host = mayLeaveLoopback ? '0.0.0.0' : '127.0.0.1' } = options;
   const advice = 'For other hosts, set SHARDWIRE_SECRET on both, or pass --insecure.';
   if (!mayLeaveLoopback && host !== 'localhost' && !isLoopback(host))
