@@ -1,4 +1,4 @@
-import { createEngine, ShardwireError } from 'shardwire';
+import { createEngine, joinGroup, ShardwireError } from 'shardwire';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { withCode } from './support/peer.js';
 import { echo, first } from './support/tools.js';
@@ -74,6 +74,48 @@ test.each(cases({ timeoutMs: [-1, NaN, '5'], signal: [{}, null] }))(
     for (const call of withDeadline) await expect(call({ [name]: value })).rejects.toEqual(naming(name));
   },
 );
+
+const suggesting = (key, nearest) =>
+  withCode('ERR_INVALID_ARGUMENT', new RegExp(`^(?!.*its value).*unknown key "${key}"; the nearest is "${nearest}"`));
+
+test.each([
+  ['secrets', 'secret', createEngine],
+  ['SECRET', 'secret', createEngine],
+  ['device', 'devices', createEngine],
+  ['shards', 'shardsPerDevice', createEngine],
+  ['timeoutMs', 'peerTimeoutMs', createEngine],
+  ['maxMessageSize', 'maxMessageBytes', createEngine],
+  ['hostFile', 'hostsFile', (paths) => createEngine({ paths })],
+  ['onDecide', 'decide', (options) => engine.listen(options, () => {})],
+  ['prot', 'port', (options) => engine.listen(options, () => {})],
+  ['data', 'privateData', (options) => engine.connect(address, options)],
+  ['mtu', 'mtuBytes', (query) => engine.paths.resolve({ dlid: 1, ...query })],
+  ['refresh', 'fresh', (options) => engine.paths.resolve({ dlid: 1 }, options)],
+])('the unknown key %s is refused, and %s is suggested', async (key, nearest, call) => {
+  for (const value of ['its value', undefined])
+    await expect(call({ [key]: value })).rejects.toEqual(suggesting(key, nearest));
+});
+
+test("every deadline refuses an unknown key, a group's too", async () => {
+  const group = await joinGroup(engine);
+  const calls = [
+    ...withDeadline,
+    (options) => connection.openRegion(Buffer.alloc(32), options),
+    (options) => engine.allocate(1).free(options),
+    (options) => joinGroup(engine, options),
+    (options) => group.send(0, 0, 'x', options),
+    (options) => group.peer(0, options),
+    (options) => group.broadcast(0, 'x', options),
+    ...['receive', 'barrier', 'openPort', 'close'].map((verb) => (options) => group[verb](options)),
+    ...['allGather', 'accept', 'connect'].map((verb) => (options) => group[verb]('x', options)),
+  ];
+  for (const call of calls) {
+    await expect(call({ timeout: 1 })).rejects.toEqual(suggesting('timeout', 'timeoutMs'));
+    await expect(call({ abortSignal: null })).rejects.toEqual(suggesting('abortSignal', 'signal'));
+    await expect(call(new AbortController().signal)).rejects.toEqual(naming('options'));
+  }
+  await expect(group.receive({ tags: 1 })).rejects.toEqual(suggesting('tags', 'tag'));
+});
 
 test('a signal that is aborted already stops the call before it does anything', async () => {
   for (const call of withDeadline)

@@ -93,12 +93,13 @@ describe('decisions', () => {
       throws: () => JSON.parse('{'),
       nothing: () => undefined,
       long: () => ({ accept: true, privateData: pattern(4097) }),
+      misspelt: () => ({ accept: true, data: pattern(1) }),
       never: () => new Promise(() => {}),
       good: () => ({ accept: true }),
     };
     const { engine, address } = await serve({ listen: { decide: ({ privateData }) => decisions[privateData]() } });
     const connect = (name, timeoutMs) => engine.connect(address, { privateData: Buffer.from(name), timeoutMs });
-    for (const name of ['throws', 'nothing', 'long'])
+    for (const name of ['throws', 'nothing', 'long', 'misspelt'])
       await expect(connect(name)).rejects.toEqual(withCode('ERR_REJECTED'));
     await expect(connect('never', 500)).rejects.toEqual(withCode('ERR_TIMEOUT', /a decision from/));
     await expectWorking(await connect('good'));

@@ -1,4 +1,4 @@
-import { checkInteger, checkObject } from '../shared/base/checks.js';
+import { checkInteger, checkOptions } from '../shared/base/checks.js';
 import { LONGEST_TIMER_MS } from '../shared/base/deadline.js';
 import { invalidArgument } from '../shared/base/errors.js';
 import type { Device } from '../shared/devices/device.js';
@@ -13,6 +13,18 @@ const MOST_DEVICES = 32;
 export const MOST_RAILS = 64;
 const MOST_SHARDS_PER_DEVICE = 64;
 const LONGEST_SPIN_US = 60_000_000;
+const ENGINE_KEYS = [
+  'devices',
+  'rails',
+  'shardsPerDevice',
+  'progress',
+  'secret',
+  'spinUs',
+  'peerTimeoutMs',
+  'maxMessageBytes',
+  'maxQueuedBytes',
+  'paths',
+] as const;
 
 /** One entry of `devices`. */
 export interface DeviceChoice {
@@ -38,7 +50,7 @@ export interface Settings {
 export type PathSettings = Readonly<PathOptions & { ttlMs: number }>;
 
 export function readSettings(options: EngineOptions = {}): Settings {
-  checkObject('options', options);
+  checkOptions('options', options, ENGINE_KEYS);
   const { rails = 1, shardsPerDevice = 1, spinUs = 50, peerTimeoutMs = 10_000 } = options;
   const { maxMessageBytes = 2 ** 30, maxQueuedBytes = 2 ** 28 } = options;
   return {
@@ -56,7 +68,7 @@ export function readSettings(options: EngineOptions = {}): Settings {
 }
 
 export function readPathSettings(options: PathOptions = {}): PathSettings {
-  checkObject('paths', options);
+  checkOptions('paths', options, ['routeFile', 'hostsFile', 'ttlMs']);
   const { routeFile, hostsFile, ttlMs = 600_000 } = options;
   for (const [name, file] of Object.entries({ routeFile, hostsFile })) {
     if (file !== undefined && (typeof file !== 'string' || file === ''))

@@ -1,4 +1,5 @@
 import type { Socket } from 'node:net';
+import { checkOptions } from '../../shared/base/checks.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import {
   asShardwireError,
@@ -12,7 +13,7 @@ import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { Answer, Device, Meeting } from '../../shared/devices/device.js';
 import type { Frame } from '../../shared/wire/handshake.js';
-import type { Connection, ListenOptions } from '../api.js';
+import type { Connection, Decision, ListenOptions } from '../api.js';
 import { announceRefusal } from '../diagnostics.js';
 import { listPorts, pairPorts, writePlan } from '../rails/plan.js';
 import { BOND_ID_BYTES, type RailSet } from '../rails/rail-set.js';
@@ -157,7 +158,8 @@ export class Admission extends Handshake {
   private async decide({ privateData }: Terms): Promise<{ refusal?: ShardwireError; privateData: Buffer }> {
     const { host, remoteAddress } = this;
     try {
-      const decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
+      const decision: Decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
+      checkOptions('decision', decision, ['accept', 'privateData']);
       if (typeof decision.accept !== 'boolean') throw invalidArgument('decision.accept', 'a boolean', decision.accept);
       const refusal = decision.accept
         ? undefined

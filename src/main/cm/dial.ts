@@ -1,5 +1,5 @@
 import { randomBytes } from 'node:crypto';
-import { checkDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
+import { checkDeadline, DEADLINE_KEYS, withDefaultTimeout } from '../../shared/base/deadline.js';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { Device } from '../../shared/devices/device.js';
@@ -15,6 +15,7 @@ import { NOT_LISTED_BY_PEER } from './handshake.js';
 import { layRails } from './rail-dial.js';
 
 const CONNECT_TIMEOUT_MS = 10_000;
+const CONNECT_KEYS = [...DEADLINE_KEYS, 'privateData'] as const;
 
 /** Makes a connection. Its order of preference decides the device. */
 export class Dial extends Call {
@@ -27,7 +28,7 @@ export class Dial extends Call {
 
   constructor(manager: Manager, address: string, options: ConnectOptions | undefined) {
     const target = parseAddress(address);
-    checkDeadline(options);
+    checkDeadline(options, CONNECT_KEYS);
     const privateData = checkPrivateData(options?.privateData);
     super(manager, target);
     this.connection = new Promise((resolve, reject) => {

@@ -1,6 +1,6 @@
 import { lookup } from 'node:dns/promises';
 import type { Socket } from 'node:net';
-import { checkFunction, checkInteger, checkObject } from '../../shared/base/checks.js';
+import { checkFunction, checkInteger, checkOptions } from '../../shared/base/checks.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/errors.js';
 import { addon, systemError } from '../../shared/native/addon.js';
@@ -40,7 +40,7 @@ export class SocketListener {
     options: ListenOptions,
     onConnection: (connection: Connection) => void,
   ) {
-    checkObject('options', options);
+    checkOptions('options', options, ['host', 'port', 'insecure', 'decide']);
     const { host = '127.0.0.1', port = 0, insecure = false } = options;
     if (typeof host !== 'string' || !/^[^\s\0]+$/.test(host))
       throw invalidArgument('host', 'a host name or IP address', host);

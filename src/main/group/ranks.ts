@@ -1,11 +1,13 @@
 import { checkInteger } from '../../shared/base/checks.js';
-import { checkDeadline, type Deadline } from '../../shared/base/deadline.js';
+import { checkDeadline, type Deadline, DEADLINE_KEYS } from '../../shared/base/deadline.js';
 import type { Data } from '../../shared/channel/api.js';
 import { toMessage } from '../../shared/channel/payload.js';
 import { LAST_TAG, streamOfTag } from '../../shared/wire/group.js';
 import type { Ranks, TaggedMessage } from './api.js';
 import type { Mesh } from './mesh.js';
 import { ANY } from './messaging/matcher.js';
+
+const MATCH_KEYS = ['from', 'tag', ...DEADLINE_KEYS] as const;
 
 export class MeshRanks implements Ranks {
   readonly size: number;
@@ -24,7 +26,7 @@ export class MeshRanks implements Ranks {
   }
 
   async receive(match?: { from?: number; tag?: number } & Deadline): Promise<TaggedMessage> {
-    checkDeadline(match);
+    checkDeadline(match, MATCH_KEYS);
     const from = match?.from === undefined ? ANY : checkInteger('from', match.from, 0, this.size - 1);
     const tag = match?.tag === undefined ? ANY : checkInteger('tag', match.tag, 0, LAST_TAG);
     return await this.#mesh.receive(this.#mesh.tagged, from, tag, match);

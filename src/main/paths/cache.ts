@@ -1,4 +1,4 @@
-import { checkDeadline, type Deadline, within } from '../../shared/base/deadline.js';
+import { checkDeadline, type Deadline, DEADLINE_KEYS, within } from '../../shared/base/deadline.js';
 import { invalidArgument, ShardwireError } from '../../shared/base/errors.js';
 import { monotonicMs } from '../../shared/base/timers.js';
 import { gidOfIp, NO_GID } from '../../shared/wire/gid.js';
@@ -17,6 +17,7 @@ import { SubnetAdministrator } from './subnet-administrator.js';
 
 /** A peek waits for nothing, so nothing else would keep peeks from filling the line ahead of those who do. */
 const MOST_QUERIES_FOR_A_PEEK = 1024;
+const RESOLVE_KEYS = [...DEADLINE_KEYS, 'fresh'] as const;
 
 const ignore = (): void => undefined;
 
@@ -59,7 +60,7 @@ export class Paths implements PathCache {
   async resolve(query: PathQuery, options?: Deadline & { fresh?: boolean }): Promise<PathRecord> {
     this.counts.resolves++;
     try {
-      checkDeadline(options);
+      checkDeadline(options, RESOLVE_KEYS);
       const fresh = options?.fresh ?? false;
       if (typeof fresh !== 'boolean') throw invalidArgument('fresh', 'a boolean', fresh);
       const asked = checkQuery(query);

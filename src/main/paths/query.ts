@@ -1,6 +1,6 @@
 import { inspect } from 'node:util';
 import { checkInteger, checkObject, isObject } from '../../shared/base/checks.js';
-import { invalidArgument, ShardwireError } from '../../shared/base/errors.js';
+import { invalidArgument, ShardwireError, unknownKey } from '../../shared/base/errors.js';
 import { NO_GID, parseGid } from '../../shared/wire/gid.js';
 import {
   entriesOf,
@@ -87,7 +87,7 @@ export function checkQuery(given: PathQuery): PathQuery {
   const query: Record<string, unknown> = {};
   for (const name in given) {
     const check = CHECKS.get(name);
-    if (!check) throw invalidArgument('query', `made of ${[...CHECKS.keys()].join(', ')}`, name);
+    if (!check) throw unknownKey('query', name, [...CHECKS.keys()]);
     const value = given[name as keyof PathQuery];
     const checked = value === undefined ? undefined : check(name, value);
     if (checked !== undefined) query[name] = checked;

@@ -1,4 +1,4 @@
-import { invalidArgument } from './errors.js';
+import { invalidArgument, unknownKey } from './errors.js';
 
 export function checkInteger(name: string, value: unknown, least: number, most: number): number {
   if (typeof value === 'number' && Number.isInteger(value) && value >= least && value <= most) return value;
@@ -15,4 +15,10 @@ export function isObject(value: unknown): value is Record<string, unknown> {
 
 export function checkObject(name: string, value: unknown): void {
   if (!isObject(value)) throw invalidArgument(name, 'an object', value);
+}
+
+/** A misspelt key would silently leave its option at the default. It allocates nothing, as every `write` may call it. */
+export function checkOptions<T extends object>(name: string, value: T, known: readonly (keyof T & string)[]): void {
+  checkObject(name, value);
+  for (const key in value) if (!known.includes(key)) throw unknownKey(name, key, known);
 }

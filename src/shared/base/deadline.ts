@@ -1,4 +1,4 @@
-import { checkObject } from './checks.js';
+import { checkOptions } from './checks.js';
 import { invalidArgument, ShardwireError } from './errors.js';
 import { clearTimeout, setTimeout } from './timers.js';
 
@@ -7,6 +7,8 @@ export interface Deadline {
   timeoutMs?: number;
   signal?: AbortSignal;
 }
+
+export const DEADLINE_KEYS: readonly (keyof Deadline)[] = ['timeoutMs', 'signal'];
 
 /** About 25 days. `setTimeout` fires at once for more, so a longer deadline counts as none. */
 export const LONGEST_TIMER_MS = 2 ** 31 - 1;
@@ -21,10 +23,13 @@ class AbortError extends Error {
   }
 }
 
-/** Throws for a malformed deadline, and for one that was aborted already. */
-export function checkDeadline(deadline: Deadline | undefined): void {
+/** Throws for a malformed deadline, and for one that was aborted already. `known` lists all keys that the call takes. */
+export function checkDeadline<T extends Deadline>(
+  deadline: T | undefined,
+  known: readonly (keyof T & string)[] = DEADLINE_KEYS,
+): void {
   if (deadline === undefined) return;
-  checkObject('options', deadline);
+  checkOptions('options', deadline, known);
   const { timeoutMs, signal } = deadline;
   if (timeoutMs !== undefined && !(typeof timeoutMs === 'number' && timeoutMs >= 0)) {
     throw invalidArgument('timeoutMs', 'a number that is not negative', timeoutMs);

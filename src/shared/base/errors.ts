@@ -1,4 +1,5 @@
 import { inspect } from 'node:util';
+import { nearestWord } from './spelling.js';
 
 /** Later releases add members. */
 export type ErrorCode =
@@ -45,6 +46,15 @@ ShardwireError.prototype.name = 'ShardwireError';
 export function invalidArgument(name: string, expected: string, actual: unknown): ShardwireError {
   const shown = inspect(actual, { depth: 0, maxArrayLength: 4, maxStringLength: 60, breakLength: Infinity });
   return new ShardwireError('ERR_INVALID_ARGUMENT', `"${name}" must be ${expected}; got ${shown}.`);
+}
+
+/** Without the key's value, which may be a secret. */
+export function unknownKey(name: string, key: string, known: readonly string[]): ShardwireError {
+  const shown = JSON.stringify(key.slice(0, 60));
+  return new ShardwireError(
+    'ERR_INVALID_ARGUMENT',
+    `"${name}" has the unknown key ${shown}; the nearest is "${nearestWord(key, known)}". It takes ${known.join(', ')}.`,
+  );
 }
 
 export function protocolError(what: string): ShardwireError {
