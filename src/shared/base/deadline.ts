@@ -1,3 +1,4 @@
+import { isAbortSignal, onAbort } from './abort.js';
 import { checkOptions } from './checks.js';
 import { invalidArgument, ShardwireError } from './errors.js';
 import { clearTimeout, setTimeout } from './timers.js';
@@ -34,7 +35,7 @@ export function checkDeadline<T extends Deadline>(
   if (timeoutMs !== undefined && !(typeof timeoutMs === 'number' && timeoutMs >= 0)) {
     throw invalidArgument('timeoutMs', 'a number that is not negative', timeoutMs);
   }
-  if (signal !== undefined && !(signal instanceof AbortSignal)) {
+  if (signal !== undefined && !isAbortSignal(signal)) {
     throw invalidArgument('signal', 'an AbortSignal', signal);
   }
   if (signal?.aborted) throw new AbortError(signal);
@@ -55,7 +56,7 @@ export function watchDeadline(
 ): () => void {
   const stop = (): void => {
     clearTimeout(timer);
-    signal?.removeEventListener('abort', abort);
+    stopListening?.();
   };
   const abort = (): void => {
     stop();
@@ -66,7 +67,7 @@ export function watchDeadline(
     expire(new ShardwireError('ERR_TIMEOUT', `Timed out after ${timeoutMs} ms waiting for ${waitingFor()}.`));
   };
   const timer = timeoutMs <= LONGEST_TIMER_MS ? setTimeout(timeOut, timeoutMs) : undefined;
-  signal?.addEventListener('abort', abort);
+  const stopListening = signal && onAbort(signal, abort);
   return stop;
 }
 
@@ -82,8 +83,7 @@ export function unlessAborted<T>(signal: AbortSignal, work: Promise<T>): Promise
   return new Promise((resolve, reject) => {
     const abort = (): void => reject(signal.reason as Error);
     if (signal.aborted) abort();
-    signal.addEventListener('abort', abort);
-    void work.then(resolve, reject).finally(() => signal.removeEventListener('abort', abort));
+    void work.then(resolve, reject).finally(onAbort(signal, abort));
   });
 }
 
