@@ -1,3 +1,4 @@
+import { isUint8Array } from 'node:util/types';
 import { LONGEST_TIMER_MS } from '../../shared/base/deadline.js';
 import { invalidArgument } from '../../shared/base/errors.js';
 import {
@@ -87,7 +88,7 @@ export function readPrivateData(frame: Frame): Buffer {
 
 /** A copy, since the handshake sends it later. */
 export function checkPrivateData(given: unknown = Buffer.alloc(0)): Buffer {
-  if (given instanceof Uint8Array && given.length <= MAX_PRIVATE_DATA_BYTES) return Buffer.from(given);
-  const shown = given instanceof Uint8Array ? `${given.length} bytes` : given;
+  if (isUint8Array(given) && given.length <= MAX_PRIVATE_DATA_BYTES) return Buffer.from(given);
+  const shown = isUint8Array(given) ? `${given.length} bytes` : given;
   throw invalidArgument('privateData', `a Uint8Array of at most ${MAX_PRIVATE_DATA_BYTES} bytes`, shown);
 }

@@ -1,3 +1,4 @@
+import { isUint8Array } from 'node:util/types';
 import { checkInteger } from '../../shared/base/checks.js';
 import { checkDeadline, type Deadline, DEADLINE_KEYS } from '../../shared/base/deadline.js';
 import type { Data } from '../../shared/channel/api.js';
@@ -44,5 +45,5 @@ export class MeshRanks implements Ranks {
 
 export function partsOf(data: Data): readonly Uint8Array[] {
   const message = toMessage(data);
-  return message instanceof Uint8Array ? [message] : message;
+  return isUint8Array(message) ? [message] : message;
 }

@@ -9,6 +9,7 @@ import { systemError } from '../../shared/native/addon.js';
 import { packageFile, requireInPlace } from '../../shared/native/files.js';
 import { BUNDLING_ADVICE } from '../../shared/native/system.js';
 import type { ShardControl, ShardPlan } from '../../workers/control.js';
+import { workerEnv } from './worker-env.js';
 
 const { Piscina: Pool } = requireInPlace('piscina') as { Piscina: typeof Piscina };
 const WORKER_FILE = pathToFileURL(packageFile('dist/bundle/shard-worker.js')).href;
@@ -37,6 +38,7 @@ export class ShardThread {
       atomics: 'disabled',
       recordTiming: false,
       execArgv: [],
+      env: workerEnv(),
       filename: WORKER_FILE,
     });
 

@@ -1,5 +1,7 @@
 import { inspect } from 'node:util';
+import { isNativeError } from 'node:util/types';
 import { nearestWord } from './spelling.js';
+import { nextTick } from './timers.js';
 
 /** Later releases add members. */
 export type ErrorCode =
@@ -62,7 +64,7 @@ export function protocolError(what: string): ShardwireError {
 }
 
 export function messageOf(thrown: unknown): string {
-  return thrown instanceof Error ? thrown.message : inspect(thrown);
+  return thrown instanceof Error || isNativeError(thrown) ? thrown.message : inspect(thrown);
 }
 
 /** What was thrown where nothing but a ShardwireError was foreseen. */
@@ -73,7 +75,7 @@ export function asShardwireError(thrown: unknown): ShardwireError {
 
 /** Raises what a user's callback threw as an uncaught exception, once the engine's own frames are off the stack. */
 export function throwLater(thrown: unknown): void {
-  process.nextTick(() => {
+  nextTick(() => {
     throw thrown;
   });
 }

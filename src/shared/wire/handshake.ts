@@ -5,6 +5,7 @@
  *   4  u32      length of the body, little-endian
  *   8           a JSON object in UTF-8, with a `type`. Fields that the reader does not know are ignored.
  */
+import { isUint8Array } from 'node:util/types';
 import { isObject } from '../base/checks.js';
 import { protocolError } from '../base/errors.js';
 
@@ -35,7 +36,7 @@ export type FieldValues = Record<
 export function encodeFrame(type: FrameType, values: FieldValues): Buffer {
   const fields = Object.entries(values).map(([name, value]) => [
     name,
-    value instanceof Uint8Array ? Buffer.from(value).toString('base64') : value,
+    isUint8Array(value) ? Buffer.from(value).toString('base64') : value,
   ]);
   const body = Buffer.from(JSON.stringify({ type, ...Object.fromEntries(fields) }));
   const frame = Buffer.concat([MAGIC, Buffer.alloc(PREFIX_BYTES - MAGIC.length), body]);
