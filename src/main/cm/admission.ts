@@ -54,8 +54,8 @@ export class Admission extends Handshake {
     private readonly host: Host,
     private readonly onRequest: () => void,
   ) {
-    super(manager, socket, false);
-    this.remoteAddress = socket.remoteAddress ?? '';
+    super(manager, false);
+    this.begin(socket);
     socket.once('close', () => this.hungUp.resolve(undefined));
     this.finished = this.run()
       .catch((error: unknown) => {

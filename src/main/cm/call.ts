@@ -1,4 +1,4 @@
-import { Socket } from 'node:net';
+import type { Socket } from 'node:net';
 import { type Deadline, watchDeadline } from '../../shared/base/deadline.js';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
 import type { Device, Endpoint, Meeting } from '../../shared/devices/device.js';
@@ -8,12 +8,7 @@ import { formatAddress } from './address.js';
 import type { Manager } from './agreement.js';
 import { readReason } from './conversation.js';
 import { Handshake } from './handshake.js';
-
-export interface Target {
-  readonly host: string;
-  readonly port: number;
-  readonly localAddress?: string;
-}
+import { connectToAny, type Target } from './happy-eyeballs.js';
 
 /** The connecting side of a handshake. */
 export abstract class Call extends Handshake {
@@ -27,7 +22,7 @@ export abstract class Call extends Handshake {
     manager: Manager,
     protected readonly target: Target,
   ) {
-    super(manager, new Socket(), true);
+    super(manager, true);
     this.address = formatAddress(target.host, target.port);
   }
 
@@ -38,21 +33,23 @@ export abstract class Call extends Handshake {
 
   /** Settles as `converse` does, when the handshake holds nothing any more. */
   protected async place<T>(deadline: Deadline, converse: () => Promise<T>): Promise<T> {
-    const { socket } = this.conversation;
-    socket.connect({ ...this.target, autoSelectFamily: true }, () => {
-      this.remoteAddress = socket.remoteAddress ?? '';
-      this.waitingFor = 'an answer from';
-    });
     const stopWatching = watchDeadline(
       deadline,
       () => `${this.waitingFor} ${this.address}`,
       (error) => this.abort(error),
     );
+    let socket: Socket | undefined;
     try {
+      socket = await connectToAny(this.target, this.aborter.signal, deadline.timeoutMs).catch((error: unknown) => {
+        throw this.abortion ?? this.explainHangUp(error as Error);
+      });
+      if (this.abortion) throw this.abortion;
+      this.begin(socket);
+      this.waitingFor = 'an answer from';
       return await converse();
     } finally {
       stopWatching();
-      socket.destroy();
+      socket?.destroy();
     }
   }
 

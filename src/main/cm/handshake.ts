@@ -20,32 +20,40 @@ type OnConnected = (connection: Connection) => void;
 
 /** What both sides of a handshake do alike. */
 export abstract class Handshake {
-  protected readonly conversation: Conversation;
   protected readonly skipped: Skip[] = [];
   protected remoteAddress = '';
   protected abortion: Error | undefined = undefined;
   protected pathTest: { abort(cause: Error): void } | undefined = undefined;
   /** Settles when the shard has the latest link. */
   protected attaching: Promise<unknown> | undefined = undefined;
+  /** The connecting side has none until an address has answered. */
+  private opened: Conversation | undefined = undefined;
   private ownBundle: string | undefined = undefined;
   /** Of the latest meeting. */
   private peerPath: PeerPath | undefined = undefined;
 
   constructor(
     protected readonly manager: Manager,
-    socket: Socket,
     private readonly isConnectingSide: boolean,
-  ) {
-    this.conversation = new Conversation(socket, (error) => this.explainHangUp(error));
-  }
+  ) {}
 
   abort(cause: Error): void {
     this.abortion ??= cause;
-    this.conversation.abort(cause);
+    this.opened?.abort(cause);
     this.pathTest?.abort(cause);
   }
 
   protected abstract explainHangUp(error: NodeJS.ErrnoException | undefined): Error;
+
+  protected get conversation(): Conversation {
+    if (!this.opened) throw new Error('The handshake has no socket yet.');
+    return this.opened;
+  }
+
+  protected begin(socket: Socket): void {
+    this.opened = new Conversation(socket, (error) => this.explainHangUp(error));
+    this.remoteAddress = socket.remoteAddress ?? '';
+  }
 
   /** The connecting side names the addresses, so that a NAT between the two cannot make them count differently. */
   protected writeTerms(privateData: Buffer): FieldValues {

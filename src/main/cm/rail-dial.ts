@@ -5,8 +5,9 @@ import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { RailSet } from '../rails/rail-set.js';
 import type { NewRail } from '../shards/rail-host.js';
 import type { Manager } from './agreement.js';
-import { Call, type Target } from './call.js';
+import { Call } from './call.js';
 import { greetListener } from './greeting.js';
+import type { Target } from './happy-eyeballs.js';
 
 const JOIN_TIMEOUT_MS = 5000;
 /** Between tries it waits an eighth of the time that the rail has been missing, within these bounds. */

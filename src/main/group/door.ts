@@ -1,20 +1,21 @@
 // Plain sockets on which ranks meet and watch each other. They carry a few frames, and none of the application's data.
 import { once } from 'node:events';
-import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
-import { messageOf, ShardwireError } from '../../shared/base/errors.js';
-import { clearTimeout, setTimeout, sleep } from '../../shared/base/timers.js';
+import { type AddressInfo, createServer, type Socket } from 'node:net';
+import { onAbort } from '../../shared/base/abort.js';
+import { watchDeadline } from '../../shared/base/deadline.js';
+import { messageOf, type ShardwireError } from '../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 import { addon, systemError } from '../../shared/native/addon.js';
 import { MOST_RANKS } from '../../shared/wire/group.js';
 import { formatAddress } from '../cm/address.js';
 import { Conversation } from '../cm/conversation.js';
 import { greetConnector, greetListener } from '../cm/greeting.js';
+import { connectToAny, raceAttempts } from '../cm/happy-eyeballs.js';
 
 const BACKLOG = 4096;
 const MOST_STRANGERS = 4096;
 const GREETING_TIMEOUT_MS = 30_000;
 const TCP_TIMEOUT_MS = 10_000;
-/** Before a caller also tries the next address. */
-const HEAD_START_MS = 250;
 /** Room for a card from every rank of two jobs. */
 const LONGEST_FRAME_BYTES = 2 * MOST_RANKS * 128;
 /** Node then probes ten times, a second apart. The kernel answers, so a rank that computes is not taken for lost. */
@@ -77,54 +78,42 @@ export class Door {
 }
 
 /** Tries the hosts in order, overlapping, and keeps the first that proves `secret`. */
-export async function callDoor(
+export function callDoor(
   { hosts, port }: { hosts: readonly string[]; port: number },
   secret: Buffer | undefined,
   signal: AbortSignal,
 ): Promise<Conversation> {
-  signal.throwIfAborted();
-  const calls: Conversation[] = [];
-  let winner: Conversation | undefined;
-  let isOver = false;
-  const hangUp = (): void => {
-    isOver = true;
-    for (const call of calls) if (call !== winner) call.socket.destroy();
-  };
-  const attempt = async (host: string, place: number): Promise<Conversation> => {
-    if (place > 0) await sleep(place * HEAD_START_MS, undefined, { signal });
-    if (isOver) throw signal.reason;
-    const call = converse(dial(host, port), formatAddress(host, port));
-    calls.push(call);
+  const attempt = async (host: string, lost: AbortSignal): Promise<Conversation> => {
+    const call = converse(await dial(host, port, lost), formatAddress(host, port));
+    onAbort(lost, () => call.socket.destroy());
     await greetListener(call, secret);
     return trust(call);
   };
-  signal.addEventListener('abort', hangUp);
+  return raceAttempts(hosts, attempt, { signal, isTelling: ({ code }) => code !== 'ERR_UNREACHABLE' });
+}
+
+async function dial(host: string, port: number, signal: AbortSignal): Promise<Socket> {
+  const dialing = new AbortController();
+  const stopWatching = watchDeadline(
+    { timeoutMs: TCP_TIMEOUT_MS, signal },
+    () => host,
+    () => dialing.abort(new Error(`no answer in ${TCP_TIMEOUT_MS} ms`)),
+  );
   try {
-    return (winner = await Promise.any(hosts.map(attempt)));
+    return await connectToAny({ host, port }, dialing.signal, TCP_TIMEOUT_MS);
   } catch (error) {
-    signal.throwIfAborted();
-    const errors = (error as AggregateError).errors as ShardwireError[];
-    throw errors.find(({ code }) => code !== 'ERR_UNREACHABLE') ?? errors[0];
+    throw unreachable(formatAddress(host, port), error as Error);
   } finally {
-    signal.removeEventListener('abort', hangUp);
-    hangUp();
+    stopWatching();
   }
 }
 
-function dial(host: string, port: number): Socket {
-  const socket = connect({ host, port, autoSelectFamily: true, timeout: TCP_TIMEOUT_MS });
-  socket.once('timeout', () => socket.destroy(new Error(`no answer in ${TCP_TIMEOUT_MS} ms`)));
-  return socket.once('connect', () => {
-    socket.setTimeout(0);
-    // Who keeps calling a free port of this host may be given that very port, and reach itself.
-    if (socket.localPort === port && socket.localAddress === socket.remoteAddress) socket.resetAndDestroy();
-  });
+function converse(socket: Socket, whom: string): Conversation {
+  return new Conversation(socket, (error) => unreachable(whom, error));
 }
 
-function converse(socket: Socket, whom: string): Conversation {
-  return new Conversation(socket, (error) =>
-    systemError('ERR_UNREACHABLE', `reach ${whom}`, error?.code ?? error?.message ?? 'it hung up', error),
-  );
+function unreachable(whom: string, error: NodeJS.ErrnoException | undefined): ShardwireError {
+  return systemError('ERR_UNREACHABLE', `reach ${whom}`, error?.code ?? error?.message ?? 'it hung up', error);
 }
 
 function trust(conversation: Conversation): Conversation {

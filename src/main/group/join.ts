@@ -103,11 +103,11 @@ class Join {
 
   private async atMaster({ host, port }: { host: string; port: number }): Promise<Council> {
     const { secret, launch } = this;
-    const resolve = (): Promise<string> => (secret ? Promise.resolve(host) : resolveToLoopback(host));
-    if (launch.rank > 0) return await this.attend(secret).convene(async () => ({ hosts: [await resolve()], port }));
+    const resolve = (): Promise<string[]> => (secret ? Promise.resolve([host]) : resolveToLoopback(host));
+    if (launch.rank > 0) return await this.attend(secret).convene(async () => ({ hosts: await resolve(), port }));
     // A name may be loopback here and not elsewhere, and an address may be a translation that this host does not have.
     const isWide = secret !== undefined && host !== 'localhost' && !(isIP(host) && isLoopback(host));
-    const gathering = await this.gather(secret, isWide ? undefined : await resolve(), port);
+    const gathering = await this.gather(secret, isWide ? undefined : (await resolve())[0], port);
     return await gathering.convene();
   }
 
@@ -164,11 +164,13 @@ class Join {
   }
 }
 
-async function resolveToLoopback(host: string): Promise<string> {
-  const { address } = await lookup(host).catch((cause: unknown) => {
+/** Rank 0 listens on the first. The other ranks' resolvers may give another order. */
+async function resolveToLoopback(host: string): Promise<string[]> {
+  const found = await lookup(host, { all: true }).catch((cause: unknown) => {
     throw new ShardwireError('ERR_UNREACHABLE', `Cannot find MASTER_ADDR ${host}: ${messageOf(cause)}.`, { cause });
   });
-  if (isLoopback(address)) return address;
+  const addresses = found.map(({ address }) => address);
+  if (isLoopback(addresses[0])) return addresses.filter(isLoopback);
   const advice = 'Give every rank\'s engine the same "secret", or set SHARDWIRE_SECRET';
   throw new ShardwireError(
     'ERR_INVALID_ARGUMENT',

@@ -1,0 +1,129 @@
+// Happy Eyeballs (RFC 8305). node:net's own gives an address up when it tries the next, so a far host or a busy event
+// loop makes it miss the only one that answers.
+import dns from 'node:dns';
+import { connect, isIP, isIPv6, type Socket } from 'node:net';
+import { onAbort } from '../../shared/base/abort.js';
+import { unlessAborted } from '../../shared/base/deadline.js';
+import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
+
+/** The RFC's Connection Attempt Delay, and the least that it allows. */
+const ATTEMPT_DELAY_MS = 250;
+const MIN_ATTEMPT_DELAY_MS = 10;
+const MAX_ADDRESSES = 64;
+/** What an address of a family that this host cannot use fails with. */
+const NO_ROUTE: readonly unknown[] = ['ENETUNREACH', 'EADDRNOTAVAIL', 'EAFNOSUPPORT'];
+
+export interface Target {
+  readonly host: string;
+  readonly port: number;
+  readonly localAddress?: string;
+}
+
+/**
+ * Connects to whichever of the host's addresses answers first. Rejects with the signal's reason, or with a system
+ * error. `timeoutMs` is when the signal will abort, so that every address can start in the first half of that time.
+ */
+export async function connectToAny(target: Target, signal: AbortSignal, timeoutMs = Infinity): Promise<Socket> {
+  const hosts = isIP(target.host) ? [target.host] : interleave(await unlessAborted(signal, lookUp(target.host)));
+  const delayMs = Math.max(Math.min(ATTEMPT_DELAY_MS, timeoutMs / 2 / hosts.length), MIN_ATTEMPT_DELAY_MS);
+  const attempt = (host: string, lost: AbortSignal): Promise<Socket> => connectTo({ ...target, host }, lost);
+  return await raceAttempts(hosts, attempt, { signal, delayMs, isTelling: ({ code }) => !NO_ROUTE.includes(code) });
+}
+
+interface RaceOptions {
+  readonly signal: AbortSignal;
+  readonly delayMs?: number;
+  /** If all attempts fail, the race does with the first error that passes this, or else with the first. */
+  readonly isTelling: (error: NodeJS.ErrnoException) => boolean;
+}
+
+/**
+ * Starts an attempt for each host in order, the next after a delay or as soon as one fails, and lets all run until one
+ * succeeds. Every attempt but that one then has `lost` aborted, also if it has just succeeded too.
+ */
+export function raceAttempts<T>(
+  hosts: readonly string[],
+  attempt: (host: string, lost: AbortSignal) => Promise<T>,
+  { signal, delayMs = ATTEMPT_DELAY_MS, isTelling }: RaceOptions,
+): Promise<T> {
+  return new Promise((resolve, reject) => {
+    signal.throwIfAborted();
+    const started: AbortController[] = [];
+    const failures: { place: number; error: Error }[] = [];
+    let timer: NodeJS.Timeout | undefined;
+    let isOver = false;
+
+    const finish = (winner?: AbortController): void => {
+      if (isOver) return;
+      isOver = true;
+      clearTimeout(timer);
+      stopListening();
+      for (const each of started) if (each !== winner) each.abort();
+    };
+    const fail = (error: Error): void => {
+      finish();
+      reject(error);
+    };
+    const startNext = (): void => {
+      clearTimeout(timer);
+      const place = started.length;
+      if (isOver || place === hosts.length) return;
+      const own = new AbortController();
+      started.push(own);
+      if (place + 1 < hosts.length) timer = setTimeout(startNext, delayMs);
+      attempt(hosts[place], own.signal).then(
+        (result) => {
+          finish(own);
+          resolve(result);
+        },
+        (error: unknown) => {
+          if (failures.push({ place, error: error as Error }) < hosts.length) return startNext();
+          const errors = failures.sort((a, b) => a.place - b.place).map((each) => each.error);
+          fail(errors.find(isTelling) ?? errors[0]);
+        },
+      );
+    };
+    const stopListening = onAbort(signal, () => fail(signal.reason as Error));
+    startNext();
+  });
+}
+
+/** As node:net does it, so that what hooks `dns.lookup` for other sockets serves these too. */
+function lookUp(name: string): Promise<string[]> {
+  return new Promise((resolve, reject) => {
+    dns.lookup(name, { all: true, hints: dns.ADDRCONFIG }, (error, found) => {
+      if (error || found.length === 0) reject(error ?? systemFailure('ENOTFOUND'));
+      else resolve(found.map(({ address }) => address));
+    });
+  });
+}
+
+/** The families take turns, starting with the one that the resolver prefers. */
+function interleave(addresses: readonly string[]): string[] {
+  const distinct = [...new Set(addresses)];
+  const preferred = distinct.filter((address) => isIPv6(address) === isIPv6(distinct[0]));
+  const others = distinct.filter((address) => isIPv6(address) !== isIPv6(distinct[0]));
+  return preferred
+    .flatMap((address, index) => [address, ...others.slice(index, index + 1)])
+    .concat(others.slice(preferred.length))
+    .slice(0, MAX_ADDRESSES);
+}
+
+function connectTo(target: Target, lost: AbortSignal): Promise<Socket> {
+  return new Promise((resolve, reject) => {
+    const socket = connect(target, () => {
+      // Who keeps calling a free port of this host may be given that very port, and reach itself.
+      if (socket.localPort !== target.port || socket.localAddress !== socket.remoteAddress) return resolve(socket);
+      socket.resetAndDestroy();
+      reject(systemFailure('ECONNREFUSED'));
+    }).on('error', reject);
+    onAbort(lost, () => {
+      socket.destroy();
+      reject(lost.reason as Error);
+    });
+  });
+}
+
+function systemFailure(code: string): Error {
+  return Object.assign(new Error(code), { code });
+}
