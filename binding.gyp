@@ -11,6 +11,7 @@
         "native/mailroom.cc",
         "native/memory.cc",
         "native/sctp.cc",
+        "native/sock_diag.cc",
         "native/sockets.cc",
         "native/threads.cc"
       ]

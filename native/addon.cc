@@ -20,6 +20,7 @@ static Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
   shardwire::ExportMailroom(exports);
   shardwire::ExportMemory(exports);
   shardwire::ExportSctp(exports);
+  shardwire::ExportSockDiag(exports);
   shardwire::ExportSockets(exports);
   shardwire::ExportThreads(exports);
   return exports;

@@ -151,6 +151,7 @@ void ExportLoop(Napi::Object exports);
 void ExportMailroom(Napi::Object exports);
 void ExportMemory(Napi::Object exports);
 void ExportSctp(Napi::Object exports);
+void ExportSockDiag(Napi::Object exports);
 void ExportSockets(Napi::Object exports);
 void ExportThreads(Napi::Object exports);
 void RetireMapping(int32_t id);

@@ -31,6 +31,8 @@ const MOST_OFFERS = 32;
 export interface Host {
   /** Those of its connections, by id in hex. */
   readonly bonds: Map<string, RailSet>;
+  /** Stands in for the secret, if there is none. */
+  readonly checkUser: (fd: number) => void;
   readonly decide: ListenOptions['decide'];
   readonly onConnection: (connection: Connection) => void;
   /** Has its port take rails on that address too. False if it cannot. */
@@ -92,7 +94,7 @@ export class Admission extends Handshake {
     this.allow(CLIENT_TIMEOUT_MS);
     const hello = await conversation.receive('hello');
     if (hello.has('bond') || this.entrance.isForRails) return this.admitRail(hello);
-    await greetConnector(conversation, hello, settings.secret);
+    await greetConnector(conversation, hello, settings.secret, this.host.checkUser);
     const terms = readTerms(await conversation.receive('request'));
     this.onRequest();
 

@@ -2,6 +2,7 @@ import { createHmac, randomBytes, timingSafeEqual } from 'node:crypto';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { type Frame, PROTOCOL_VERSION } from '../../shared/wire/handshake.js';
 import type { Conversation } from './conversation.js';
+import { requireOwnUser } from './peer-user.js';
 
 const NONCE_BYTES = 32;
 const PROOF_BYTES = 32;
@@ -32,14 +33,18 @@ export async function greetListener(
   verify(await conversation.receive('proof'), prove(secret, 'listener', nonces));
 }
 
+/** Without a secret, `checkUser` gets the socket's descriptor, and throws to refuse the client. */
 export async function greetConnector(
   conversation: Conversation,
   hello: Frame,
   secret: Buffer | undefined,
+  checkUser = requireOwnUser,
 ): Promise<void> {
   const outdated = findVersionError(hello);
   if (outdated) throw outdated;
-  const nonces = [readHello(hello, secret), sendHello(conversation, secret)];
+  const peerNonce = readHello(hello, secret);
+  if (!secret) checkUser(conversation.fd);
+  const nonces = [peerNonce, sendHello(conversation, secret)];
   if (!secret) return;
   verify(await conversation.receive('proof'), prove(secret, 'connector', nonces));
   void conversation.send('proof', { proof: prove(secret, 'listener', nonces) });

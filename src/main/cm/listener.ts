@@ -10,6 +10,7 @@ import { Admission, type Host } from './admission.js';
 import type { Manager } from './agreement.js';
 import { refuseIfShort } from './descriptors.js';
 import { Entrance } from './entrance.js';
+import { requireOwnUser } from './peer-user.js';
 
 /** Clients that have not got as far as a request. Beyond this the oldest makes way, so they cannot keep one out. */
 const MOST_STRANGERS = 4096;
@@ -53,6 +54,7 @@ export class SocketListener {
     this.entrance = this.createEntrance(false);
     this.host = {
       bonds: new Map(),
+      checkUser: insecure ? () => undefined : requireOwnUser,
       decide: options.decide?.bind(options),
       onConnection,
       listenOn: (address) => this.listenOn(address),

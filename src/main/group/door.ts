@@ -11,6 +11,7 @@ import { formatAddress } from '../cm/address.js';
 import { Conversation } from '../cm/conversation.js';
 import { greetConnector, greetListener } from '../cm/greeting.js';
 import { connectToAny, raceAttempts } from '../cm/happy-eyeballs.js';
+import { requireOwnRank } from '../cm/peer-user.js';
 
 const BACKLOG = 4096;
 const MOST_STRANGERS = 4096;
@@ -28,7 +29,7 @@ export class Door {
   /** Oldest first. */
   private readonly strangers = new Set<Socket>();
 
-  /** `onCaller` gets those who have proven `secret`. If it rejects, they are told why and dropped. */
+  /** `onCaller` gets those who have proven `secret`, or without one are this user. If it rejects, they are told why and dropped. */
   constructor(
     private readonly secret: Buffer | undefined,
     private readonly onCaller: (conversation: Conversation) => Promise<void>,
@@ -65,7 +66,7 @@ export class Door {
     const timer = setTimeout(() => socket.destroy(), GREETING_TIMEOUT_MS);
     const conversation = converse(socket, 'a caller');
     try {
-      await greetConnector(conversation, await conversation.receive('hello'), this.secret);
+      await greetConnector(conversation, await conversation.receive('hello'), this.secret, requireOwnRank);
       await this.onCaller(trust(conversation));
     } catch (error) {
       await conversation.sendError(error);
@@ -87,6 +88,8 @@ export function callDoor(
     const call = converse(await dial(host, port, lost), formatAddress(host, port));
     onAbort(lost, () => call.socket.destroy());
     await greetListener(call, secret);
+    // Any user could have taken the port before rank 0.
+    if (!secret) requireOwnRank(call.fd);
     return trust(call);
   };
   return raceAttempts(hosts, attempt, { signal, isTelling: ({ code }) => code !== 'ERR_UNREACHABLE' });

@@ -45,7 +45,7 @@ export function addPerfCommands(program: Command): void {
     .option('--port <number>', 'to listen on (default: any that is free)', parseInteger)
     .option('--device <names>', 'that clients may choose from (default: SHARDWIRE_DEVICES, else all)', parseList)
     .option('--rails <count>', 'the most links that a client may stripe over', parseInteger)
-    .option('--insecure', 'listen beyond loopback even if SHARDWIRE_SECRET is not set')
+    .option('--insecure', 'admit other users and hosts even if SHARDWIRE_SECRET is not set')
     .option('--json', 'print the address as JSON')
     .addHelpText('after', secretHelp)
     .action(serve);
@@ -59,7 +59,7 @@ async function serve({ device, rails, insecure, port, json, ...options }: ServeO
   const { SHARDWIRE_DEVICES } = process.env;
   const mayLeaveLoopback = insecure ?? readSecret() !== undefined;
   const { host = mayLeaveLoopback ? '0.0.0.0' : '127.0.0.1' } = options;
-  const advice = 'For other hosts, set SHARDWIRE_SECRET on both, or pass --insecure.';
+  const advice = 'For other hosts or users, set SHARDWIRE_SECRET on both, or pass --insecure.';
   if (!mayLeaveLoopback && host !== 'localhost' && !isLoopback(host))
     throw new ShardwireError('ERR_INVALID_ARGUMENT', `--host ${host} is beyond loopback. ${advice}`);
 

@@ -1,0 +1,80 @@
+// Without a secret, the kernel's word on who owns the other socket is all that tells a stranger from this user.
+import { readFileSync } from 'node:fs';
+import { ShardwireError } from '../../shared/base/errors.js';
+import { errorName, systemError } from '../../shared/native/addon.js';
+import { sockDiag } from '../../shared/native/sock-diag.js';
+
+const ROOT_UID = 0;
+const DEFAULT_OVERFLOW_UID = 65_534;
+const UID_COUNT = 2 ** 32 - 1;
+
+/** What the kernel reports for every user that has no id in this user namespace. */
+let overflowUid: number | undefined;
+
+interface Refusal {
+  /** Completes the sentence "..., and ...". */
+  readonly reason: string;
+  /** The other end may only have hung up. */
+  readonly mayHaveLeft: boolean;
+}
+
+/** Why the other end of a TCP socket cannot be taken for this process's user or root. Throws on a shortage. */
+function findRefusal(fd: number): Refusal | undefined {
+  const uid = sockDiag.tcpPeerUid(fd);
+  if (uid < 0) return explainFailure(errorName(uid));
+  overflowUid ??= Number(readProc('/proc/sys/kernel/overflowuid') ?? DEFAULT_OVERFLOW_UID);
+  if (uid === overflowUid && !mapsEveryUid()) {
+    const reason = `the peer shows as uid ${uid}, which in this user namespace stands for every unmapped user`;
+    return { reason, mayHaveLeft: false };
+  }
+  const ownUid = process.geteuid?.();
+  if (uid === ROOT_UID || uid === ownUid) return undefined;
+  return { reason: `the peer's socket belongs to uid ${uid}`, mayHaveLeft: false };
+}
+
+function explainFailure(name: string): Refusal {
+  if (name === 'ENOTCONN') return { reason: 'the peer hung up before its user was known', mayHaveLeft: true };
+  if (name === 'ENOENT') {
+    const reason = "the peer's socket was not found: it is behind a NAT, has gone, or the kernel lacks tcp_diag";
+    return { reason, mayHaveLeft: true };
+  }
+  const error = systemError('ERR_AUTH', "ask the kernel for the peer's user", name);
+  if (error.code !== 'ERR_AUTH') throw error;
+  return { reason: `the kernel would not name the peer's user (NETLINK_SOCK_DIAG: ${name})`, mayHaveLeft: false };
+}
+
+/** If so, as outside containers, nothing overflows and that uid is just the user "nobody". */
+function mapsEveryUid(): boolean {
+  const ranges = readProc('/proc/self/uid_map')?.split('\n') ?? [];
+  return ranges.reduce((count, range) => count + Number(range.trim().split(/ +/).at(2) ?? 0), 0) === UID_COUNT;
+}
+
+function readProc(path: string): string | undefined {
+  try {
+    return readFileSync(path, 'latin1');
+  } catch {
+    return undefined;
+  }
+}
+
+/** For a listener's client. */
+export function requireOwnUser(fd: number): void {
+  const refusal = findRefusal(fd);
+  if (!refusal) return;
+  throw new ShardwireError(
+    'ERR_AUTH',
+    `A listener without a secret admits only its own user and root, and ${refusal.reason}. ` +
+      'Give both sides the same "secret" or SHARDWIRE_SECRET, or listen with "insecure: true" to admit anyone.',
+  );
+}
+
+/** For either end of a socket between ranks. Whoever hung up may be a rank that is still to come back. */
+export function requireOwnRank(fd: number): void {
+  const refusal = findRefusal(fd);
+  if (!refusal) return;
+  throw new ShardwireError(
+    refusal.mayHaveLeft ? 'ERR_UNREACHABLE' : 'ERR_AUTH',
+    `Ranks without a secret must run as one user, and ${refusal.reason}. ` +
+      'Give every rank the same "secret" or SHARDWIRE_SECRET, or give this job another SHARDWIRE_PORT.',
+  );
+}
