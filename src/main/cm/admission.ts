@@ -1,5 +1,5 @@
 import type { Socket } from 'node:net';
-import { checkOptions } from '../../shared/base/checks.js';
+import { checkOptions, isObject } from '../../shared/base/checks.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import {
   asShardwireError,
@@ -161,7 +161,7 @@ export class Admission extends Handshake {
     const { host, remoteAddress } = this;
     try {
       const decision: Decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
-      checkOptions('decision', decision, ['accept', 'privateData']);
+      if (isObject(decision)) checkOptions<Decision>('decision', decision, ['accept', 'privateData']);
       if (typeof decision.accept !== 'boolean') throw invalidArgument('decision.accept', 'a boolean', decision.accept);
       const refusal = decision.accept
         ? undefined
