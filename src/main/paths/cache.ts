@@ -1,3 +1,4 @@
+import { isPromise } from 'node:util/types';
 import { checkDeadline, type Deadline, DEADLINE_KEYS, within } from '../../shared/base/deadline.js';
 import { invalidArgument, ShardwireError } from '../../shared/base/errors.js';
 import { monotonicMs } from '../../shared/base/timers.js';
@@ -66,7 +67,7 @@ export class Paths implements PathCache {
       const asked = checkQuery(query);
       const lookUp = (): PathRecord | Promise<PathRecord> => this.lookUp(asked, fresh, monotonicMs());
       const found = this.watch.refresh(monotonicMs())?.then(lookUp) ?? lookUp();
-      return found instanceof Promise ? await within(options, () => `a path for ${describe(asked)}`, found) : found;
+      return isPromise(found) ? await within(options, () => `a path for ${describe(asked)}`, found) : found;
     } catch (error) {
       this.counts[isNoPath(error) ? 'noData' : 'errors']++;
       throw error;
@@ -81,7 +82,7 @@ export class Paths implements PathCache {
     try {
       const found = this.watch.ports && this.lookUp(asked, false, nowMs, MOST_QUERIES_FOR_A_PEEK);
       if (!found) looking?.then(() => this.lookUp(asked, false, monotonicMs(), MOST_QUERIES_FOR_A_PEEK)).catch(ignore);
-      else if (!(found instanceof Promise)) return found;
+      else if (!isPromise(found)) return found;
     } catch {
       // `resolve` gives the cause.
     }
@@ -130,7 +131,7 @@ export class Paths implements PathCache {
       throw new ShardwireError('ERR_NO_RESOURCES', 'Too many queries are under way.');
     for (const source of this.sources) {
       const found = source.find(port, fields, fresh);
-      if (found instanceof Promise) return this.share(key, fields, fresh, found);
+      if (isPromise(found)) return this.share(key, fields, fresh, found);
       if (!found) continue;
       this.counts.routeCacheHits++;
       this.records.set(key, Object.freeze(found), nowMs);
