@@ -1,9 +1,13 @@
 import { once } from 'node:events';
 import { createServer } from 'node:net';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { readTerms } from '../dist/main/cm/agreement.js';
+import { decodeFrame } from '../dist/shared/wire/handshake.js';
 import { startEngine, startPair, startPeer, withCode } from './support/peer.js';
-import { frame, hello, proof, RawSocket, startProxy, startRawServer } from './support/raw-peer.js';
+import { frame, hello, proof, RawSocket, startProxy, startRawServer, TERMS } from './support/raw-peer.js';
 import { echo, first, pattern, until } from './support/tools.js';
+
+const SECRET = 'sixteen bytes ok';
 
 /** An echo server and a client engine, both in this process. */
 async function serve({ server, client = server, listen = {} } = {}) {
@@ -55,7 +59,7 @@ describe('addresses', () => {
       );
     }
     expect(await engine.listen({ host: '0.0.0.0', insecure: true }, () => {})).toHaveProperty('host', '0.0.0.0');
-    expect(await (await startEngine({ secret: 's' })).listen({ host: '::' }, () => {})).toHaveProperty('host', '::');
+    expect(await (await startEngine({ secret: SECRET })).listen({ host: '::' }, () => {})).toHaveProperty('host', '::');
   });
 
   test('closing a listener leaves its connections open', async () => {
@@ -89,12 +93,13 @@ describe('decisions', () => {
       throws: () => JSON.parse('{'),
       nothing: () => undefined,
       long: () => ({ accept: true, privateData: pattern(4097) }),
+      misspelt: () => ({ accept: true, data: pattern(1) }),
       never: () => new Promise(() => {}),
       good: () => ({ accept: true }),
     };
     const { engine, address } = await serve({ listen: { decide: ({ privateData }) => decisions[privateData]() } });
     const connect = (name, timeoutMs) => engine.connect(address, { privateData: Buffer.from(name), timeoutMs });
-    for (const name of ['throws', 'nothing', 'long'])
+    for (const name of ['throws', 'nothing', 'long', 'misspelt'])
       await expect(connect(name)).rejects.toEqual(withCode('ERR_REJECTED'));
     await expect(connect('never', 500)).rejects.toEqual(withCode('ERR_TIMEOUT', /a decision from/));
     await expectWorking(await connect('good'));
@@ -120,17 +125,41 @@ describe('decisions', () => {
 
 describe('the secret', () => {
   test('equal secrets connect, given as text, as bytes or in the environment', async () => {
-    vi.stubEnv('SHARDWIRE_SECRET', 'sésame');
+    vi.stubEnv('SHARDWIRE_SECRET', 'sésame, ouvre-toi\n');
     onTestFinished(() => vi.unstubAllEnvs());
-    const { engine, address } = await serve({ client: { secret: Buffer.from('sésame') } });
+    const { engine, address } = await serve({ client: { secret: Buffer.from('sésame, ouvre-toi') } });
     await expectWorking(await engine.connect(address));
   });
 
+  test('white space at the ends of text does not count', async () => {
+    const { engine, address } = await serve({
+      server: { secret: SECRET },
+      client: { secret: `\ufeff\t ${SECRET}\r\n` },
+    });
+    await expectWorking(await engine.connect(address));
+  });
+
+  test.each(['fifteen letters', `${' '.repeat(16)}fifteen\n`])('%o is too short, and is not shown', async (secret) => {
+    const refusal = (name) =>
+      withCode('ERR_INVALID_ARGUMENT', new RegExp(`^(?!.*fifteen)"${name}".*16 bytes.*openssl`));
+    await expect(startEngine({ secret })).rejects.toEqual(refusal('secret'));
+    vi.stubEnv('SHARDWIRE_SECRET', secret);
+    onTestFinished(() => vi.unstubAllEnvs());
+    await expect(startEngine()).rejects.toEqual(refusal('SHARDWIRE_SECRET'));
+  });
+
+  test.each(['', ' \n'])('a SHARDWIRE_SECRET of %o is not taken for no secret', async (blank) => {
+    vi.stubEnv('SHARDWIRE_SECRET', blank);
+    onTestFinished(() => vi.unstubAllEnvs());
+    await expect(startEngine()).rejects.toEqual(withCode('ERR_INVALID_ARGUMENT', /blank.*unset/));
+  });
+
   test.each([
-    ['a', 'b'],
-    ['a', undefined],
-    [undefined, 'b'],
-  ])('%s and %s do not, and the application is not asked', async (serverSecret, clientSecret) => {
+    [SECRET, SECRET.toUpperCase()],
+    [SECRET, Buffer.from(`${SECRET}\n`)],
+    [SECRET, undefined],
+    [undefined, SECRET],
+  ])('%j and %j do not, and the application is not asked', async (serverSecret, clientSecret) => {
     const decide = vi.fn();
     const { engine, address } = await serve({
       server: { secret: serverSecret },
@@ -163,7 +192,7 @@ describe('the secret', () => {
     const mirror = await startRawServer(async (raw) => {
       for (;;) raw.write(frame(await raw.readFrame()));
     });
-    await expect((await startEngine({ secret: 's' })).connect(mirror)).rejects.toEqual(withCode('ERR_AUTH'));
+    await expect((await startEngine({ secret: SECRET })).connect(mirror)).rejects.toEqual(withCode('ERR_AUTH'));
   });
 });
 
@@ -254,7 +283,7 @@ describe('device choice', () => {
     vi.stubEnv('SHARDWIRE_DEVICES', 'shm');
     vi.stubEnv('SHARDWIRE_SECRET', 'from the environment');
     onTestFinished(() => vi.unstubAllEnvs());
-    const { engine, address } = await serve({ server: { devices: ['tcp'], secret: 'given' } });
+    const { engine, address } = await serve({ server: { devices: ['tcp'], secret: SECRET } });
     expect(await engine.connect(address)).toHaveProperty('device', 'tcp');
     await expect((await startEngine()).connect(address)).rejects.toEqual(withCode('ERR_AUTH'));
   });
@@ -305,7 +334,36 @@ test('two processes that connect to each other at once get two sound connections
 test('a later version with unknown features and fields is understood', async () => {
   const { address, accepted } = await serve();
   const raw = await RawSocket.connect(address);
-  expect(await raw.ask(hello({ version: 7 }))).toMatchObject({ type: 'hello', version: 1 });
+  expect(await raw.ask(hello({ version: 7 }))).toMatchObject({ type: 'hello', version: 2 });
   await (await RawSocket.connect(address)).handshake({ version: 7, features: 0xff00, novelty: { deep: [1] } });
   await until(() => accepted.length === 1);
+});
+
+describe('a peer of version 1', () => {
+  const advice = /version 1 .* version 2\. Upgrade/;
+  const refusal = { type: 'error', code: 'ERR_PROTOCOL', reason: expect.stringMatching(advice) };
+
+  test.each([false, true])('is told so when it connects, with hasSecret %s', async (hasSecret) => {
+    const raw = await RawSocket.connect((await serve()).address);
+    expect(await raw.ask(hello({ version: 1, hasSecret }))).toEqual(refusal);
+    await raw.closed;
+  });
+
+  test('is told so when it listens, and so is the caller', async () => {
+    let told;
+    const address = await startRawServer(async (raw) => {
+      await raw.readFrame();
+      told = raw.ask(hello({ version: 1 }));
+    });
+    await expect((await startEngine()).connect(address)).rejects.toEqual(withCode('ERR_PROTOCOL', advice));
+    expect(await told).toEqual(refusal);
+  });
+});
+
+test.each([
+  [1, 100],
+  [101, 101],
+  [2 ** 40, 2 ** 31 - 1],
+])("a peer's peerTimeoutMs of %i counts as %i", (peerTimeoutMs, counted) => {
+  expect(readTerms(decodeFrame(frame({ ...TERMS, peerTimeoutMs })))).toHaveProperty('peerTimeoutMs', counted);
 });

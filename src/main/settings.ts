@@ -1,16 +1,30 @@
-import { checkInteger, checkObject } from '../shared/base/checks.js';
+import { checkInteger, checkOptions } from '../shared/base/checks.js';
 import { LONGEST_TIMER_MS } from '../shared/base/deadline.js';
 import { invalidArgument } from '../shared/base/errors.js';
 import type { Device } from '../shared/devices/device.js';
 import { DEFAULT_DEVICES, DEVICE_KINDS, findDevice } from '../shared/devices/index.js';
+import { MIN_PEER_TIMEOUT_MS } from '../shared/wire/handshake.js';
 import { LONGEST_MESSAGE_BYTES } from '../shared/wire/record.js';
 import type { EngineOptions } from './api.js';
 import type { PathOptions } from './paths/api.js';
+import { readSecret } from './secret.js';
 
 const MOST_DEVICES = 32;
 export const MOST_RAILS = 64;
 const MOST_SHARDS_PER_DEVICE = 64;
 const LONGEST_SPIN_US = 60_000_000;
+const ENGINE_KEYS = [
+  'devices',
+  'rails',
+  'shardsPerDevice',
+  'progress',
+  'secret',
+  'spinUs',
+  'peerTimeoutMs',
+  'maxMessageBytes',
+  'maxQueuedBytes',
+  'paths',
+] as const;
 
 /** One entry of `devices`. */
 export interface DeviceChoice {
@@ -36,7 +50,7 @@ export interface Settings {
 export type PathSettings = Readonly<PathOptions & { ttlMs: number }>;
 
 export function readSettings(options: EngineOptions = {}): Settings {
-  checkObject('options', options);
+  checkOptions('options', options, ENGINE_KEYS);
   const { rails = 1, shardsPerDevice = 1, spinUs = 50, peerTimeoutMs = 10_000 } = options;
   const { maxMessageBytes = 2 ** 30, maxQueuedBytes = 2 ** 28 } = options;
   return {
@@ -46,7 +60,7 @@ export function readSettings(options: EngineOptions = {}): Settings {
     progress: readProgress(options.progress),
     secret: readSecret(options.secret),
     spinUs: checkInteger('spinUs', spinUs, 0, LONGEST_SPIN_US),
-    peerTimeoutMs: checkInteger('peerTimeoutMs', peerTimeoutMs, 1, LONGEST_TIMER_MS),
+    peerTimeoutMs: checkInteger('peerTimeoutMs', peerTimeoutMs, MIN_PEER_TIMEOUT_MS, LONGEST_TIMER_MS),
     maxMessageBytes: checkInteger('maxMessageBytes', maxMessageBytes, 1, LONGEST_MESSAGE_BYTES),
     maxQueuedBytes: checkInteger('maxQueuedBytes', maxQueuedBytes, 0, Number.MAX_SAFE_INTEGER),
     paths: readPathSettings(options.paths),
@@ -54,7 +68,7 @@ export function readSettings(options: EngineOptions = {}): Settings {
 }
 
 export function readPathSettings(options: PathOptions = {}): PathSettings {
-  checkObject('paths', options);
+  checkOptions('paths', options, ['routeFile', 'hostsFile', 'ttlMs']);
   const { routeFile, hostsFile, ttlMs = 600_000 } = options;
   for (const [name, file] of Object.entries({ routeFile, hostsFile })) {
     if (file !== undefined && (typeof file !== 'string' || file === ''))
@@ -89,12 +103,4 @@ function parseDevices(source: string, labels: unknown): DeviceChoice[] {
 function readProgress(given: unknown = 'auto'): Settings['progress'] {
   if (given === 'auto' || given === 'worker') return given;
   throw invalidArgument('progress', "'auto' or 'worker'", given);
-}
-
-function readSecret(given: unknown): Buffer | undefined {
-  const { SHARDWIRE_SECRET } = process.env;
-  if (given === undefined) return SHARDWIRE_SECRET ? Buffer.from(SHARDWIRE_SECRET) : undefined;
-  if ((typeof given === 'string' || given instanceof Uint8Array) && given.length > 0) return Buffer.from(given);
-  // Its type alone: an error message is no place for something that was meant as a secret.
-  throw invalidArgument('secret', 'a string or Uint8Array that is not empty', given === '' ? given : typeof given);
 }

@@ -1,4 +1,5 @@
 import type { Socket } from 'node:net';
+import { checkOptions, isObject } from '../../shared/base/checks.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import {
   asShardwireError,
@@ -12,7 +13,7 @@ import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
 import type { Answer, Device, Meeting } from '../../shared/devices/device.js';
 import type { Frame } from '../../shared/wire/handshake.js';
-import type { Connection, ListenOptions } from '../api.js';
+import type { Connection, Decision, ListenOptions } from '../api.js';
 import { announceRefusal } from '../diagnostics.js';
 import { listPorts, pairPorts, writePlan } from '../rails/plan.js';
 import { BOND_ID_BYTES, type RailSet } from '../rails/rail-set.js';
@@ -30,6 +31,8 @@ const MOST_OFFERS = 32;
 export interface Host {
   /** Those of its connections, by id in hex. */
   readonly bonds: Map<string, RailSet>;
+  /** Stands in for the secret, if there is none. */
+  readonly checkUser: (fd: number) => void;
   readonly decide: ListenOptions['decide'];
   readonly onConnection: (connection: Connection) => void;
   /** Has its port take rails on that address too. False if it cannot. */
@@ -53,8 +56,8 @@ export class Admission extends Handshake {
     private readonly host: Host,
     private readonly onRequest: () => void,
   ) {
-    super(manager, socket, false);
-    this.remoteAddress = socket.remoteAddress ?? '';
+    super(manager, false);
+    this.begin(socket);
     socket.once('close', () => this.hungUp.resolve(undefined));
     this.finished = this.run()
       .catch((error: unknown) => {
@@ -91,7 +94,7 @@ export class Admission extends Handshake {
     this.allow(CLIENT_TIMEOUT_MS);
     const hello = await conversation.receive('hello');
     if (hello.has('bond') || this.entrance.isForRails) return this.admitRail(hello);
-    await greetConnector(conversation, hello, settings.secret);
+    await greetConnector(conversation, hello, settings.secret, this.host.checkUser);
     const terms = readTerms(await conversation.receive('request'));
     this.onRequest();
 
@@ -157,7 +160,8 @@ export class Admission extends Handshake {
   private async decide({ privateData }: Terms): Promise<{ refusal?: ShardwireError; privateData: Buffer }> {
     const { host, remoteAddress } = this;
     try {
-      const decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
+      const decision: Decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
+      if (isObject(decision)) checkOptions<Decision>('decision', decision, ['accept', 'privateData']);
       if (typeof decision.accept !== 'boolean') throw invalidArgument('decision.accept', 'a boolean', decision.accept);
       const refusal = decision.accept
         ? undefined

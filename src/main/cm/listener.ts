@@ -1,6 +1,6 @@
 import { lookup } from 'node:dns/promises';
 import type { Socket } from 'node:net';
-import { checkFunction, checkInteger, checkObject } from '../../shared/base/checks.js';
+import { checkFunction, checkInteger, checkOptions } from '../../shared/base/checks.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/errors.js';
 import { addon, systemError } from '../../shared/native/addon.js';
@@ -10,6 +10,7 @@ import { Admission, type Host } from './admission.js';
 import type { Manager } from './agreement.js';
 import { refuseIfShort } from './descriptors.js';
 import { Entrance } from './entrance.js';
+import { requireOwnUser } from './peer-user.js';
 
 /** Clients that have not got as far as a request. Beyond this the oldest makes way, so they cannot keep one out. */
 const MOST_STRANGERS = 4096;
@@ -40,7 +41,7 @@ export class SocketListener {
     options: ListenOptions,
     onConnection: (connection: Connection) => void,
   ) {
-    checkObject('options', options);
+    checkOptions('options', options, ['host', 'port', 'insecure', 'decide']);
     const { host = '127.0.0.1', port = 0, insecure = false } = options;
     if (typeof host !== 'string' || !/^[^\s\0]+$/.test(host))
       throw invalidArgument('host', 'a host name or IP address', host);
@@ -53,6 +54,7 @@ export class SocketListener {
     this.entrance = this.createEntrance(false);
     this.host = {
       bonds: new Map(),
+      checkUser: insecure ? () => undefined : requireOwnUser,
       decide: options.decide?.bind(options),
       onConnection,
       listenOn: (address) => this.listenOn(address),

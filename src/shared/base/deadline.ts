@@ -1,4 +1,5 @@
-import { checkObject } from './checks.js';
+import { isAbortSignal, onAbort } from './abort.js';
+import { checkOptions } from './checks.js';
 import { invalidArgument, ShardwireError } from './errors.js';
 import { clearTimeout, setTimeout } from './timers.js';
 
@@ -7,6 +8,8 @@ export interface Deadline {
   timeoutMs?: number;
   signal?: AbortSignal;
 }
+
+export const DEADLINE_KEYS: readonly (keyof Deadline)[] = ['timeoutMs', 'signal'];
 
 /** About 25 days. `setTimeout` fires at once for more, so a longer deadline counts as none. */
 export const LONGEST_TIMER_MS = 2 ** 31 - 1;
@@ -21,15 +24,18 @@ class AbortError extends Error {
   }
 }
 
-/** Throws for a malformed deadline, and for one that was aborted already. */
-export function checkDeadline(deadline: Deadline | undefined): void {
+/** Throws for a malformed deadline, and for one that was aborted already. `known` lists all keys that the call takes. */
+export function checkDeadline<T extends Deadline>(
+  deadline: T | undefined,
+  known: readonly (keyof T & string)[] = DEADLINE_KEYS,
+): void {
   if (deadline === undefined) return;
-  checkObject('options', deadline);
+  checkOptions('options', deadline, known);
   const { timeoutMs, signal } = deadline;
   if (timeoutMs !== undefined && !(typeof timeoutMs === 'number' && timeoutMs >= 0)) {
     throw invalidArgument('timeoutMs', 'a number that is not negative', timeoutMs);
   }
-  if (signal !== undefined && !(signal instanceof AbortSignal)) {
+  if (signal !== undefined && !isAbortSignal(signal)) {
     throw invalidArgument('signal', 'an AbortSignal', signal);
   }
   if (signal?.aborted) throw new AbortError(signal);
@@ -50,7 +56,7 @@ export function watchDeadline(
 ): () => void {
   const stop = (): void => {
     clearTimeout(timer);
-    signal?.removeEventListener('abort', abort);
+    stopListening?.();
   };
   const abort = (): void => {
     stop();
@@ -61,7 +67,7 @@ export function watchDeadline(
     expire(new ShardwireError('ERR_TIMEOUT', `Timed out after ${timeoutMs} ms waiting for ${waitingFor()}.`));
   };
   const timer = timeoutMs <= LONGEST_TIMER_MS ? setTimeout(timeOut, timeoutMs) : undefined;
-  signal?.addEventListener('abort', abort);
+  const stopListening = signal && onAbort(signal, abort);
   return stop;
 }
 
@@ -77,8 +83,7 @@ export function unlessAborted<T>(signal: AbortSignal, work: Promise<T>): Promise
   return new Promise((resolve, reject) => {
     const abort = (): void => reject(signal.reason as Error);
     if (signal.aborted) abort();
-    signal.addEventListener('abort', abort);
-    void work.then(resolve, reject).finally(() => signal.removeEventListener('abort', abort));
+    void work.then(resolve, reject).finally(onAbort(signal, abort));
   });
 }
 

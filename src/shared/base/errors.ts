@@ -1,4 +1,7 @@
 import { inspect } from 'node:util';
+import { isNativeError } from 'node:util/types';
+import { nearestWord } from './spelling.js';
+import { nextTick } from './timers.js';
 
 /** Later releases add members. */
 export type ErrorCode =
@@ -47,12 +50,21 @@ export function invalidArgument(name: string, expected: string, actual: unknown)
   return new ShardwireError('ERR_INVALID_ARGUMENT', `"${name}" must be ${expected}; got ${shown}.`);
 }
 
+/** Without the key's value, which may be a secret. */
+export function unknownKey(name: string, key: string, known: readonly string[]): ShardwireError {
+  const shown = JSON.stringify(key.slice(0, 60));
+  return new ShardwireError(
+    'ERR_INVALID_ARGUMENT',
+    `"${name}" has the unknown key ${shown}; the nearest is "${nearestWord(key, known)}". It takes ${known.join(', ')}.`,
+  );
+}
+
 export function protocolError(what: string): ShardwireError {
   return new ShardwireError('ERR_PROTOCOL', `The peer broke the protocol: ${what}.`);
 }
 
 export function messageOf(thrown: unknown): string {
-  return thrown instanceof Error ? thrown.message : inspect(thrown);
+  return thrown instanceof Error || isNativeError(thrown) ? thrown.message : inspect(thrown);
 }
 
 /** What was thrown where nothing but a ShardwireError was foreseen. */
@@ -63,7 +75,7 @@ export function asShardwireError(thrown: unknown): ShardwireError {
 
 /** Raises what a user's callback threw as an uncaught exception, once the engine's own frames are off the stack. */
 export function throwLater(thrown: unknown): void {
-  process.nextTick(() => {
+  nextTick(() => {
     throw thrown;
   });
 }

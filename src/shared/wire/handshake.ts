@@ -5,13 +5,16 @@
  *   4  u32      length of the body, little-endian
  *   8           a JSON object in UTF-8, with a `type`. Fields that the reader does not know are ignored.
  */
+import { isUint8Array } from 'node:util/types';
 import { isObject } from '../base/checks.js';
 import { protocolError } from '../base/errors.js';
 
-export const PROTOCOL_VERSION = 1;
+export const PROTOCOL_VERSION = 2;
 /** A bit for each optional feature. A connection has those that both sides name. */
 export const FEATURES = 0;
 export const MAX_PRIVATE_DATA_BYTES = 4096;
+/** The shortest timeout on a shard sets how often it sweeps all of its links. */
+export const MIN_PEER_TIMEOUT_MS = 100;
 
 const MAGIC = Buffer.from('SWIR');
 const PREFIX_BYTES = 8;
@@ -33,7 +36,7 @@ export type FieldValues = Record<
 export function encodeFrame(type: FrameType, values: FieldValues): Buffer {
   const fields = Object.entries(values).map(([name, value]) => [
     name,
-    value instanceof Uint8Array ? Buffer.from(value).toString('base64') : value,
+    isUint8Array(value) ? Buffer.from(value).toString('base64') : value,
   ]);
   const body = Buffer.from(JSON.stringify({ type, ...Object.fromEntries(fields) }));
   const frame = Buffer.concat([MAGIC, Buffer.alloc(PREFIX_BYTES - MAGIC.length), body]);
