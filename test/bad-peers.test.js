@@ -195,6 +195,16 @@ describe('on a tcp link', () => {
     await fc.assert(property, { ...SEEDED, numRuns: 300 });
   });
 
+  test('what nobody flushes is confirmed soon after', async () => {
+    const { raw, connection } = await rawPair();
+    connection.stream().send('never flushed');
+    expect([await raw.readFragment(), await raw.readFragment()]).toMatchObject([
+      { kind: KIND.data },
+      { kind: KIND.mark },
+    ]);
+    connection.destroy();
+  });
+
   test('announced lengths alone allocate next to nothing', async () => {
     const { raw, connection } = await rawPair();
     const ids = [...Array(20).keys()];

@@ -16,11 +16,14 @@ export interface EngineOptions {
   shardsPerDevice?: number;
   /** 'auto' (default): this thread also polls while that is faster. 'worker': only the workers do. */
   progress?: 'auto' | 'worker';
-  /** Both sides prove that they hold it. It authenticates and does not encrypt. Default: SHARDWIRE_SECRET. */
+  /**
+   * Both sides prove that they hold it. It authenticates and does not encrypt. It has at least 16 bytes, once text has
+   * lost the white space at its ends. Default: SHARDWIRE_SECRET.
+   */
   secret?: string | Uint8Array;
   /** How long a thread polls after activity before it sleeps. Default 50; 0 never spins. */
   spinUs?: number;
-  /** Silence after which a peer counts as lost. Default 10,000. */
+  /** Silence after which a peer counts as lost. At least 100; default 10,000. */
   peerTimeoutMs?: number;
   /** Default 1 GiB. A connection uses the smaller of the two sides' limits. */
   maxMessageBytes?: number;
@@ -32,7 +35,10 @@ export interface EngineOptions {
 /** Later releases add members. */
 export type DeviceKind = 'shm' | 'tcp' | 'udp' | 'verbs' | 'verbs-ud' | 'sctp' | (string & {});
 
-/** Disposing an engine, listener, connection or group closes it, and never throws because of a peer. */
+/**
+ * Disposing an engine, listener, connection or group closes it, and never throws because of a peer. It also follows a
+ * throw, so it delivers what was sent but finishes no stream: the peer sees ERR_CLOSED on those that were not ended.
+ */
 export interface Engine extends AsyncDisposable {
   /** What `onConnection` sends before it returns is delivered, even if the peer is already closing. */
   listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener>;
@@ -42,7 +48,11 @@ export interface Engine extends AsyncDisposable {
   allocate(byteLength: number): Region;
   readonly paths: PathCache;
   stats(): EngineStats;
-  /** Closes every listener, connection and group gracefully, then stops the workers. Default deadline 30 s. */
+  /**
+   * Closes every listener, connection and group gracefully, then stops the workers. Default deadline 30 s. It rejects
+   * for messages that may have been dropped, as a connection's `close` does: on connections that are still open, and on
+   * those that it dialled, unless you destroyed them.
+   */
   close(options?: Deadline): Promise<void>;
 }
 
@@ -51,6 +61,7 @@ export interface ListenOptions {
   host?: string;
   /** Default 0: any free port. The port is this process's alone, also under node:cluster. */
   port?: number;
+  /** Without a secret, a listener admits only its own user and root. This admits anyone. */
   insecure?: boolean;
   /** Decides on each authenticated request; a throw rejects that request only. Default: accept. */
   decide?(request: ConnectionRequest): Decision | Promise<Decision>;
@@ -96,8 +107,10 @@ export interface Connection extends Channel, AsyncDisposable {
   share(): ChannelHandle;
   stats(): ConnectionStats;
   /**
-   * Ends every stream, delivers all that either side had sent by the time it learned of the close, then closes.
-   * Rejects if it could not. Default deadline 30 s.
+   * Delivers all that either side had sent by the time it learned of the close, then closes. Default deadline 30 s.
+   * It ends the numbered streams and those that this side opened, except under a Duplex that has not been ended; on the
+   * others the peer sees ERR_CLOSED. It rejects if it could not deliver, or if a message that `send` accepted was dropped
+   * earlier and no call has rejected for that. It does not answer for streams that either application destroyed.
    */
   close(options?: Deadline): Promise<void>;
   /** Closes at once; the peer sees ERR_PEER_LOST. */

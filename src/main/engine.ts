@@ -1,4 +1,3 @@
-import { setMaxListeners } from 'node:events';
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import { ShardwireError } from '../shared/base/errors.js';
 import { noTraffic } from '../shared/channel/context.js';
@@ -99,11 +98,6 @@ export class ShardedEngine implements Engine {
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
     const deadline = withDefaultTimeout(options, CLOSE_TIMEOUT_MS);
-    if (deadline.signal) {
-      // Every connection listens to it, which Node would take for a leak.
-      deadline.signal = AbortSignal.any([deadline.signal]);
-      setMaxListeners(0, deadline.signal);
-    }
     const own = [...this.#connections].filter((connection) => !this.#tenantsConnections.has(connection));
     const closes = [
       ...own.map((connection) => EngineConnection.closeWithEngine(connection, deadline)),

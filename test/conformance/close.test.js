@@ -1,5 +1,15 @@
 import { describe, expect, test } from 'vitest';
-import { ifEmulated, runProgram, scaled, SETUPS, sharePair, startPair, startPeer, withCode } from '../support/peer.js';
+import {
+  ifEmulated,
+  runProgram,
+  scaled,
+  SETUPS,
+  sharePair,
+  startPair,
+  startPeer,
+  withCode,
+  withoutShared,
+} from '../support/peer.js';
 import { collect, countPatterns, MiB, pattern, sendUntilStalled } from '../support/tools.js';
 
 describe.each(SETUPS)('closing over $device, $way', (setup) => {
@@ -38,7 +48,7 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
     await peer.run(({ state, countPatterns }) => {
       state.onConnection = (connection) => (state.count = countPatterns(connection.stream(), 2000));
     });
-    expect(await runProgram(program, { options: setup.options, address: peer.address })).toMatchObject({
+    expect(await runProgram(program, { options: withoutShared(setup.options), address: peer.address })).toMatchObject({
       status: 0,
       stderr: '',
     });

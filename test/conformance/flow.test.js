@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { bytesSentBy, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import { bytesSentBy, scaled, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { first, isPattern, KiB, MiB, pattern, sendUntilStalled, until } from '../support/tools.js';
 
 describe.each(SETUPS)('flow control over $device, $way', (setup) => {
@@ -162,6 +162,52 @@ describe.each(SETUPS)('flow control over $device, $way', (setup) => {
     expect(lengths).toEqual(setup.options.shared ? [20 * MiB, 4] : [4]);
     expect(await write).toEqual(withCode('ERR_INVALID_ARGUMENT', /transferred/));
   });
+
+  test('a write of very many parts looks at each a few times, and still notices one that is transferred', async () => {
+    const { peer, connection } = await connect();
+    const stream = connection.stream();
+    let lookCount = 0;
+    const counted = Object.defineProperty(new Uint8Array(10_000), 'length', { get: () => (lookCount++, 10_000) });
+    const doomed = pattern(10_000);
+    const parts = Array(scaled(5000) + 1000).fill(counted);
+    const writes = [
+      stream.write(parts),
+      stream.write([doomed, ...parts]).catch((error) => error),
+      stream.write('next'),
+    ];
+    structuredClone(doomed.buffer, { transfer: [doomed.buffer] });
+    const lengths = peer.run(async ({ connection, collect }) =>
+      (await collect(connection.stream())).map(({ length }) => length),
+    );
+    expect(await Promise.all(writes)).toEqual([undefined, withCode('ERR_INVALID_ARGUMENT', /transferred/), undefined]);
+    stream.end();
+    expect(await lengths).toEqual([10_000 * parts.length, 4]);
+    expect(lookCount / (2 * parts.length)).toBeLessThan(12);
+  });
+
+  test(
+    'large messages on many streams at once all arrive, and the receiver holds only some',
+    { tags: 'huge' },
+    async () => {
+      const { peer, connection } = await connect(({ state }, connection) => {
+        Object.assign(state, { count: 0, mostBytes: 0, before: process.memoryUsage().rss });
+        connection.onStream((stream) =>
+          stream.onView(() => {
+            state.count++;
+            state.mostBytes = Math.max(state.mostBytes, process.memoryUsage().rss - state.before);
+          }),
+        );
+      });
+      const message = pattern(16 * MiB);
+      await Promise.all(Array.from({ length: 100 }, () => connection.openStream().write(message)));
+      await connection.close({ timeoutMs: 50_000 });
+      const { count, mostBytes } = await peer.run(
+        async ({ state, connection }) => (await connection.closed, { count: state.count, mostBytes: state.mostBytes }),
+      );
+      expect(count).toBe(100);
+      expect(mostBytes).toBeLessThan(800 * MiB);
+    },
+  );
 
   test(
     'ignoring back-pressure fails that stream at maxQueuedBytes, beyond one message',

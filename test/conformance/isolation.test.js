@@ -1,6 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { describe, expect, test } from 'vitest';
-import { ifEmulated, SETUPS, sharePair, withCode } from '../support/peer.js';
+import { ifEmulated, SETUPS, sharePair, startEngine, withCode } from '../support/peer.js';
 import { block, collect, first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
 describe.each(SETUPS)('isolation over $device, $way', (setup) => {
@@ -146,4 +146,22 @@ describe.each(SETUPS)('isolation over $device, $way', (setup) => {
       expect({ handled, isSliced: most < 10 }).toEqual({ handled: count, isSliced: true });
     },
   );
+});
+
+test("a listener's callbacks run in the async context of listen, whatever an earlier call entered", async () => {
+  const storage = new AsyncLocalStorage();
+  const engine = await startEngine();
+  const seen = [];
+  const note = () => {
+    seen.push(storage.getStore());
+    storage.enterWith('an earlier client');
+    return { accept: true };
+  };
+  const { address } = await storage.run('the server', () => engine.listen({ decide: note }, note));
+  for (const count of [2, 4]) {
+    await storage.run('a client', () => engine.connect(address));
+    await until(() => seen.length === count);
+  }
+  storage.disable();
+  expect(seen).toEqual(Array(4).fill('the server'));
 });

@@ -12,6 +12,7 @@ import {
   startEngine,
   startPeer,
   withCode,
+  withoutShared,
 } from '../support/peer.js';
 import { startThread } from '../support/thread.js';
 import { first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
@@ -101,7 +102,7 @@ describe.each(SETUPS)('regions over $device, $way', (setup) => {
       const adding = setInterval(() => {
         for (let count = 0; count < 100; count++, own++) Atomics.add(word, 0, 1n);
       });
-      const peers = [1, 2].map(() => startPeer().run(add, { options: setup.options, address }));
+      const peers = [1, 2].map(() => startPeer().run(add, { options: withoutShared(setup.options), address }));
       const [, ...seen] = await Promise.all([once(thread, 'exit'), ...peers]).finally(() => clearInterval(adding));
       expect(word[0]).toBe(own + 220_000n);
       expect(new Set(seen.flat()).size).toBe(20_000);

@@ -277,3 +277,40 @@ test('bad arguments are named, and cost the group nothing', async () => {
   });
   expect(messages.join(' ')).toBe('rank tag data from tag root data data rank portName engine ok');
 });
+
+test('send does not keep a lent view', async () => {
+  const [sender, receiver] = (await take(2).join()).ranks;
+  const relayed = sender.run(async ({ group }) => {
+    const stream = (await group.peer(1)).stream();
+    const sends = [];
+    stream.onView((view) => sends.push(group.send(1, 5, view)));
+    await stream.ended;
+    await Promise.all(sends);
+  });
+  const verdicts = await receiver.run(async ({ group, pattern, isPattern }) => {
+    const stream = (await group.peer(0)).stream();
+    for (let index = 0; index < 50; index++) stream.send(pattern(100, index));
+    stream.end();
+    const verdicts = [];
+    while (verdicts.length < 50) verdicts.push(isPattern((await group.receive()).data, 100, verdicts.length));
+    return verdicts;
+  });
+  await relayed;
+  expect(verdicts).toEqual(Array(50).fill(true));
+});
+
+test("disposing of a group finishes none of the application's streams", async () => {
+  const [leaver, reader] = (await take(2).join()).ranks;
+  const outcome = reader.run(async ({ group, outcomeOf }) => {
+    const stream = (await group.peer(0)).stream();
+    stream.send('reading');
+    return outcomeOf(stream);
+  });
+  await leaver.run(async ({ group, first }) => {
+    const stream = (await group.peer(1)).stream();
+    await first(stream);
+    stream.send('sent');
+    await group[Symbol.asyncDispose]();
+  });
+  expect(await outcome).toEqual(['sent', 'ERR_CLOSED']);
+});

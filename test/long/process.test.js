@@ -127,7 +127,7 @@ test('an idle engine with open connections hardly ever wakes', async () => {
   for (const device of ['shm', 'tcp'])
     await (await peer.connectFrom(await startEngine({ devices: [device] }))).stream().write(pattern(MiB));
   // A peer that asked for frequent heartbeats must not leave them behind.
-  const impatient = await startEngine({ peerTimeoutMs: 40 });
+  const impatient = await startEngine({ peerTimeoutMs: 100 });
   await impatient.connect(peer.address).then(
     (connection) => connection.destroy(),
     () => {},

@@ -35,6 +35,10 @@ export const SETUPS = (process.env.SETUPS?.split(',') ?? QUICK).map((name) => {
   return { device, way, options: { devices, ...WAYS[way] } };
 });
 
+/** `shared` is the suite's own key, which an engine would refuse. */
+export const withoutShared = (options = {}) =>
+  Object.fromEntries(Object.entries(options).filter(([key]) => key !== 'shared'));
+
 /** Set to run the suite between two hosts: a command that starts a process on the other, and both addresses. */
 export const { PEER_PREFIX, PEER_HOST, OWN_HOST } = process.env;
 
@@ -74,9 +78,10 @@ export class Peer {
       };
     this.address = await this.run(
       async (context, [engineOptions, listenOptions]) => {
-        context.engine = await context.createEngine(engineOptions);
+        const { shared, ...options } = engineOptions ?? {};
+        context.engine = await context.createEngine(options);
         const listener = await context.engine.listen(listenOptions, (connection) => {
-          if (engineOptions?.shared) connection.share();
+          if (shared) connection.share();
           context.connection = connection;
           context.state.onConnection?.(connection);
         });
@@ -111,7 +116,7 @@ export function startPeer(prefix) {
 
 /** For one test, which must leave no fragment behind. */
 export async function startEngine(options) {
-  const engine = await createEngine(options);
+  const engine = await createEngine(withoutShared(options));
   onTestFinished(() => closeAndCheck(engine));
   return engine;
 }
@@ -135,7 +140,8 @@ export function sharePair({ device, options }) {
   beforeAll(async () => {
     // In the guest all files run in one process, and a pair lasts as long as that.
     [peer, engine] =
-      lastingPairs.get(device) ?? (await Promise.all([new Peer().listen(options), createEngine(options)]));
+      lastingPairs.get(device) ??
+      (await Promise.all([new Peer().listen(options), createEngine(withoutShared(options))]));
     if (IS_EMULATED) lastingPairs.set(device, [peer, engine]);
   });
   afterAll(async () => {

@@ -1,5 +1,6 @@
 import { lookup } from 'node:dns/promises';
 import type { Socket } from 'node:net';
+import { bindToContext } from '../../shared/base/async-context.js';
 import { checkFunction, checkInteger, checkOptions } from '../../shared/base/checks.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/errors.js';
@@ -55,8 +56,8 @@ export class SocketListener {
     this.host = {
       bonds: new Map(),
       checkUser: insecure ? () => undefined : requireOwnUser,
-      decide: options.decide?.bind(options),
-      onConnection,
+      decide: options.decide && bindToContext(options.decide.bind(options)),
+      onConnection: bindToContext(onConnection),
       listenOn: (address) => this.listenOn(address),
     };
   }

@@ -154,6 +154,12 @@ export class Mesh implements News {
     if (this.loss) throw this.loss;
   }
 
+  /** For a disposal, which may follow a throw: leaving then finishes none of the application's streams. */
+  finishNothing(): void {
+    if (this.signal.aborted) return;
+    for (const { pairing } of this.peers.values()) pairing?.finishNothing();
+  }
+
   onLeft(member: number): void {
     const rank = member - this.roll.first;
     if (!this.roll.isAddressable(member) || this.departed.has(rank)) return;

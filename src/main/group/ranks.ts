@@ -2,6 +2,7 @@ import { isUint8Array } from 'node:util/types';
 import { checkInteger } from '../../shared/base/checks.js';
 import { checkDeadline, type Deadline, DEADLINE_KEYS } from '../../shared/base/deadline.js';
 import type { Data } from '../../shared/channel/api.js';
+import { keepable } from '../../shared/channel/lent-views.js';
 import { toMessage } from '../../shared/channel/payload.js';
 import { LAST_TAG, streamOfTag } from '../../shared/wire/group.js';
 import type { Ranks, TaggedMessage } from './api.js';
@@ -23,7 +24,7 @@ export class MeshRanks implements Ranks {
     checkInteger('rank', rank, 0, this.size - 1);
     checkInteger('tag', tag, 0, LAST_TAG);
     checkDeadline(options);
-    await this.#mesh.send(rank, streamOfTag(tag), tag, partsOf(data), options);
+    await this.#mesh.send(rank, streamOfTag(tag), tag, partsOf(data).map(keepable), options);
   }
 
   async receive(match?: { from?: number; tag?: number } & Deadline): Promise<TaggedMessage> {
@@ -39,6 +40,7 @@ export class MeshRanks implements Ranks {
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
+    this.#mesh.finishNothing();
     await this.close().catch(() => undefined);
   }
 }

@@ -145,6 +145,10 @@ export class Pairing implements Route {
     this.refuse(cause);
   }
 
+  finishNothing(): void {
+    if (this.current) EngineConnection.finishNothing(this.current);
+  }
+
   destroy(): void {
     this.current?.destroy();
   }
