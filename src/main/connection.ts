@@ -137,6 +137,8 @@ export class EngineConnection implements Connection {
   async #shutDown(options: Deadline | undefined): Promise<{ failure: Error | undefined; isExpiry: boolean }> {
     const kind = this.#closeKind;
     this.#closedHere = true;
+    // Ahead of a move, after which the hub could answer the peer's close at any moment.
+    this.#sharing?.channel.state.requestClose(kind);
     finishSharing();
     // Inside a message handler, the move is a microtask that has been queued already.
     if (this.#sharing?.hasMoved === false) await Promise.resolve();

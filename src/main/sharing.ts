@@ -3,12 +3,13 @@ import { ShardwireError } from '../shared/base/errors.js';
 import { queueMicrotask } from '../shared/base/timers.js';
 import type { StreamChannel } from '../shared/channel/channel.js';
 import { isInsideHandler } from '../shared/channel/receiver-role.js';
-import { Change, CloseMode } from '../shared/native/mailroom.js';
-import { describeRoom, Ending, ENDINGS_KEY, KeyClass, look } from '../shared/sharing/mail.js';
+import { CloseMode } from '../shared/native/mailroom.js';
+import { describeRoom, Ending, ENDINGS_KEY, KeyClass, takeEntries } from '../shared/sharing/mail.js';
 import { moveIn } from '../shared/sharing/move-in.js';
+import { decodeNote, Say } from '../shared/sharing/notes.js';
 import { closeOutbound, closeRoom, SharedChannel } from '../shared/sharing/shared-channel.js';
 import { Count, type Invitation, SharedState, Witness } from '../shared/sharing/shared-state.js';
-import { CloseKind } from '../shared/wire/abort.js';
+import type { CloseKind } from '../shared/wire/abort.js';
 import type { ChannelHandle, ConnectionStats } from './api.js';
 import type { EngineLink } from './shards/engine-link.js';
 
@@ -64,10 +65,14 @@ export class Sharing {
   }
 
   beginClose(kind: CloseKind): void {
-    // Without a hub nobody reads which streams have had a message refused, so then none counts as finished.
-    const isInDoubt = look(this.channel.room, ENDINGS_KEY, Change.None).bytes > 0;
-    this.channel.beginClose(kind);
-    if (!this.hasHub) this.direct.beginClose(isInDoubt ? CloseKind.Aborting : kind);
+    this.channel.beginClose();
+    if (this.hasHub) return;
+    // In the hub's place: what has been refused since the move must not be finished.
+    for (const { say, number: id } of Array.from(takeEntries(this.channel.room, ENDINGS_KEY), decodeNote)) {
+      const stream = say === Say.Refused || say === Say.Duplex ? this.direct.streams.get(id) : undefined;
+      if (stream) stream.sender.hasRefused = true;
+    }
+    this.direct.beginClose(kind);
   }
 
   fail(cause: ShardwireError): void {

@@ -55,6 +55,7 @@ describe.each(SETUPS)('endings over $device, $way', (setup) => {
     for (const stream of [ended, closed, refused, refusedAndClosed]) stream.send('sent');
     const closing = peer.run(({ connection }) => connection.close());
     await Promise.all([ended.ended, refused.ended, refusedAndClosed.ended]);
+    expect(await connection.stream(5).ended).toBeUndefined();
     expect(refused.send('refused')).toBe(false);
     await expect(refusedAndClosed.write('refused')).rejects.toEqual(withCode('ERR_CLOSED'));
     for (const stream of [ended, refused]) stream.end();

@@ -135,7 +135,7 @@ test('however a stream is cut, queued, paused or cancelled, exactly the accepted
     for (let busy = true; busy;) {
       await new Promise(setImmediate);
       endTurn();
-      for (busy = false; deliver();) busy = true;
+      for (busy = receiver.pacer.isBusy; deliver();) busy = true;
     }
     expect(pipes.map(({ finished }) => finished)).toEqual([true, true]);
     await Promise.all(flushes);

@@ -1,8 +1,8 @@
 import { bindToContext } from '../base/async-context.js';
 import { throwLater } from '../base/errors.js';
+import { isSliceOver, type Pacer, SliceClock } from '../base/time-slice.js';
 import { queueMicrotask } from '../base/timers.js';
 import type { Stream } from './api.js';
-import { isSliceOver, type Pacer, SliceClock } from './time-slice.js';
 
 /** Hands the streams that the peer opens to the application, and keeps them until it has a handler. */
 export class Announcer<T> {

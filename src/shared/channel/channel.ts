@@ -2,6 +2,7 @@ import { checkFunction, checkInteger } from '../base/checks.js';
 import type { Deadline } from '../base/deadline.js';
 import { Deferred } from '../base/deferred.js';
 import { asShardwireError, protocolError, ShardwireError } from '../base/errors.js';
+import { Pacer } from '../base/time-slice.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Transport, TransportListener } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
@@ -26,7 +27,6 @@ import type { ChannelStream } from './stream.js';
 import { closedByPeer } from './stream-errors.js';
 import { LAST_NUMBERED_STREAM } from './stream-ids.js';
 import { StreamTable, type TableEvents } from './stream-table.js';
-import { Pacer } from './time-slice.js';
 
 /** For a channel that works on behalf of other threads. */
 export interface ChannelObserver extends Omit<TableEvents, 'onAllSent'> {

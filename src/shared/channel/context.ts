@@ -1,4 +1,5 @@
 import type { ShardwireError } from '../base/errors.js';
+import type { Pacer } from '../base/time-slice.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Traffic } from './api.js';
 import type { AssemblyBudget } from './assembly-budget.js';
@@ -8,7 +9,6 @@ import type { Marks } from './marks.js';
 import type { MessageMemory } from './message-memory.js';
 import type { Outbound } from './outbound.js';
 import type { Pulls } from './pull.js';
-import type { Pacer } from './time-slice.js';
 
 export interface Limits {
   readonly maxMessageBytes: number;

@@ -1,9 +1,9 @@
 import type { AsyncResource } from 'node:async_hooks';
 import { Deferred } from '../base/deferred.js';
 import { ShardwireError, throwLater } from '../base/errors.js';
+import { isSliceOver, SliceClock } from '../base/time-slice.js';
 import { queueMicrotask } from '../base/timers.js';
 import { FailureSignal } from './failure-signal.js';
-import { isSliceOver, SliceClock } from './time-slice.js';
 
 /** Whoever has a stream's receiver role. */
 export interface Consumer {

@@ -1,11 +1,11 @@
 import { protocolError, ShardwireError } from '../base/errors.js';
+import type { Pacer } from '../base/time-slice.js';
 import { Kind } from '../wire/fragment.js';
 import { Announcer } from './announcer.js';
 import type { ChannelContext } from './context.js';
 import type { ChannelHandover } from './handover.js';
 import { ChannelStream, type StreamOwner } from './stream.js';
 import { firstOpenedId, LAST_FIXED_STREAM } from './stream-ids.js';
-import type { Pacer } from './time-slice.js';
 
 /** For each side. */
 export const MOST_OPENED_STREAMS = 65_536;
@@ -73,10 +73,14 @@ export class StreamTable implements StreamOwner {
     return this.streams.get(id) ?? this.create(id, true);
   }
 
+  /** Undefined for an opened stream that is not here. */
+  get(id: number): ChannelStream | undefined {
+    return id <= LAST_FIXED_STREAM ? this.numbered(id) : this.streams.get(id);
+  }
+
   /** For an id from the peer. Undefined if that stream has been retired. */
   find(id: number): ChannelStream | undefined {
-    if (id <= LAST_FIXED_STREAM) return this.numbered(id);
-    const stream = this.streams.get(id);
+    const stream = this.get(id);
     if (!stream && id >= this.seriesOf(id).nextId) throw protocolError(`it used stream ${id}, which nobody opened`);
     return stream;
   }

@@ -1,4 +1,5 @@
 import { asShardwireError, type ShardwireError } from '../base/errors.js';
+import { beginSlice, isSliceOver } from '../base/time-slice.js';
 import type { LinkId } from '../link/link.js';
 import type { Doorbell } from '../memory/doorbell.js';
 import type { FragmentId } from '../memory/pool.js';
@@ -81,9 +82,11 @@ export class Port implements Driven, InboxReader {
       this.signalled = false;
       this.observeServing();
     }
-    const delivered = this.deliver(TURN_ENTRIES, TURN_BYTES);
-    if (delivered > 0 && this.readers.length > 1 && this.inbox.length > 0)
+    const delivered = this.deliverSome();
+    if (delivered > 0 && this.readers.length > 1 && this.inbox.length > 0) {
+      beginSlice();
       work += this.inbox.readQuiet(this, TURN_ENTRIES, TURN_BYTES);
+    }
     return work + delivered;
   }
 
@@ -129,7 +132,9 @@ export class Port implements Driven, InboxReader {
 
   /** Delivers all that is in the inbox now. Not to be called from within a delivery. */
   deliverAll(): void {
-    if (this.deliver(Infinity, Infinity) === 0) return;
+    const { length } = this.inbox;
+    if (length === 0) return;
+    for (let count = 0; count < length; count++) this.inbox.readOne(this);
     this.relieve();
     this.driver.cycle.kick();
   }
@@ -197,11 +202,12 @@ export class Port implements Driven, InboxReader {
     regionServer.servedBytes = 0;
   }
 
-  private deliver(mostEntries: number, mostBytes: number): number {
+  private deliverSome(): number {
     const { inbox } = this;
-    const waiting = Math.min(inbox.length, mostEntries);
+    const waiting = Math.min(inbox.length, TURN_ENTRIES);
+    if (waiting > 0) beginSlice();
     let count = 0;
-    for (let bytes = 0; count < waiting && bytes < mostBytes; count++) bytes += inbox.readOne(this);
+    for (let bytes = 0; count < waiting && bytes < TURN_BYTES && !isSliceOver(); count++) bytes += inbox.readOne(this);
     return count;
   }
 

@@ -206,7 +206,7 @@ export class Hub implements ChannelObserver, RelayHost {
       this.streamsOf(member).add(id);
     } else if (relay && say === Say.Refused) {
       relay.stream.sender.hasRefused = true;
-    } else if (relay) {
+    } else if (relay && say === Say.End) {
       relay.isEnded = true;
       relay.refresh();
     }

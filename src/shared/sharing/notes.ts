@@ -30,6 +30,8 @@ export const enum Say {
   Cancel,
   /** Endings. The number is a stream's id. The thread has a Duplex on it. */
   Duplex,
+  /** The thread has first used it after a close began, which its queues do not tell the hub. */
+  Use,
   /** The peer's close has turned a message away. */
   Refused,
   /** The application has ended it, though a close was first at its queue. */

@@ -1,10 +1,10 @@
 import { type Deadline, watchDeadline } from '../base/deadline.js';
 import type { ShardwireError } from '../base/errors.js';
+import { Pacer } from '../base/time-slice.js';
 import type { Limits } from '../channel/context.js';
 import { bufferChanged } from '../channel/payload.js';
 import { MessageMemory } from '../channel/message-memory.js';
 import type { CallSpec, RegionPort } from '../channel/regions/calls.js';
-import { Pacer } from '../channel/time-slice.js';
 import { copyBytes } from '../memory/block.js';
 import { Change, type Mailroom } from '../native/mailroom.js';
 import { Operation, type Reply } from '../wire/one-sided.js';

@@ -13,7 +13,6 @@ import type { ExpectRegion } from '../link/peer-memory.js';
 import { Layout } from '../memory/layout.js';
 import { addon } from '../native/addon.js';
 import { Change, CloseMode, type Mailroom } from '../native/mailroom.js';
-import type { CloseKind } from '../wire/abort.js';
 import {
   COMMANDS_KEY,
   describeRoom,
@@ -136,11 +135,10 @@ export class SharedChannel implements Channel {
     queueMicrotask(() => this.refresh(front.id));
   }
 
-  /** Stops every stream, for all threads, and has the hub close the connection. */
-  beginClose(kind: CloseKind): void {
+  /** Stops every stream, for all threads, and has the hub close the connection as the shared state says. */
+  beginClose(): void {
     if (this.closedHere) return;
     this.closedHere = true;
-    this.state.requestClose(kind);
     this.post.tellEnding(Say.Close, NO_STREAM);
     const ended = this.afterBuffered((stream) => stream.close());
     this.oneSided.refuse(new ShardwireError('ERR_CLOSED', 'Cannot use a region after close().'));
@@ -163,6 +161,7 @@ export class SharedChannel implements Channel {
     if (this.departure) this.part(stream, this.departure);
     else if (this.closedHere) stream.close();
     this.refresh(id);
+    if (id <= LAST_FIXED_STREAM && stream.sender.ending && !stream.reader.ending) this.post.tellEnding(Say.Use, id);
     return stream;
   }
 

@@ -107,8 +107,9 @@ export class SharedState implements LossReport {
     return word === 0 ? undefined : word - 1;
   }
 
+  /** The first call's kind holds. */
   requestClose(kind: CloseKind): void {
-    Atomics.store(this.words, Word.OwnClose, kind + 1);
+    Atomics.compareExchange(this.words, Word.OwnClose, 0, kind + 1);
   }
 
   /** For the hub as it ends, and after it for the engine thread, in case there was none or it has died. */

@@ -1,39 +1,45 @@
 // Handlers run in slices of a few milliseconds, between which the event loop turns, however many messages wait.
-import { monotonicMs, nextTurn, setImmediate } from '../base/timers.js';
+import { monotonicMs, nextTurn, setImmediate } from './timers.js';
 
-const SLICE_MS = 1.5;
+const SLICE_MS = 2;
 /** The clock costs as much as a small message, so it is read less often while readings come sooner than this. */
 const CLOSE_READINGS_MS = 0.1;
 const MAX_MESSAGES_PER_READING = 64;
+const NOT_STARTED = -1;
 
-/** Only an immediate shows that the event loop has turned. One is set after a slice's time, and is given another. */
 class Slice {
   isOver = false;
   readonly waiting = new Set<Pacer>();
-  private startMs = 0;
-  private isWatched = false;
+  /** Taken at the first reading of the clock. */
+  private startMs = NOT_STARTED;
+  private isRenewing = false;
 
-  check(nowMs: number): void {
-    if (nowMs - this.startMs < SLICE_MS) return;
-    if (this.isWatched) this.isOver = true;
-    else this.watch(nowMs);
+  begin(): void {
+    this.isOver = false;
+    this.startMs = NOT_STARTED;
   }
 
-  private watch(nowMs: number): void {
-    this.startMs = nowMs;
-    this.isWatched = true;
-    setImmediate(() => this.renew());
+  check(nowMs: number): void {
+    if (this.startMs === NOT_STARTED) this.startMs = nowMs;
+    if (nowMs - this.startMs < SLICE_MS) return;
+    this.isOver = true;
+    if (!this.isRenewing) setImmediate(() => this.renew());
+    this.isRenewing = true;
   }
 
   private renew(): void {
-    this.isOver = this.isWatched = false;
-    this.startMs = monotonicMs();
-    if (this.waiting.size > 0) this.watch(this.startMs);
+    this.isRenewing = false;
+    this.begin();
     takeTurns(this.waiting);
   }
 }
 
 const slice = new Slice();
+
+/** For what has just arrived, which gets its own time beside the backlogs. The caller returns to the event loop soon. */
+export function beginSlice(): void {
+  slice.begin();
+}
 
 export function isSliceOver(): boolean {
   return slice.isOver;
