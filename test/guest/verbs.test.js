@@ -21,7 +21,8 @@ const connections = [];
 beforeAll(async () => {
   const engineOn = (port) => createEngine({ devices: [`verbs:${port}`, 'tcp'], peerTimeoutMs: 10_000 });
   [client, server] = await Promise.all([engineOn('rxe0'), engineOn('rxe1')]);
-  ({ address } = await server.listen({}, (connection) => {
+  // The tests without root connect as another user.
+  ({ address } = await server.listen({ insecure: true }, (connection) => {
     accepted = connection;
     connections.push(connection);
     connection.stream().onMessage((each) => connection.stream().send(each));

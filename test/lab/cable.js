@@ -5,6 +5,9 @@ import { onTestFinished } from 'vitest';
 
 const script = fileURLToPath(new URL('two-hosts', import.meta.url));
 
+/** Between hosts, only a secret says who is calling. */
+export const SECRET = 'the secret of the lab';
+
 /** Two hosts for one test. `loss` is a percentage, and perhaps the one protocol that it strikes. */
 export function layCable(...loss) {
   const name = `shardwire-${process.pid}`;

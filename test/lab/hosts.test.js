@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { expect, test } from 'vitest';
 import { startEngine, startPeer } from '../support/peer.js';
 import { pattern } from '../support/tools.js';
-import { layCable } from './cable.js';
+import { layCable, SECRET } from './cable.js';
 
 const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
 
@@ -17,7 +17,7 @@ async function dialAndEcho(context, address) {
 
 async function startTwoHosts(options) {
   const { a, b } = layCable();
-  const start = ({ prefix }, listen) => startPeer(prefix).listen({ secret: 's', ...options }, listen);
+  const start = ({ prefix }, listen) => startPeer(prefix).listen({ secret: SECRET, ...options }, listen);
   // The same port on both, so that a process that dialled its own docker0 would find a listener.
   const [client, server] = await Promise.all([a, b].map((host) => start(host, { host: '0.0.0.0', port: 7000 })));
   await server.run(echoAll);
@@ -56,7 +56,7 @@ test('a pulled cable is a lost peer, and then an unreachable one', async () => {
 });
 
 test('shm does not join processes of different users', async () => {
-  const server = await startPeer().listen();
+  const server = await startPeer().listen({}, { insecure: true });
   await server.run(echoAll);
   // Its workers start while it can still read the checkout.
   for (const device of ['shm', 'tcp']) await server.connectFrom(await startEngine({ devices: [device] }));

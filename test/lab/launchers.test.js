@@ -5,7 +5,7 @@ import { promisify } from 'node:util';
 import { expect, test } from 'vitest';
 import { signalFile } from '../support/peer.js';
 import { expectFailures, freePort, startJob } from '../support/ranks.js';
-import { layCable } from './cable.js';
+import { layCable, SECRET } from './cable.js';
 
 const HALO = [process.execPath, fileURLToPath(new URL('../../examples/halo.js', import.meta.url))];
 const LAUNCHERS = {
@@ -48,7 +48,7 @@ for (const launcher of Object.keys(LAUNCHERS)) {
   test(`the halo exchange runs under ${launcher} across two hosts`, async () => {
     const { a, b } = layCable();
     const parts = [a, b].map(({ prefix }) => [2, ...prefix, ...HALO]);
-    expect(await launch(launcher, parts, { MASTER_ADDR: a.address, SHARDWIRE_SECRET: 's' })).toBe(
+    expect(await launch(launcher, parts, { MASTER_ADDR: a.address, SHARDWIRE_SECRET: SECRET })).toBe(
       '4 ranks agree with one. Between neighbours: shm tcp shm',
     );
   });
@@ -86,7 +86,7 @@ test('two jobs on two hosts meet by a port name, in the second group of each', a
 test('a host that is cut off is lost, also to ranks that have no connection to it and write to it', async () => {
   const { a, b, cables } = layCable();
   const job = startJob(3, (rank) => (rank < 2 ? a : b).prefix);
-  await job.join({ MASTER_ADDR: a.address }, { secret: 's' });
+  await job.join({ MASTER_ADDR: a.address }, { secret: SECRET });
   await cables('cut', 0, 'silent');
   await job.ranks[1].run(({ group }) => group.close());
   expectFailures(await job.first(1).failures(({ group }) => group.receive()), 'ERR_PEER_LOST', /went away/, 2);

@@ -3,13 +3,13 @@ import { execFile, execFileSync } from 'node:child_process';
 import { promisify } from 'node:util';
 import { describe, expect, test } from 'vitest';
 import { startPeer } from '../support/peer.js';
-import { layCable } from './cable.js';
+import { layCable, SECRET } from './cable.js';
 
 const MINUTE = 60_000;
 
 async function runIn(host, args, env) {
   const [command, ...rest] = [...host.prefix, process.execPath, ...args];
-  const options = { env: { ...process.env, NO_COLOR: '1', SHARDWIRE_SECRET: 's', ...env }, timeout: 9 * MINUTE };
+  const options = { env: { ...process.env, NO_COLOR: '1', SHARDWIRE_SECRET: SECRET, ...env }, timeout: 9 * MINUTE };
   try {
     return (await promisify(execFile)(command, rest, options)).stdout;
   } catch (error) {
@@ -37,7 +37,7 @@ describe.each([[0], [1], [10, 'udp']])('udp between two hosts at a loss of %d pe
 });
 
 async function connectAcross({ a, b }, devices, host = b.address) {
-  const options = { devices, secret: 's' };
+  const options = { devices, secret: SECRET };
   const [client, server] = await Promise.all([
     startPeer(a.prefix).listen(options),
     startPeer(b.prefix).listen(options, { host: '::' }),

@@ -3,7 +3,7 @@ import { describe, expect, test } from 'vitest';
 import { connectPeers, Traffic } from '../support/failover.js';
 import { startPeer } from '../support/peer.js';
 import { sleep } from '../support/tools.js';
-import { layCable } from './cable.js';
+import { layCable, SECRET } from './cable.js';
 
 const linksOf = (side) => side.run(({ connection }) => connection.stats().links);
 
@@ -12,7 +12,7 @@ async function startHosts(options, host = '0.0.0.0') {
   const { a, b, cables } = layCable();
   await cables('lay', 1);
   for (const cable of [0, 1]) await cables('shape', cable, '200mbit');
-  const all = { rails: 2, secret: 's', ...options };
+  const all = { rails: 2, secret: SECRET, ...options };
   const [client, server] = await Promise.all([
     startPeer(a.prefix).listen(all),
     startPeer(b.prefix).listen(all, { host, port: 7000 }),
