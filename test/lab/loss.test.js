@@ -21,12 +21,21 @@ async function runIn(host, args, env) {
 describe.each([[0], [1], [10, 'udp']])('udp between two hosts at a loss of %d percent', (percent, ...only) => {
   const tags = percent === 1 ? [] : ['thorough'];
 
-  test('passes the conformance suite', { timeout: 10 * MINUTE, tags }, async () => {
+  async function runConformance(...filter) {
     const { a, b, countLost } = layCable(percent, ...only);
-    const args = ['node_modules/vitest/vitest.mjs', 'run', '--project=suite', 'conformance', '-t', '^(?!.*1 GiB)'];
+    const args = ['node_modules/vitest/vitest.mjs', 'run', '--project=suite', 'conformance', ...filter];
     const env = { SETUPS: 'udp auto', PEER_PREFIX: b.prefix.join(' '), PEER_HOST: b.address, OWN_HOST: a.address };
-    expect(await runIn(a, args, env)).toMatch(/Tests +\d\d+ passed/);
+    const output = await runIn(a, args, env);
     expect(countLost() > 0).toBe(percent > 0);
+    return output;
+  }
+
+  test('passes the conformance suite', { timeout: 10 * MINUTE, tags }, async () => {
+    expect(await runConformance('--tagsFilter=!huge')).toMatch(/Tests +\d\d+ passed/);
+  });
+
+  test('passes its huge tests below 1 GiB', { timeout: 10 * MINUTE, tags: 'thorough' }, async () => {
+    expect(await runConformance('--tagsFilter=huge', '-t', '^(?!.*1 GiB)')).toMatch(/Tests +\d+ passed/);
   });
 
   test('passes a stress run', { timeout: 10 * MINUTE, tags }, async () => {

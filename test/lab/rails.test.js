@@ -31,24 +31,29 @@ async function startTraffic(options, host) {
 describe.each(['tcp', 'udp'])('two %s rails', (device) => {
   const devices = [device];
 
-  test(
-    'lose, repeat and reorder nothing in 50 cuts of either, by link-down or silently',
-    { timeout: 300_000 },
-    async () => {
-      const { client, cables, traffic } = await startTraffic({ devices });
-      expect(await linksOf(client)).toMatchObject([0, 1].map((cable) => ({ device, port: `eth${cable}` })));
-      expect(await client.run(({ engine }) => engine.stats().shards)).toMatchObject([{ device }, { device }]);
-      for (let count = 0; count < 50; count++) {
-        const rail = count % 2;
-        await cables('cut', rail, count % 4 < 2 ? 'down' : 'silent');
-        await traffic.untilCarriedWithout(rail);
-        await cables('mend', rail);
-        await traffic.untilAllCarry();
-      }
-      for (const { links } of await traffic.finish())
-        for (const link of links) expect(link.retransmits).toBeGreaterThan(24);
-    },
-  );
+  // Four cuts go through both rails and both ways.
+  for (const [cuts, tags] of [
+    [8, []],
+    [50, ['thorough']],
+  ])
+    test(
+      `lose, repeat and reorder nothing in ${cuts} cuts of either, by link-down or silently`,
+      { timeout: 300_000, tags },
+      async () => {
+        const { client, cables, traffic } = await startTraffic({ devices });
+        expect(await linksOf(client)).toMatchObject([0, 1].map((cable) => ({ device, port: `eth${cable}` })));
+        expect(await client.run(({ engine }) => engine.stats().shards)).toMatchObject([{ device }, { device }]);
+        for (let count = 0; count < cuts; count++) {
+          const rail = count % 2;
+          await cables('cut', rail, count % 4 < 2 ? 'down' : 'silent');
+          await traffic.untilCarriedWithout(rail);
+          await cables('mend', rail);
+          await traffic.untilAllCarry();
+        }
+        for (const { links } of await traffic.finish())
+          for (const link of links) expect(link.retransmits).toBeGreaterThanOrEqual(cuts / 2);
+      },
+    );
 
   test.each([
     ['down', '0.0.0.0'],
