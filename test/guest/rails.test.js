@@ -6,6 +6,8 @@ import { connectPeers, Traffic } from '../support/failover.js';
 import { Peer } from '../support/peer.js';
 
 const TIMEOUT_MS = 4000;
+/** Busy traffic takes all of the guest's processor and builds a backlog, so it runs only while a cut strikes. */
+const PAUSE_MS = { busy: 30, calm: 150 };
 const CUTS = {
   down: ['ip link set DEV down', 'ip link set DEV up'],
   silent: ['tc qdisc add dev DEV root netem loss 100%', 'tc qdisc del dev DEV root'],
@@ -32,7 +34,7 @@ afterAll(async () => {
 
 async function startTraffic() {
   await connectPeers(client, server, server.address);
-  const traffic = await Traffic.start(client, server, 200_000, 30);
+  const traffic = await Traffic.start(client, server, 200_000, PAUSE_MS.calm);
   await traffic.untilAllCarry();
   const [{ links }] = await traffic.look();
   return { traffic, cableOf: (rail) => ({ 'rxe0:1': 0, 'rxe2:1': 1 })[links[rail].port] };
@@ -47,12 +49,17 @@ test('two verbs rails lose, repeat and reorder nothing in five cuts', { timeout:
     [1, 'down'],
     [0, 'down'],
   ]) {
+    await traffic.setPause(PAUSE_MS.busy);
+    await traffic.untilAllCarry();
     run(CUTS[how][0], cableOf(rail));
+    await traffic.until(({ links }) => !links[rail].up);
+    await traffic.setPause(PAUSE_MS.calm);
     await traffic.untilCarriedWithout(rail);
     run(CUTS[how][1], cableOf(rail));
     await traffic.untilAllCarry();
   }
-  await traffic.finish();
+  const links = (await traffic.finish()).flatMap(({ links }) => links);
+  expect(links.reduce((sum, { retransmits }) => sum + retransmits, 0)).toBeGreaterThan(0);
   for (const adapter of ['rxe2', 'rxe3']) expect(packetsOf(adapter)).toBeGreaterThan(100);
 });
 

@@ -8,7 +8,7 @@ async function startTraffic(
   { largestBytes, pauseMs },
 ) {
   const sizeOf = (id, index) => (id === 1 ? (Math.imul(index + 1, 0x9e3779b1) >>> 0) % largestBytes : index % 200);
-  state.stops = false;
+  Object.assign(state, { stops: false, pauseMs });
   const region = engine.allocate(8);
   connection.stream(0).send(connection.expose(region, 'readwrite').key);
   const remote = await connection.openRegion(await first(connection.stream(0)));
@@ -23,7 +23,7 @@ async function startTraffic(
     while (!state.stops) {
       const index = counts.sent[id]++;
       await stream.write(pattern(sizeOf(id, index), index));
-      if (pauseMs || (id === 2 && index % 8 === 0)) await sleep(pauseMs ?? 2);
+      if (state.pauseMs || (id === 2 && index % 8 === 0)) await sleep(state.pauseMs ?? 2);
     }
     stream.end();
     await stream.ended;
@@ -32,7 +32,7 @@ async function startTraffic(
     for (; !state.stops; counts.adds++) {
       const earlier = await remote.fetchAdd(0, 1n);
       if (earlier !== BigInt(counts.adds)) counts.faults.push(`add ${counts.adds} found ${earlier}`);
-      if (pauseMs) await sleep(pauseMs);
+      if (state.pauseMs) await sleep(state.pauseMs);
     }
   };
   state.word = () => Number(Buffer.from(region.bytes).readBigUInt64LE());
@@ -45,6 +45,10 @@ export class Traffic {
   static async start(client, server, largestBytes, pauseMs) {
     await Promise.all([client, server].map((side) => side.run(startTraffic, { largestBytes, pauseMs })));
     return Object.assign(new Traffic(), { sides: [client, server] });
+  }
+
+  setPause(pauseMs) {
+    return this.#onBoth(({ state }, pauseMs) => void (state.pauseMs = pauseMs), pauseMs);
   }
 
   async look() {
@@ -87,8 +91,8 @@ export class Traffic {
     return [client, server];
   }
 
-  #onBoth(action) {
-    return Promise.all(this.sides.map((side) => side.run(action)));
+  #onBoth(action, argument) {
+    return Promise.all(this.sides.map((side) => side.run(action, argument)));
   }
 }
 
