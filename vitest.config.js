@@ -1,11 +1,15 @@
 import { configDefaults, defineConfig } from 'vitest/config';
 
+/** How many QEMU guests run at a time. */
+const GUESTS = Number(process.env.GUESTS ?? 2);
+
 const common = {
   testTimeout: 60_000,
   hookTimeout: 60_000,
   tags: [
     { name: 'huge', description: 'Needs hundreds of MiB or a million steps.' },
-    { name: 'thorough', description: 'Repeats a slow lab test on another device, or at another loss.' },
+    { name: 'thorough', description: 'Repeats a slow lab test more often, with more data or at another loss.' },
+    { name: 'guest', description: 'Boots a QEMU guest.' },
     { name: 'spawns', description: 'Starts processes of its own.' },
   ],
   // Node itself loads the build, as it does for users and for the workers.
@@ -26,7 +30,15 @@ export default defineConfig({
       },
       { test: { ...common, name: 'long', include: ['test/long/*.test.js'] } },
       { test: { ...common, name: 'guest', testTimeout: 240_000, include: ['test/guest/*.test.js'] } },
-      { test: { ...common, name: 'lab', maxConcurrency: 2, fileParallelism: false, include: ['test/lab/*.test.js'] } },
+      {
+        test: {
+          ...common,
+          name: 'lab',
+          maxConcurrency: GUESTS,
+          fileParallelism: false,
+          include: ['test/lab/*.test.js'],
+        },
+      },
     ],
   },
 });

@@ -1,4 +1,4 @@
-// Needs what test/lab/rdma-vm names, and ibverbs-utils. Each guest has one core, and two run at a time.
+// Needs what test/lab/rdma-vm names, and ibverbs-utils. Each guest has one core.
 import { execFile } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
@@ -15,19 +15,21 @@ async function inGuest(...command) {
   }
 }
 
-describe.concurrent('in a guest with soft-RoCE and SCTP', { timeout: 1100 * SECONDS }, () => {
-  for (const device of ['verbs-ud', 'verbs', 'sctp']) {
-    const tags = device === 'verbs' ? [] : ['thorough'];
-    test(`${device} passes the conformance suite and a stress run`, { tags }, async ({ expect }) => {
-      const output = await inGuest('test/guest/exercise', device);
+describe.concurrent('in a guest with soft-RoCE and SCTP', { tags: 'guest', timeout: 1100 * SECONDS }, () => {
+  // The two RDMA devices share a guest, since it takes most of a minute to reach its first test.
+  for (const devices of [['verbs', 'verbs-ud'], ['sctp']]) {
+    test(`the conformance suite and a stress run pass on ${devices.join(' and ')}`, async ({ expect }) => {
+      const output = await inGuest('test/guest/exercise', ...devices);
+      const isSctp = devices.includes('sctp');
       const count = (what) => Number(new RegExp(`^${what} (\\d+)$`, 'm').exec(output)[1]);
-      expect(output).toMatch(/Tests +\d\d passed/);
-      expect(output).toMatch(/^Passed: \d+ operations/m);
+      for (const device of devices)
+        expect(output.match(new RegExp(`✓ .* over '${device}', `, 'g'))?.length).toBeGreaterThan(50);
+      expect(output.match(/^Passed: \d+ operations/gm)).toHaveLength(devices.length);
       // The suite moves hundreds of MiB, which the handshakes' sockets cannot have carried.
-      expect(count('tcp segments')).toBeLessThan(5000);
-      if (device === 'sctp')
+      expect(count('tcp segments')).toBeLessThan(5000 * devices.length);
+      if (isSctp)
         for (let stream = 0; stream < 8; stream++) expect(count(`stream ${stream} packets`)).toBeGreaterThan(100);
-      for (const adapter of ['rxe0', 'rxe1']) expect(count(`${adapter} packets`) > 20_000).toBe(device !== 'sctp');
+      for (const adapter of ['rxe0', 'rxe1']) expect(count(`${adapter} packets`) > 20_000).toBe(!isSctp);
     });
   }
 
@@ -37,6 +39,7 @@ describe.concurrent('in a guest with soft-RoCE and SCTP', { timeout: 1100 * SECO
       'node_modules/vitest/vitest.mjs',
       'run',
       '--project=guest',
+      '--configLoader=native',
       '--no-isolate',
       '--maxWorkers=1',
     ];
