@@ -8,7 +8,7 @@ const common = {
   hookTimeout: 60_000,
   tags: [
     { name: 'huge', description: 'Needs hundreds of MiB or a million steps.' },
-    { name: 'thorough', description: 'Repeats a slow lab test more often, with more data or at another loss.' },
+    { name: 'thorough', description: 'A slow lab test that .ci/run leaves to a named command.' },
     { name: 'guest', description: 'Boots a QEMU guest.' },
     { name: 'spawns', description: 'Starts processes of its own.' },
   ],

@@ -33,16 +33,16 @@ describe.concurrent('in a guest with soft-RoCE and SCTP', { tags: 'guest', timeo
     });
   }
 
-  test('verbs meets other programs, failures and limits', async ({ expect }) => {
-    const vitest = [
-      process.execPath,
-      'node_modules/vitest/vitest.mjs',
-      'run',
-      '--project=guest',
-      '--configLoader=native',
-      '--no-isolate',
-      '--maxWorkers=1',
-    ];
-    expect(await inGuest('env', 'NO_COLOR=1', ...vitest)).toMatch(/Tests +\d\d passed/);
-  });
+  // Each file of test/guest runs in one of these.
+  const SLOW = ['test/guest/rails.test.js', 'test/guest/sctp.test.js'];
+  for (const [title, files, tags] of [
+    ['verbs meets other programs, failures and limits', SLOW.map((file) => `--exclude=${file}`), []],
+    ['verbs rails outlive cuts, and sctp a reader that stands still', SLOW, ['thorough']],
+  ]) {
+    test(title, { tags }, async ({ expect }) => {
+      const vitest = [process.execPath, 'node_modules/vitest/vitest.mjs', 'run', '--project=guest', ...files];
+      const flags = ['--configLoader=native', '--no-isolate', '--maxWorkers=1'];
+      expect(await inGuest('env', 'NO_COLOR=1', ...vitest, ...flags)).toMatch(/Tests +\d+ passed/);
+    });
+  }
 });
