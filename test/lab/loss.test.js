@@ -3,13 +3,13 @@ import { execFile, execFileSync } from 'node:child_process';
 import { promisify } from 'node:util';
 import { describe, expect, test } from 'vitest';
 import { startPeer } from '../support/peer.js';
-import { layCable } from './cable.js';
+import { layCable, SECRET } from './cable.js';
 
 const MINUTE = 60_000;
 
 async function runIn(host, args, env) {
   const [command, ...rest] = [...host.prefix, process.execPath, ...args];
-  const options = { env: { ...process.env, NO_COLOR: '1', SHARDWIRE_SECRET: 's', ...env }, timeout: 9 * MINUTE };
+  const options = { env: { ...process.env, NO_COLOR: '1', SHARDWIRE_SECRET: SECRET, ...env }, timeout: 9 * MINUTE };
   try {
     return (await promisify(execFile)(command, rest, options)).stdout;
   } catch (error) {
@@ -21,12 +21,21 @@ async function runIn(host, args, env) {
 describe.each([[0], [1], [10, 'udp']])('udp between two hosts at a loss of %d percent', (percent, ...only) => {
   const tags = percent === 1 ? [] : ['thorough'];
 
-  test('passes the conformance suite', { timeout: 10 * MINUTE, tags }, async () => {
+  async function runConformance(...filter) {
     const { a, b, countLost } = layCable(percent, ...only);
-    const args = ['node_modules/vitest/vitest.mjs', 'run', '--project=suite', 'conformance', '-t', '^(?!.*1 GiB)'];
+    const args = ['node_modules/vitest/vitest.mjs', 'run', '--project=suite', 'conformance', ...filter];
     const env = { SETUPS: 'udp auto', PEER_PREFIX: b.prefix.join(' '), PEER_HOST: b.address, OWN_HOST: a.address };
-    expect(await runIn(a, args, env)).toMatch(/Tests +\d\d+ passed/);
+    const output = await runIn(a, args, env);
     expect(countLost() > 0).toBe(percent > 0);
+    return output;
+  }
+
+  test('passes the conformance suite', { timeout: 10 * MINUTE, tags }, async () => {
+    expect(await runConformance('--tagsFilter=!huge')).toMatch(/Tests +\d\d+ passed/);
+  });
+
+  test('passes its huge tests below 1 GiB', { timeout: 10 * MINUTE, tags: 'thorough' }, async () => {
+    expect(await runConformance('--tagsFilter=huge', '-t', '^(?!.*1 GiB)')).toMatch(/Tests +\d+ passed/);
   });
 
   test('passes a stress run', { timeout: 10 * MINUTE, tags }, async () => {
@@ -37,7 +46,7 @@ describe.each([[0], [1], [10, 'udp']])('udp between two hosts at a loss of %d pe
 });
 
 async function connectAcross({ a, b }, devices, host = b.address) {
-  const options = { devices, secret: 's' };
+  const options = { devices, secret: SECRET };
   const [client, server] = await Promise.all([
     startPeer(a.prefix).listen(options),
     startPeer(b.prefix).listen(options, { host: '::' }),
