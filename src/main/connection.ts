@@ -125,6 +125,8 @@ export class EngineConnection implements Connection {
 
   destroy(): void {
     this.#isDestroyed = true;
+    // Also for one that is lost already: the application has given up what it carried.
+    this.#losses.clear();
     EngineConnection.fail(this, new ShardwireError('ERR_CLOSED', 'The connection was destroyed by this side.'));
   }
 

@@ -69,6 +69,19 @@ describe.each(SETUPS)('endings over $device, $way', (setup) => {
     await Promise.all([closing, closingToo]);
   });
 
+  test("an end after this side's close is too late", async () => {
+    const { peer, connection } = await connect();
+    const answer = connection.openStream();
+    await peer.run(async ({ connection }) => {
+      const answer = await new Promise((resolve) => connection.onStream(resolve));
+      answer.send('half');
+      const closing = connection.close();
+      answer.end();
+      await closing;
+    });
+    expect(await outcomeOf(answer)).toEqual(['half', 'ERR_CLOSED']);
+  });
+
   test('an upload that the receiver cuts by closing fails on both sides, after all that was written', async () => {
     const { peer, connection } = await connect();
     const uploaded = peer.run(async ({ connection, load, pattern }) => {

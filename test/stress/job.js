@@ -40,15 +40,13 @@ async function echo(channel, { id, tally, size }, random) {
     else for await (const message of stream) check(message);
     const cause = await stream.ended;
     if (cause) throw cause;
-    // The peer's close ends a stream cleanly, whatever it has not echoed yet.
-    return received === count;
+    assert.equal(received, count, 'The echo ended cleanly, and early.');
   };
   const sendAll = async () => {
     for (let index = 0; index < count; index++) await stream.write(encode(id, index, pickSize(random, LARGEST_BYTES)));
     stream.end();
   };
-  const [isComplete] = await settle([receive(['onView', 'onMessage', undefined][random(3)]), sendAll()]);
-  if (!isComplete) throw Object.assign(new Error('The echo ended early.'), { code: 'ERR_CLOSED' });
+  await settle([receive(['onView', 'onMessage', undefined][random(3)]), sendAll()]);
 }
 
 async function reach(channel, { id, tally, size, key, slice }, random) {

@@ -16,6 +16,8 @@ export class SharedStream implements StreamBack {
   readonly sender: MailSender;
   readonly reader: MailReader;
   private isEnded = false;
+  /** This thread's own close has come first, so an `end` no longer finishes it. */
+  private isClosed = false;
   /** Both sides have ended it, so nothing can cut it short. */
   private isComplete = false;
   private hasRejected = false;
@@ -38,12 +40,14 @@ export class SharedStream implements StreamBack {
   }
 
   end(): void {
+    if (this.isClosed) return;
     this.isEnded = true;
     this.sender.close(Ending.Ended);
   }
 
   /** For this side's close. The hub decides whether that finishes the stream. */
   close(): void {
+    this.isClosed = true;
     this.front.forbidSending();
     this.sender.close(Ending.ClosedHere);
   }
