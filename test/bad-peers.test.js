@@ -237,6 +237,10 @@ describe('on a tcp link', () => {
     // A reader that pauses gives up its turn.
     connection.stream(1).pause();
     expect(await grantedStreams()).toEqual([2]);
+    // And waits for another.
+    connection.stream(1).resume();
+    raw.write(...[1, 1, 2, 2].map((id) => data(id, Buffer.alloc(MiB))));
+    expect(await grantedStreams()).toEqual([2]);
     connection.destroy();
   });
 

@@ -108,7 +108,7 @@ export interface Connection extends Channel, AsyncDisposable {
   stats(): ConnectionStats;
   /**
    * Delivers all that either side had sent by the time it learned of the close, then closes. Default deadline 30 s.
-   * It ends the numbered streams and those that this side opened, except under a Duplex that has not been ended; on the
+   * It ends the numbered streams and those that this thread opened, except under a Duplex that has not been ended; on the
    * others the peer sees ERR_CLOSED. It rejects if it could not deliver, or if a message that `send` accepted was dropped
    * earlier and no call has rejected for that. It does not answer for streams that either application destroyed.
    */

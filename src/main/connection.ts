@@ -19,13 +19,17 @@ import { finishSharing, Sharing } from './sharing.js';
 export const CLOSE_TIMEOUT_MS = 30_000;
 
 /** The error of a close that answers for messages which were dropped before it. */
-export function takeLoss(losses: LossReport): ShardwireError | undefined {
-  const cause = losses.unreported;
-  losses.clear();
+export function explainLoss({ unreported: cause }: LossReport): ShardwireError | undefined {
   return (
     cause &&
     new ShardwireError(cause.code, `Not all that was sent is known to have arrived. ${cause.message}`, { cause })
   );
+}
+
+/** What an engine's close answers for. The report does not hold on to its connection. */
+export interface CloseResult {
+  readonly failure: Error | undefined;
+  readonly losses: LossReport;
 }
 
 export class EngineConnection implements Connection {
@@ -118,8 +122,8 @@ export class EngineConnection implements Connection {
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
     const { failure } = await this.#shutDown(options);
-    const loss = takeLoss(this.#losses);
-    const error = failure ?? loss;
+    const error = failure ?? explainLoss(this.#losses);
+    this.#losses.clear();
     if (error) throw error;
   }
 
@@ -151,7 +155,8 @@ export class EngineConnection implements Connection {
       () => `the connection to close: ${closer.describeUndelivered()}`,
       (error) => {
         expiry = error;
-        closer.fail(
+        EngineConnection.fail(
+          this,
           error instanceof ShardwireError ? error : new ShardwireError('ERR_CLOSED', 'The close was aborted.'),
         );
       },
@@ -165,15 +170,15 @@ export class EngineConnection implements Connection {
   }
 
   /** For an engine: a failure counts only if it may have cost messages, or a deadline has passed. */
-  static async closeWithEngine(connection: EngineConnection, deadline: Deadline): Promise<Error | undefined> {
-    const hasFailed = connection.#streams.hasFailed;
+  static async closeWithEngine(connection: EngineConnection, deadline: Deadline): Promise<CloseResult | undefined> {
+    const { hasFailed } = connection.#streams;
     const { failure, isExpiry } = await connection.#shutDown(deadline);
     if (connection.#isDestroyed || (hasFailed && !connection.#isConnectingSide)) return undefined;
-    const loss = takeLoss(connection.#losses);
-    return isExpiry || loss ? (failure ?? loss) : undefined;
+    const losses = connection.#losses;
+    return { failure: isExpiry || losses.unreported ? failure : undefined, losses };
   }
 
-  /** For one that has closed: what its engine's close is still to answer for. It does not hold on to the connection. */
+  /** For one that has closed: what its engine's close is still to answer for. */
   static lossesForEngine(connection: EngineConnection): LossReport | undefined {
     return connection.#isConnectingSide && !connection.#isDestroyed ? connection.#losses : undefined;
   }
@@ -184,6 +189,8 @@ export class EngineConnection implements Connection {
   }
 
   static fail(connection: EngineConnection, cause: ShardwireError): void {
+    connection.#channel.pacer.stopWaiting();
+    connection.#sharing?.channel.post.pacer.stopWaiting();
     (connection.#sharing ?? connection.#channel).fail(cause);
   }
 

@@ -16,7 +16,7 @@ import type {
 import type { Agreement, Manager } from './cm/agreement.js';
 import { Dial } from './cm/dial.js';
 import { SocketListener } from './cm/listener.js';
-import { CLOSE_TIMEOUT_MS, EngineConnection, takeLoss } from './connection.js';
+import { CLOSE_TIMEOUT_MS, type CloseResult, EngineConnection, explainLoss } from './connection.js';
 import { announceClose, announceOpen } from './diagnostics.js';
 import type { Premises, Tenant } from './group/premises.js';
 import { Paths } from './paths/cache.js';
@@ -25,7 +25,7 @@ import { readSettings, type Settings } from './settings.js';
 import { ShardSet } from './shards/shard-set.js';
 
 /** Past this many, a loss is kept in a form that no call on its connection reports. */
-const MAX_PAST_LOSSES = 64;
+const MAX_PAST_LOSSES = 1024;
 
 /**
  * Shard workers start when a device is first used. Listeners, open connections and pending operations keep the
@@ -49,8 +49,8 @@ export class ShardedEngine implements Engine {
   /** Of connections that it dialled, and that have closed. A call on one of their streams may yet report a loss. */
   #pastLosses: LossReport[] = [];
   #isDisposed = false;
-  /** Set by the first `close`. It resolves when the workers have stopped, with the failures of late connections. */
-  #stopped: Promise<(Error | undefined)[]> | undefined;
+  /** Set by the first `close`. It resolves when the workers have stopped, with the results of late connections. */
+  #stopped: Promise<(CloseResult | undefined)[]> | undefined;
 
   constructor(
     settings: Settings,
@@ -97,22 +97,10 @@ export class ShardedEngine implements Engine {
 
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
-    const deadline = withDefaultTimeout(options, CLOSE_TIMEOUT_MS);
-    const own = [...this.#connections].filter((connection) => !this.#tenantsConnections.has(connection));
-    const closes = [
-      ...own.map((connection) => EngineConnection.closeWithEngine(connection, deadline)),
-      ...[...this.#tenants].map((tenant) => tenant.close(deadline).catch((error: unknown) => error as Error)),
-    ];
-    // A connection's own deadline has been set first, so it fires first and says what was not delivered.
-    const stopWatching = watchDeadline(
-      deadline,
-      () => 'the engine to close',
-      () => this.#giveUp(),
-    );
-    this.#stopped ??= this.#stop(new Set(own));
-    const [late, ...failures] = await Promise.all([this.#stopped, ...closes]).finally(stopWatching);
-    const past = this.#pastLosses.splice(0).map(takeLoss);
-    const failure = [...failures, ...late.splice(0), ...past].find(Boolean);
+    const { failures, reports } = await this.#shutDown(options);
+    const failure = [...failures, ...reports.map(explainLoss)].find(Boolean);
+    for (const report of reports) report.clear();
+    this.#pastLosses = [];
     if (failure) throw failure;
   }
 
@@ -120,7 +108,33 @@ export class ShardedEngine implements Engine {
   async [Symbol.asyncDispose](): Promise<void> {
     this.#isDisposed ||= !this.#stopped;
     if (this.#isDisposed) for (const connection of this.#connections) EngineConnection.finishNothing(connection);
-    await this.close().catch(() => undefined);
+    await this.#shutDown(undefined);
+  }
+
+  async #shutDown(options: Deadline | undefined): Promise<{ failures: (Error | undefined)[]; reports: LossReport[] }> {
+    const deadline = withDefaultTimeout(options, CLOSE_TIMEOUT_MS);
+    const own = [...this.#connections].filter((connection) => !this.#tenantsConnections.has(connection));
+    const closes = own.map((connection) => EngineConnection.closeWithEngine(connection, deadline));
+    const leaves = [...this.#tenants].map((tenant) =>
+      tenant.close(deadline).then(
+        () => undefined,
+        (error: unknown) => error as Error,
+      ),
+    );
+    // A connection's own deadline has been set first, so it fires first and says what was not delivered.
+    const stopWatching = watchDeadline(
+      deadline,
+      () => 'the engine to close',
+      () => this.#giveUp(),
+    );
+    this.#stopped ??= this.#stop(new Set(own));
+    const all = Promise.all([Promise.all(closes), this.#stopped, Promise.all(leaves)]);
+    const [early, late, groupFailures] = await all.finally(stopWatching);
+    const results = [...early, ...late.splice(0)].filter((result) => result !== undefined);
+    return {
+      failures: [...results.map(({ failure }) => failure), ...groupFailures],
+      reports: [...results.map(({ losses }) => losses), ...this.#pastLosses],
+    };
   }
 
   /** What a group needs of the engine. */
@@ -142,7 +156,7 @@ export class ShardedEngine implements Engine {
     };
   }
 
-  async #stop(closing: ReadonlySet<Connection>): Promise<(Error | undefined)[]> {
+  async #stop(closing: ReadonlySet<Connection>): Promise<(CloseResult | undefined)[]> {
     const cause = new ShardwireError('ERR_CLOSED', 'The engine was closed.');
     for (const dial of this.#dials) dial.abort(cause);
     await Promise.all([
@@ -152,16 +166,16 @@ export class ShardedEngine implements Engine {
     ]);
     // These include any whose handshake was too far along to be stopped.
     const late = [...this.#connections].filter((connection) => !closing.has(connection));
-    const failures = await Promise.all(
+    const results = await Promise.all(
       late.map(async (connection) => {
-        const failure = await EngineConnection.closeWithEngine(connection, { timeoutMs: Infinity });
-        return this.#tenantsConnections.has(connection) ? undefined : failure;
+        const result = await EngineConnection.closeWithEngine(connection, { timeoutMs: Infinity });
+        return this.#tenantsConnections.has(connection) ? undefined : result;
       }),
     );
     await Promise.all([...closing].map(({ closed }) => closed));
     await this.#manager.shards.stop();
     for (const region of this.#regions) region.orphan();
-    return failures;
+    return results;
   }
 
   #giveUp(): void {

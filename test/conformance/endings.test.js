@@ -82,6 +82,30 @@ describe.each(SETUPS)('endings over $device, $way', (setup) => {
     expect(await outcomeOf(answer)).toEqual(['half', 'ERR_CLOSED']);
   });
 
+  test('a flush during a close rejects if the peer then resets the stream', async () => {
+    const { peer, connection } = await connect();
+    connection.stream().send(pattern(12 * MiB));
+    const closing = connection.close();
+    const flushed = connection
+      .stream()
+      .flush()
+      .catch((error) => error);
+    await peer.run(({ connection }) => connection.stream().destroy());
+    expect([await flushed, await closing]).toEqual([withCode('ERR_RESET'), undefined]);
+  });
+
+  test('an exchange through a Duplex leaves the signal alone', async () => {
+    const { connection } = await connect((_, connection) => {
+      connection.stream().onView(() => {});
+      connection.stream().end();
+    });
+    const stream = connection.stream();
+    await stream.ended;
+    await once(stream.toDuplex().resume().end(pattern(MiB)), 'close');
+    await connection.close();
+    expect(stream.signal.reason).toBeUndefined();
+  });
+
   test('an upload that the receiver cuts by closing fails on both sides, after all that was written', async () => {
     const { peer, connection } = await connect();
     const uploaded = peer.run(async ({ connection, load, pattern }) => {
@@ -181,7 +205,7 @@ describe.each(SETUPS)('what a close answers for over $device, $way', { tags: 'sp
     const told = await peer.connectFrom(engine);
     overflow(told.stream(1));
     await expect(told.stream(1).drain()).rejects.toEqual(withCode('ERR_QUEUE_FULL'));
-    told.stream(2).send(pattern(12 * MiB));
+    overflow(told.stream(2));
     told.stream(2).destroy();
     await told.close();
 

@@ -146,6 +146,32 @@ describe.each(SETUPS)('isolation over $device, $way', (setup) => {
       expect({ handled, isSliced: most < 10 }).toEqual({ handled: count, isSliced: true });
     },
   );
+
+  // A hub reads ahead of the handler.
+  test.skipIf(setup.options.shared)('a reset does not overtake the messages that a slow handler is at', async () => {
+    const { peer, connection } = await connect();
+    let handled = 0;
+    connection.stream().onView(() => (block(1), handled++));
+    await peer.run(async ({ connection }) => {
+      for (let count = 0; count < 50; count++) connection.stream().send('tick');
+      await connection.stream().flush();
+      connection.stream().destroy();
+    });
+    expect([await connection.stream().ended, handled]).toEqual([withCode('ERR_RESET'), 50]);
+  });
+
+  test('a close waits for a backlog only until its deadline', async () => {
+    const { peer, connection } = await connect();
+    await peer.run(({ connection }) => {
+      for (let count = 0; count < 10_000; count++) connection.stream().send('tick');
+      return connection.stream().flush();
+    });
+    let handled = 0;
+    connection.stream().onView(() => (block(1), handled++));
+    await connection.close({ timeoutMs: 50 }).catch((error) => expect(error).toEqual(withCode('ERR_TIMEOUT')));
+    connection.stream().destroy();
+    expect(handled).toBeLessThan(10_000);
+  });
 });
 
 test("a listener's callbacks run in the async context of listen, whatever an earlier call entered", async () => {

@@ -181,6 +181,21 @@ describe.each(DEVICES)('threads over %s', (device) => {
     expect(await peer.run(({ state }) => Promise.all(state.outcomes))).toEqual(endings.map((code) => ['sent', code]));
   });
 
+  test("the engine thread's close does not finish a stream that another thread opened", async () => {
+    const { peer, connection } = await connect(({ state, outcomeOf }, connection) => {
+      connection.onStream((stream) => (state.outcome = outcomeOf(stream)));
+    });
+    const { worker, result } = startThread(async ({ attach, parentPort }, handle) => {
+      const channel = attach(handle);
+      channel.openStream().send('half');
+      parentPort.postMessage('sent');
+      await channel.closed;
+    }, connection.share());
+    await once(worker, 'message');
+    await Promise.all([connection.close(), result]);
+    expect(await peer.run(({ state }) => state.outcome)).toEqual(['half', 'ERR_CLOSED']);
+  });
+
   test.each(['between turns', 'inside a handler'])('sharing %s keeps all that is under way', async (when) => {
     const { peer, connection } = await connect();
     const key = await peer.run(({ engine, connection, echo }) => {

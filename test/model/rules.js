@@ -30,7 +30,8 @@ export function* violations(program, ledger, closes) {
     if (!ending) yield `${name} ended with an unexpected code`;
 
     if (ending === 'clean') {
-      const closeFinishes = calledClose && opener !== 'reader' && !sender.hasDuplex;
+      const closeFinishes =
+        calledClose && !sender.hasDuplex && (opener === 'nobody' || (opener === 'sender' && !sender.isInThread));
       if (!sender.calledEnd && !closeFinishes) yield `${name} ended cleanly, though its sender did not finish it`;
       if (reader.received < sender.vouched) yield `${name} ended cleanly, though not all had arrived`;
     }

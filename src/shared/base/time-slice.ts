@@ -4,12 +4,14 @@ import { monotonicMs, nextTurn, setImmediate } from './timers.js';
 const SLICE_MS = 2;
 /** The clock costs as much as a small message, so it is read less often while readings come sooner than this. */
 const CLOSE_READINGS_MS = 0.1;
-const MAX_MESSAGES_PER_READING = 64;
+const MAX_MESSAGES_PER_READING = 32;
 const NOT_STARTED = -1;
 
 class Slice {
   isOver = false;
   readonly waiting = new Set<Pacer>();
+  /** How many fragments a slice has ended in the middle of. */
+  unfinishedCount = 0;
   /** Taken at the first reading of the clock. */
   private startMs = NOT_STARTED;
   private isRenewing = false;
@@ -43,6 +45,15 @@ export function beginSlice(): void {
 
 export function isSliceOver(): boolean {
   return slice.isOver;
+}
+
+/** Nothing overtakes the rest of a fragment, so a slice changes no order, and a slow handler holds its sender back. */
+export function mayTakeArrivals(): boolean {
+  return slice.unfinishedCount === 0;
+}
+
+export function countUnfinished(change: 1 | -1): void {
+  slice.unfinishedCount += change;
 }
 
 export interface Deferrable {
@@ -81,6 +92,7 @@ export class SliceClock {
 /** One connection's deliveries that wait for the next slice. */
 export class Pacer implements Deferrable {
   private readonly deferred = new Set<Deferrable>();
+  private isAwaited = true;
 
   get isBusy(): boolean {
     return this.deferred.size > 0;
@@ -99,6 +111,11 @@ export class Pacer implements Deferrable {
 
   /** Looks between turns of the event loop: an iterator that has been served asks again from a promise. */
   async idle(): Promise<void> {
-    while (this.isBusy) await nextTurn();
+    while (this.isBusy && this.isAwaited) await nextTurn();
+  }
+
+  /** Deliveries go on, but `idle` does not wait for them. */
+  stopWaiting(): void {
+    this.isAwaited = false;
   }
 }

@@ -192,7 +192,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   }
 
   /** For a channel whose streams have given up what they held. It sends and receives nothing afterwards. */
-  handOver(streams: readonly StreamHandover[], port: SuccessorPort, held: () => Promise<void>): ChannelHandover {
+  handOver(streams: readonly StreamHandover[], port: SuccessorPort, held: () => Promise<unknown>): ChannelHandover {
     this.credit.settle();
     this.oneSided.port = port;
     const calls = this.calls.handOver(port);

@@ -20,7 +20,7 @@ export interface StreamHandover {
   readonly resetSent: boolean;
   readonly wasReset: boolean;
   readonly announced: boolean;
-  readonly hasDuplex: boolean;
+  readonly needsEnd: boolean;
   readonly isDiscarding: boolean;
   readonly sender: SenderHandover;
   readonly partial: PartialMessage | undefined;

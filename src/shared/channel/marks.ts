@@ -17,7 +17,7 @@ export class Marks {
   private confirmedBytes = 0;
   private timer: NodeJS.Timeout | undefined = undefined;
   private outcome: { readonly cause: Error | undefined } | undefined = undefined;
-  private successor: (() => Promise<void>) | undefined = undefined;
+  private successor: (() => Promise<unknown>) | undefined = undefined;
 
   constructor(private readonly outbound: Outbound) {}
 
@@ -52,7 +52,7 @@ export class Marks {
   }
 
   /** From now on `successor` is asked, also for those who wait. Returns the last mark sent. */
-  handOver(successor: () => Promise<void>): number {
+  handOver(successor: () => Promise<unknown>): number {
     this.successor = successor;
     this.confirmedBytes = Infinity;
     for (const { callback } of this.waiting.values()) this.whenHeld(callback);

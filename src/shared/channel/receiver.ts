@@ -1,6 +1,7 @@
 import { markAsUntransferable } from 'node:worker_threads';
 import { asShardwireError, messageOf, protocolError, ShardwireError } from '../base/errors.js';
 import { List } from '../base/list.js';
+import { countUnfinished } from '../base/time-slice.js';
 import type { Block } from '../memory/block.js';
 import { Kind } from '../wire/fragment.js';
 import { messageBytesAt, RECORD_HEADER_BYTES, recordBytes } from '../wire/record.js';
@@ -36,6 +37,8 @@ export class Receiver implements MessageSource, Assembler {
   /** While it is set, `assembly` is the message being read from the peer's memory. */
   private pull: Pull | undefined = undefined;
   private delivering = false;
+  /** The backlog is the rest of a fragment, which only the end of a time slice kept from the consumer. */
+  private isInMidFragment = false;
   /** Another thread is to go on with the stream, so nothing may stay behind to wait for its turn. */
   private isMoving = false;
 
@@ -211,6 +214,12 @@ export class Receiver implements MessageSource, Assembler {
     }
     if (at < end && !this.role.isStopped) this.setAside(block, at, end - at);
     this.copier.reset();
+    this.setInMidFragment(at < end && this.role.mustYield);
+  }
+
+  private setInMidFragment(isInMidFragment: boolean): void {
+    if (isInMidFragment !== this.isInMidFragment) countUnfinished(isInMidFragment ? 1 : -1);
+    this.isInMidFragment = isInMidFragment;
   }
 
   private deliverBacklog(): void {
@@ -229,6 +238,7 @@ export class Receiver implements MessageSource, Assembler {
     let at = offset;
     while (at < end && role.flowing && role.consumer) {
       if (this.assembly) {
+        if (!this.hasTurn(this.assembly.messageBytes, this.assembly.missingBytes)) break;
         at = this.assemble(this.assembly, role.consumer, block, at, end);
         continue;
       }
@@ -286,8 +296,7 @@ export class Receiver implements MessageSource, Assembler {
   private beginAssembly({ keepsMessages }: Consumer, { words }: Block, at: number): boolean {
     // Checked again: over shm the peer can change a length after the scan.
     const messageBytes = this.scanner.check(messageBytesAt(words, at));
-    const isAllHere = recordBytes(messageBytes) <= this.account.waitingBytes;
-    if (!isAllHere && !this.isMoving && !this.enterBudget(messageBytes)) return false;
+    if (!this.hasTurn(messageBytes, recordBytes(messageBytes))) return false;
     this.context.credit.consumed(this.account, RECORD_HEADER_BYTES);
     this.assembly = new Assembly(messageBytes, !keepsMessages, this.context.memory);
     return true;
@@ -322,6 +331,11 @@ export class Receiver implements MessageSource, Assembler {
       this.discard(error);
       return false;
     }
+  }
+
+  /** A message whose rest is all here needs none. */
+  private hasTurn(messageBytes: number, missingBytes: number): boolean {
+    return missingBytes <= this.account.waitingBytes || this.isMoving || this.enterBudget(messageBytes);
   }
 
   private enterBudget(messageBytes: number): boolean {
@@ -381,7 +395,8 @@ export class Receiver implements MessageSource, Assembler {
     if (this.delivering) return;
     // No stream waits for another's reader.
     if (!role.flowing) this.leaveBudget();
-    else if (this.backlog.first && role.mustYield) this.context.pacer.defer(this);
+    if (role.flowing && this.backlog.first && role.mustYield) this.context.pacer.defer(this);
+    else this.setInMidFragment(false);
     if (!outcome) return;
     if (outcome.cause && this.scanner.arrivedBytes > 0) this.onCancel();
     if (this.backlog.first) return;

@@ -189,7 +189,7 @@ export class Sender extends Lane implements MeteredLane, Sending {
   }
 
   /** Empties the queue into `pass`, from the byte that it had got to. Its flushes then wait for `flush`. */
-  handOver(pass: (records: Uint8Array) => void, flush: () => Promise<void>): SenderHandover {
+  handOver(pass: (records: Uint8Array) => void, flush: () => Promise<unknown>): SenderHandover {
     this.writer.seal();
     this.outbound.unpark(this);
     for (let item = this.queue.first; item; item = this.queue.first) {

@@ -30,7 +30,7 @@ export interface StreamBack {
   end(): void;
   destroy(cause: ShardwireError): void;
   /** From now on only `end` finishes the stream, and a close does not. */
-  onDuplex(): void;
+  requireEnd(): void;
   /** The application has been told of this error, so a close need not tell it again. */
   onRejected(error: unknown): void;
 }
@@ -123,7 +123,7 @@ export class StreamFront implements Stream {
     };
     const onError = (error: Error): void => this.back.onRejected(error);
     this.duplex = new StreamDuplex(this, this.role, this.maxMessageBytes, { onBuffering, onError });
-    this.back.onDuplex();
+    this.back.requireEnd();
     return this.duplex;
   }
 

@@ -41,7 +41,8 @@ export class ChannelStream implements StreamBack, StreamEvents {
   peerReason: AbortReason | undefined = undefined;
   /** Set if an Abort is to follow the sender's queue, in place of End. */
   private abortReason: AbortReason | undefined = undefined;
-  private hasDuplex = false;
+  /** A Duplex or another thread sends on it, of which a close cannot know that they have finished. */
+  private needsEnd = false;
   /** This side's close has yet to end or abort it. */
   private awaitsOwnClose = false;
   private isQuiet = false;
@@ -79,6 +80,7 @@ export class ChannelStream implements StreamBack, StreamEvents {
   }
 
   destroy(cause: ShardwireError): void {
+    this.context.losses.byStream.delete(this.id);
     // Once both sides have ended it, the peer has lost nothing, and what was sent may still be flushed.
     if (!this.isRetired) {
       this.failSender(cause);
@@ -106,8 +108,8 @@ export class ChannelStream implements StreamBack, StreamEvents {
     if (this.wasReset && !this.lastSent) this.sendReset();
   }
 
-  onDuplex(): void {
-    this.hasDuplex = true;
+  requireEnd(): void {
+    this.needsEnd = true;
   }
 
   onRejected(error: unknown): void {
@@ -164,7 +166,7 @@ export class ChannelStream implements StreamBack, StreamEvents {
   onOwnClose(kind: CloseKind): void {
     const close = (): void => {
       this.front.forbidSending();
-      if (kind === CloseKind.Finishing && !this.hasDuplex && !this.isAnswer) return this.end();
+      if (kind === CloseKind.Finishing && !this.needsEnd && !this.isAnswer) return this.end();
       if (!this.sender.ending) this.receiver.role.failure.abort(closedUnfinished(this.id));
       this.abort(AbortReason.Closing);
     };
@@ -200,9 +202,9 @@ export class ChannelStream implements StreamBack, StreamEvents {
   }
 
   describe(): Omit<StreamHandover, 'sender' | 'partial'> {
-    const { id, lastSent, lastReceived, resetSent, wasReset, announced, hasDuplex } = this;
+    const { id, lastSent, lastReceived, resetSent, wasReset, announced, needsEnd } = this;
     const { isDiscarding } = this.receiver;
-    return { id, lastSent, lastReceived, resetSent, wasReset, announced, hasDuplex, isDiscarding };
+    return { id, lastSent, lastReceived, resetSent, wasReset, announced, needsEnd, isDiscarding };
   }
 
   takeOver(handover: StreamHandover): void {
@@ -210,7 +212,7 @@ export class ChannelStream implements StreamBack, StreamEvents {
     this.resetSent = handover.resetSent;
     this.wasReset = handover.wasReset;
     this.lastReceived = handover.lastReceived;
-    this.hasDuplex = handover.hasDuplex;
+    this.needsEnd = handover.needsEnd;
     this.sender.takeOver(handover.sender, handover.lastSent);
     if (this.resetSent || this.wasReset) this.sender.fail(cause);
     if (handover.partial) this.receiver.takeOver(handover.partial);

@@ -100,7 +100,7 @@ export class Inbox {
   }
 
   /** Hands over the new entries of links that have few, so that they need not wait behind a busy link's. */
-  readQuiet(reader: InboxReader, mostEntries: number, mostBytes: number): number {
+  readQuiet(reader: InboxReader, mayGoOn: (entryCount: number, byteCount: number) => boolean): number {
     const { ring, lastLeft, readCount } = this;
     if (this.lookedCount <= readCount) lastLeft.clear();
     const start = Math.max(this.lookedCount - readCount, 0);
@@ -111,7 +111,7 @@ export class Inbox {
       entryCounts.set(linkAt(ahead), (entryCounts.get(linkAt(ahead)) ?? 0) + 1);
 
     let [ahead, count, bytes] = [start, 0, 0];
-    for (; ahead < end && count < mostEntries && bytes < mostBytes; ahead++) {
+    for (; ahead < end && mayGoOn(count, bytes); ahead++) {
       const link = linkAt(ahead);
       const hasEarlier = (lastLeft.get(link) ?? -1) >= readCount;
       if (hasEarlier || (entryCounts.get(link) ?? 0) > MOST_QUIET_ENTRIES) {

@@ -1,5 +1,5 @@
 import { asShardwireError, type ShardwireError } from '../base/errors.js';
-import { beginSlice, isSliceOver } from '../base/time-slice.js';
+import { beginSlice, isSliceOver, mayTakeArrivals } from '../base/time-slice.js';
 import type { LinkId } from '../link/link.js';
 import type { Doorbell } from '../memory/doorbell.js';
 import type { FragmentId } from '../memory/pool.js';
@@ -14,6 +14,10 @@ import { Shape, TrafficShape } from './traffic-shape.js';
 /** What is delivered before promises get to run. */
 const TURN_ENTRIES = 256;
 const TURN_BYTES = 256 * 1024;
+
+function mayGoOn(entryCount: number, byteCount: number): boolean {
+  return entryCount < TURN_ENTRIES && byteCount < TURN_BYTES && !isSliceOver();
+}
 
 /** A round takes milliseconds at most. */
 const LONGEST_ROUND_MS = 5000;
@@ -83,9 +87,9 @@ export class Port implements Driven, InboxReader {
       this.observeServing();
     }
     const delivered = this.deliverSome();
-    if (delivered > 0 && this.readers.length > 1 && this.inbox.length > 0) {
+    if (delivered > 0 && this.readers.length > 1 && this.inbox.length > 0 && mayTakeArrivals()) {
       beginSlice();
-      work += this.inbox.readQuiet(this, TURN_ENTRIES, TURN_BYTES);
+      work += this.inbox.readQuiet(this, mayGoOn);
     }
     return work + delivered;
   }
@@ -204,10 +208,11 @@ export class Port implements Driven, InboxReader {
 
   private deliverSome(): number {
     const { inbox } = this;
-    const waiting = Math.min(inbox.length, TURN_ENTRIES);
-    if (waiting > 0) beginSlice();
+    const { length } = inbox;
+    if (length === 0 || !mayTakeArrivals()) return 0;
+    beginSlice();
     let count = 0;
-    for (let bytes = 0; count < waiting && bytes < TURN_BYTES && !isSliceOver(); count++) bytes += inbox.readOne(this);
+    for (let bytes = 0; count < length && mayGoOn(count, bytes); count++) bytes += inbox.readOne(this);
     return count;
   }
 

@@ -202,7 +202,7 @@ export class Hub implements ChannelObserver, RelayHost {
       relay?.refresh();
       this.channel.losses.byStream.delete(id);
     } else if (relay && say === Say.Duplex) {
-      relay.stream.onDuplex();
+      relay.stream.requireEnd();
       this.streamsOf(member).add(id);
     } else if (relay && say === Say.Refused) {
       relay.stream.sender.hasRefused = true;
@@ -218,7 +218,8 @@ export class Hub implements ChannelObserver, RelayHost {
       this.opening.add(member);
     } else if (say === Say.Open) {
       streams.add(number);
-      this.relayOf(number);
+      const relay = this.relayOf(number);
+      if (member !== this.engineMember) relay?.stream.requireEnd();
       this.opening.delete(member);
       this.unclaimed.delete(number);
     } else if (say === Say.Forget) {

@@ -94,11 +94,14 @@ export class MailSender implements Sending {
     return this.isFull ? this.drainers.wait(deadline, () => `stream ${this.id} to drain`) : Promise.resolve();
   }
 
-  flush(deadline: Deadline | undefined): Promise<void> {
+  async flush(deadline: Deadline | undefined): Promise<void> {
     this.passOnWrites(true);
     this.refresh();
-    if (this.hasRefused || isFailure(this.ending)) return Promise.reject(this.refusal);
-    return this.post.flush(this.id, deadline);
+    if (this.hasRefused || isFailure(this.ending)) throw this.refusal;
+    const wasAnswered = await this.post.flush(this.id, deadline);
+    // A clean close has stood in for the answer, and says nothing of a stream that was reset meanwhile.
+    if (!wasAnswered) this.refresh();
+    if (!wasAnswered && isFailure(this.ending)) throw this.refusal;
   }
 
   setUnfinished(unfinished: boolean): void {

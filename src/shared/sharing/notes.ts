@@ -36,7 +36,7 @@ export const enum Say {
   Refused,
   /** The application has ended it, though a close was first at its queue. */
   End,
-  /** A call has rejected with its failure. */
+  /** A call has rejected with its failure, or the application has destroyed it after that. */
   Rejected,
   /** The shared state has the kind of this side's close. */
   Close,

@@ -64,12 +64,13 @@ export class Post implements RegionPort {
     if (!this.silence) this.room.append(ENDINGS_KEY, encodeNote(say, this.member, 0, id), true);
   }
 
-  /** A closing hub takes no command, but the close itself then tells whether the peer has everything. */
-  async flush(id: number, deadline: Deadline | undefined): Promise<void> {
+  /** A closing hub takes no command, but the close itself then tells whether the peer has everything: false. */
+  async flush(id: number, deadline: Deadline | undefined): Promise<boolean> {
     const ticket = this.newTicket();
     if (!this.silence) this.tell(Say.Flush, id, ticket);
     const answer = await this.expect(ticket, deadline, () => `the peer to take all of stream ${id}`);
     if (answer.say === undefined && answer.cause) throw answer.cause;
+    return answer.say !== undefined;
   }
 
   call(spec: CallSpec, deadline: Deadline | undefined): Promise<Reply> {

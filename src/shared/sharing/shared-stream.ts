@@ -53,12 +53,16 @@ export class SharedStream implements StreamBack {
   }
 
   destroy(cause: ShardwireError): void {
-    if (!this.isOver) this.front.role.failure.abort(cause);
-    this.sender.fail(cause);
-    this.reader.destroy(cause);
+    const { sender, reader } = this;
+    sender.refresh();
+    if (isFailure(sender.ending)) this.post.tellEnding(Say.Rejected, this.id);
+    if (!this.isOver && !(sender.ending === Ending.Ended && reader.ending === Ending.Ended))
+      this.front.role.failure.abort(cause);
+    sender.fail(cause);
+    reader.destroy(cause);
   }
 
-  onDuplex(): void {
+  requireEnd(): void {
     this.post.tellEnding(Say.Duplex, this.id);
   }
 
