@@ -39,6 +39,8 @@ Napi::Value CreateDoorbell(const Napi::CallbackInfo& info) {
   return Arguments(info).NewDescriptor(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
 }
 
+// These two never wait and allocate nothing. They fail only if the doorbell is in that state
+// already.
 void RingDoorbell(const Napi::CallbackInfo& info) { eventfd_write(Arguments(info).Index(0), 1); }
 
 void ClearDoorbell(const Napi::CallbackInfo& info) {
@@ -50,11 +52,11 @@ Napi::Value CreateAlarm(const Napi::CallbackInfo& info) {
   return Arguments(info).NewDescriptor(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
 }
 
-void SetAlarm(const Napi::CallbackInfo& info) {
+Napi::Value SetAlarm(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int32_t us = args.Index(1);
   const itimerspec once{{0, 0}, {us / 1'000'000, us % 1'000'000 * 1000}};
-  timerfd_settime(args.Index(0), 0, &once, nullptr);
+  return args.Result(timerfd_settime(args.Index(0), 0, &once, nullptr));
 }
 
 Napi::Value CreatePoller(const Napi::CallbackInfo& info) {

@@ -18,6 +18,7 @@ namespace shardwire {
 namespace {
 
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+constexpr int kUncommitted = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 // Its addresses stay reserved until the last view in any thread has been collected.
 struct Mapping {
@@ -192,8 +193,13 @@ void CopyPieces(const Napi::CallbackInfo& info) {
 void RetireMapping(int32_t id) {
   const std::shared_ptr<Mapping> mapping = table.Find(id);
   table.Remove(id);
-  mmap(mapping->bytes.data, mapping->bytes.length, kReadWrite,
-       MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  // A MAP_FIXED that fails may leave a hole under the views, so the pages are made first and then
+  // moved. Without them, the file stays until the last view has been collected.
+  const auto [data, length] = mapping->bytes;
+  void* zeros = mmap(nullptr, length, kReadWrite, kUncommitted, -1, 0);
+  if (zeros == MAP_FAILED) return;
+  if (mremap(zeros, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, data) == MAP_FAILED)
+    munmap(zeros, length);
 }
 
 void ExportMemory(Napi::Object exports) {

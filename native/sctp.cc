@@ -1,6 +1,7 @@
 // One-to-many SCTP sockets, with the kernel's header alone.
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <unistd.h>
 // After those, whose types it uses.
 #include <linux/sctp.h>
 
@@ -20,8 +21,8 @@ constexpr uint16_t kDefaultRetries = 10;
 constexpr int32_t kData = 0, kUp = 1, kDown = 2;
 
 template <typename T>
-void Set(int fd, int level, int name, const T& value) {
-  setsockopt(fd, level, name, &value, sizeof value);
+bool Set(int fd, int level, int name, const T& value) {
+  return setsockopt(fd, level, name, &value, sizeof value) == 0;
 }
 
 void SetRetries(int fd, sctp_assoc_t association, uint16_t count) {
@@ -33,17 +34,23 @@ Napi::Value CreateSctp(const Napi::CallbackInfo& info) {
   const uint16_t streams = args.Index(1);
   int family = 0;
   socklen_t length = sizeof family;
-  getsockopt(args.Index(0), SOL_SOCKET, SO_DOMAIN, &family, &length);
+  if (getsockopt(args.Index(0), SOL_SOCKET, SO_DOMAIN, &family, &length) < 0)
+    return args.Result(-1);
   const int fd = socket(family, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, IPPROTO_SCTP);
   if (fd < 0) return args.Result(-1);
   sctp_event_subscribe events{};
   events.sctp_association_event = 1;
   // Later kernels have made the structure longer, and earlier ones refuse that.
-  setsockopt(fd, IPPROTO_SCTP, SCTP_EVENTS, &events, 2);
-  Set(fd, IPPROTO_SCTP, SCTP_INITMSG, sctp_initmsg{streams, streams, 0, 0});
+  if (setsockopt(fd, IPPROTO_SCTP, SCTP_EVENTS, &events, 2) < 0 ||
+      !Set(fd, IPPROTO_SCTP, SCTP_INITMSG, sctp_initmsg{streams, streams, 0, 0}) ||
+      !Set(fd, IPPROTO_SCTP, SCTP_RECVRCVINFO, 1)) {
+    const Napi::Value failure = args.Result(-1);
+    close(fd);
+    return failure;
+  }
+  // A link works without the rest.
   Set(fd, IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, kFirstRtoMs, 0, kLeastRtoMs});
   Set(fd, IPPROTO_SCTP, SCTP_NODELAY, 1);
-  Set(fd, IPPROTO_SCTP, SCTP_RECVRCVINFO, 1);
   Set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
   Set(fd, SOL_SOCKET, SO_SNDBUF, kBufferBytes);
   Set(fd, SOL_SOCKET, SO_RCVBUF, kBufferBytes);
@@ -93,12 +100,12 @@ Napi::Value SendSctp(const Napi::CallbackInfo& info) {
   return args.Result(Send(args.Index(0), how, parts, 2));
 }
 
-void EndAssociation(const Napi::CallbackInfo& info) {
+Napi::Value EndAssociation(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const uint16_t flags = args.Flag(2) ? SCTP_ABORT : SCTP_EOF;
   // From here on only the kernel can give up on the peer.
   SetRetries(args.Index(0), args.Index(1), kDefaultRetries);
-  Send(args.Index(0), {0, flags, 0, 0, args.Index(1)}, nullptr, 0);
+  return args.Result(Send(args.Index(0), {0, flags, 0, 0, args.Index(1)}, nullptr, 0));
 }
 
 Napi::Value ReceiveSctp(const Napi::CallbackInfo& info) {

@@ -53,15 +53,15 @@ Napi::Value Receive(const Napi::CallbackInfo& info) {
 }
 
 template <int Level, int Name>
-void SetOption(const Napi::CallbackInfo& info) {
+Napi::Value SetOption(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int value = args.Index(1);
-  setsockopt(args.Index(0), Level, Name, &value, sizeof value);
+  return args.Result(setsockopt(args.Index(0), Level, Name, &value, sizeof value));
 }
 
-void Shutdown(const Napi::CallbackInfo& info) {
+Napi::Value Shutdown(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  shutdown(args.Index(0), args.Flag(1) ? SHUT_RDWR : SHUT_WR);
+  return args.Result(shutdown(args.Index(0), args.Flag(1) ? SHUT_RDWR : SHUT_WR));
 }
 
 Napi::Value TcpPipe(const Napi::CallbackInfo& info) {
@@ -118,7 +118,9 @@ Napi::Value ConnectLocal(const Napi::CallbackInfo& info) {
 
 Napi::Value AcceptLocal(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  return args.NewDescriptor(accept4(args.Index(0), nullptr, nullptr, kSocketFlags));
+  const int fd = args.Index(0);
+  return args.NewDescriptor(
+      Uninterrupted([&] { return accept4(fd, nullptr, nullptr, kSocketFlags); }));
 }
 
 Napi::Value PeerIsSameUser(const Napi::CallbackInfo& info) {
@@ -151,13 +153,15 @@ Napi::Value SendDescriptor(const Napi::CallbackInfo& info) {
   header->cmsg_type = SCM_RIGHTS;
   header->cmsg_len = CMSG_LEN(sizeof fd);
   std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
-  return args.Result(sendmsg(args.Index(0), &parcel.message, kSendFlags));
+  const int socket = args.Index(0);
+  return args.Result(Uninterrupted([&] { return sendmsg(socket, &parcel.message, kSendFlags); }));
 }
 
 Napi::Value ReceiveDescriptor(const Napi::CallbackInfo& info) {
   Arguments args(info);
   Parcel parcel(args.Bytes(1));
-  if (recvmsg(args.Index(0), &parcel.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) < 0) {
+  const int socket = args.Index(0), flags = MSG_DONTWAIT | MSG_CMSG_CLOEXEC;
+  if (Uninterrupted([&] { return recvmsg(socket, &parcel.message, flags); }) < 0) {
     return args.Result(-1);
   }
   const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);

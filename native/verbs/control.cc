@@ -188,7 +188,10 @@ Made<Station> BuildStation(const Plan& plan) {
   station.channel.reset(ibv_create_comp_channel(context));
   if (!station.channel) return made.Failed("make a completion channel");
   for (int fd : {station.channel->fd, context->async_fd}) {
-    fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK);
+    // A shard reads them until they are empty.
+    const int flags = fcntl(fd, F_GETFL);
+    if (flags < 0 || fcntl(fd, F_SETFL, flags | O_NONBLOCK) < 0)
+      return made.Failed("make a channel non-blocking");
   }
   station.completions.reset(
       ibv_create_cq(context, plan.completions, nullptr, station.channel.get(), 0));

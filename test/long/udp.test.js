@@ -1,13 +1,10 @@
-import { execFileSync } from 'node:child_process';
-import { existsSync, mkdtempSync, readdirSync, readFileSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
-import { fileURLToPath } from 'node:url';
-import { afterAll, beforeAll, describe, expect, test } from 'vitest';
+import { existsSync, readdirSync, readFileSync } from 'node:fs';
+import { describe, expect, test } from 'vitest';
 import { randomFrom } from '../simulator/network.js';
 import { KIND } from '../support/kinds.js';
 import { bindUdp, startMiddlebox } from '../support/middlebox.js';
 import { signalFile, startEngine, startPeer, withCode } from '../support/peer.js';
+import { usePoorKernel } from '../support/poor-kernel.js';
 import { SEEDED } from '../support/seed.js';
 import { collect, echo, first, isPattern, MiB, pattern, sleep, until } from '../support/tools.js';
 
@@ -326,17 +323,11 @@ test.each(['connector', 'listener'])('a %s that is closing acknowledges what is 
 });
 
 describe('on a poorer kernel', () => {
-  let folder;
-  beforeAll(() => {
-    folder = mkdtempSync(join(tmpdir(), 'shardwire-'));
-    const source = fileURLToPath(new URL('../support/poor-kernel.cc', import.meta.url));
-    execFileSync('g++', ['-shared', '-fPIC', '-o', join(folder, 'shim.so'), source, '-ldl']);
-  });
-  afterAll(() => rmSync(folder, { recursive: true }));
+  const kernel = usePoorKernel();
 
   async function startWithFault(fault) {
     const signal = signalFile();
-    const prefix = ['env', `LD_PRELOAD=${join(folder, 'shim.so')}`, `FAULT=${fault}`, `SIGNAL=${signal}`];
+    const prefix = kernel.prefix(`FAULT=${fault}`, `SIGNAL=${signal}`);
     const peer = await startPeer(prefix).listen(UDP);
     await peer.run(({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream())));
     return { peer, hasStruck: () => existsSync(signal) };

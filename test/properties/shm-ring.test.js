@@ -33,10 +33,11 @@ function openLink() {
   };
   const context = { poller: addon.createPoller(), completions, linger: { reset() {} } };
   const queue = shm.createQueue(new Layout(Layout.allocate((layout) => shm.createQueue(layout, context))), context);
-  queue.attach(0, ends[1]);
+  queue.attach(0, ends[1], { ownMs: 1000, peerMs: 1000 });
+  const requests = { wantRoom() {}, wantPulse: () => expect.unreachable('A bell has failed.') };
   return {
-    outlet: shm.openMemory(ends[0], () => {}).outlet,
-    inlet: shm.openMemory(ends[1], () => {}).inlet,
+    outlet: shm.openMemory(ends[0], requests).outlet,
+    inlet: shm.openMemory(ends[1], requests).inlet,
     take: () => (queue.poll(0, true), reported.shift()),
     wasRung: () => addon.receive(ends[0].socket, new Uint8Array(64), 0, 64) > 0,
     close: () => (ends.forEach(closeEndpoint), addon.close(context.poller)),

@@ -1,5 +1,6 @@
 import type { Layout } from '../memory/layout.js';
-import { addon } from '../native/addon.js';
+import { addon, checked } from '../native/addon.js';
+import { isShortage } from '../native/errno.js';
 
 /** Sleeping and waking take about this long. */
 const SHORTEST_SLEEP_US = 20;
@@ -25,9 +26,12 @@ export class Alarm {
     const { words } = this;
     if (waitUs < SHORTEST_SLEEP_US) return false;
     if (waitUs === Infinity || (words[Word.IsSet] && ((words[Word.DueUs] - now) | 0) <= waitUs)) return true;
+    const result = addon.setAlarm(this.fd, Math.ceil(waitUs));
+    // The worker's next tick runs a round, and comes here again.
+    if (isShortage(result)) return true;
+    checked(result, 'set a timer');
     words[Word.IsSet] = 1;
     words[Word.DueUs] = now + Math.ceil(waitUs);
-    addon.setAlarm(this.fd, Math.ceil(waitUs));
     return true;
   }
 

@@ -27,7 +27,7 @@ export interface DataHalf {
   /** Called once in each thread that drives the shard. All state that they share comes from `layout`. */
   createQueue(layout: Layout, context: QueueContext): Queue;
   /** For a device whose fragments lie in memory of its own, and not in the engine's pool. */
-  openMemory?(endpoint: Endpoint, wantRoom: () => void, position?: MemoryPosition): LinkMemory;
+  openMemory?(endpoint: Endpoint, requests: ShardRequests, position?: MemoryPosition): LinkMemory;
   /** For a device whose peers map regions: the asking side's part, which any thread can play. */
   readonly expectRegion?: ExpectRegion;
   /** For a device whose peers map regions. Answers a Map request, without a grant if it is denied. Never waits. */
@@ -162,6 +162,14 @@ export interface Inlet {
 /** How far a link's memory has been written and released, for another thread to go on from. */
 export type MemoryPosition = readonly (readonly number[])[];
 
+/** What a link's memory asks of its shard, from any thread. */
+export interface ShardRequests {
+  /** Asks for a Room notice. */
+  wantRoom(): void;
+  /** Has the shard call `Queue.pulse` soon, even if this thread then blocks. */
+  wantPulse(): void;
+}
+
 export interface LinkMemory {
   readonly position?: () => MemoryPosition;
   readonly outlet: Outlet;
@@ -209,6 +217,8 @@ export interface Queue {
   finish(link: LinkId): void;
   /** Prepares for nobody polling. False if that cannot be yet. */
   rest(now: number): boolean;
+  /** For a device that takes a failed send for a lost packet: -errno if the link's latest failed, else 0. */
+  sendErrorOf?(link: LinkId): number;
   /** In segments. */
   retransmitsOf?(link: LinkId): number;
   pipeOf?(link: LinkId): Pipe | undefined;

@@ -1,7 +1,8 @@
-import { type LinkId, Loss, MAX_LINKS } from '../link/link.js';
+import { type LinkId, Loss, MAX_LINKS, withErrno } from '../link/link.js';
 import { IndexSet } from '../memory/index-set.js';
 import type { Layout } from '../memory/layout.js';
 import { addon, checked, PollFlag } from '../native/addon.js';
+import { isHangUp } from '../native/errno.js';
 import type { Meeting, QueueContext } from './device.js';
 
 /** A NAT forgets a connection that carries nothing for some minutes. */
@@ -17,6 +18,8 @@ export function openLifeline({ socket }: Pick<Meeting, 'socket'>): number {
 export class Lifelines {
   private readonly sockets: Int32Array;
   private readonly abandoned: IndexSet;
+  /** For each of those, its `Loss`. */
+  private readonly losses: Int32Array;
 
   constructor(
     layout: Layout,
@@ -26,6 +29,7 @@ export class Lifelines {
   ) {
     this.sockets = layout.words(MAX_LINKS);
     this.abandoned = new IndexSet(layout, MAX_LINKS);
+    this.losses = layout.words(MAX_LINKS);
   }
 
   /** Returns -errno on failure. */
@@ -42,12 +46,19 @@ export class Lifelines {
 
   /** Call it once the peer holds everything. */
   finish(link: LinkId): void {
-    addon.shutdown(this.sockets[link], false);
+    const result = addon.shutdown(this.sockets[link], false);
+    if (result < 0 && !isHangUp(result)) this.abandon(link, withErrno(Loss.CannotSend, result));
+  }
+
+  /** Has the link reported lost, once it is drained. The first cause counts. */
+  abandon(link: LinkId, loss: Loss): void {
+    if (!this.abandoned.has(link)) this.losses[link] = loss;
+    this.abandoned.add(link);
   }
 
   /** For a token of the poller's from MAX_LINKS to twice that. */
   onEvent(token: number, flags: number): void {
-    if (flags & PollFlag.HungUp) this.abandoned.add(token - MAX_LINKS);
+    if (flags & PollFlag.HungUp) this.abandon(token - MAX_LINKS, Loss.HungUp);
   }
 
   /** Call it after reading the device. Returns how many links it has reported lost. */
@@ -57,7 +68,7 @@ export class Lifelines {
       const link = this.abandoned.at(position);
       if (!this.isDrained(link)) continue;
       addon.shutdown(this.sockets[link], true);
-      this.context.completions.lost(link, Loss.HungUp);
+      this.context.completions.lost(link, this.losses[link]);
       count++;
     }
     return count;

@@ -1,15 +1,23 @@
-import { addon, checked, type Loop } from '../native/addon.js';
+import { setTimeout } from '../base/timers.js';
+import { addon, checked, type Loop, WOULD_BLOCK } from '../native/addon.js';
 
 /** Before the event loop has its turn again. */
 const MOST_AT_ONCE = 64;
+/** A socket that cannot be read stays readable, and watching it would spin. */
+const PAUSE_MS = 10;
 
-/** Reads a socket that is no link's yet, on the event loop. `readOne` returns false when the socket is empty. */
-export function watchSocket(socket: number, readOne: () => boolean): Loop {
+/** Reads a socket that is no link's yet, on the event loop. `readOne` returns its system call's result. */
+export function watchSocket(socket: number, readOne: () => number): Loop {
+  const resume = (): void => {
+    if (loop.watch(socket) < 0) setTimeout(resume, PAUSE_MS).unref();
+  };
   const loop = new addon.Loop(() => {
-    for (let count = 0; count < MOST_AT_ONCE && readOne(); count++);
+    let result = 0;
+    for (let count = 0; count < MOST_AT_ONCE && result !== WOULD_BLOCK; count++) result = readOne();
     // libuv stops watching a socket that has reported an error, such as a port that is unreachable.
     loop.unwatch(socket);
-    loop.watch(socket);
+    if (result < 0 && result !== WOULD_BLOCK) setTimeout(resume, PAUSE_MS).unref();
+    else resume();
     return false;
   });
   const result = loop.watch(socket);

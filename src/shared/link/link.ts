@@ -22,6 +22,25 @@ export const enum Loss {
   Unanswered,
   /** The worker of a bond's last rail has stopped. */
   Crashed,
+  /** These two come with an errno. */
+  CannotSend,
+  CannotReceive,
   /** This and those above it are for the device to explain. */
   Device,
+}
+
+const ERRNO_SHIFT = 16;
+
+/** A loss that also names a system call's failure. `result` is -errno, or 0 for none. */
+export function withErrno(loss: Loss, result: number): Loss {
+  return loss | (-result << ERRNO_SHIFT);
+}
+
+export function withoutErrno(loss: Loss): Loss {
+  return loss & ((1 << ERRNO_SHIFT) - 1);
+}
+
+/** As -errno, or 0. */
+export function errnoOf(loss: Loss): number {
+  return 0 - (loss >> ERRNO_SHIFT);
 }

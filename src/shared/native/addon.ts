@@ -67,7 +67,7 @@ interface Addon {
   /** Becomes readable when its time has come. */
   createAlarm(): Result;
   /** Replaces the time set before. */
-  setAlarm(fd: number, inUs: number): void;
+  setAlarm(fd: number, inUs: number): Result;
   createPoller(): Result;
   /** Edge-triggered. */
   addToPoller(poller: number, fd: number, token: number, alsoWritable: boolean): Result;
@@ -80,10 +80,10 @@ interface Addon {
   /** `spans` holds pairs of an offset into `bytes` and a length. */
   send(fd: number, bytes: Uint8Array, spans: Int32Array, spanCount: number): Result;
   receive(fd: number, bytes: Uint8Array, offset: number, length: number): Result;
-  shutdown(fd: number, bothWays: boolean): void;
+  shutdown(fd: number, bothWays: boolean): Result;
   /** Has the kernel probe an idle TCP socket this often. */
   keepAlive(fd: number, seconds: number): void;
-  setLowWater(fd: number, byteCount: number): void;
+  setLowWater(fd: number, byteCount: number): Result;
   tcpPipe(fd: number): Pipe | undefined;
   /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
   limitUnacknowledged(fd: number, milliseconds: number): void;
@@ -126,12 +126,12 @@ interface Addon {
   sendSctp(fd: number, stream: number, head: Uint8Array, bytes: Uint8Array, offset: number, length: number): Result;
   /** Fills `about` with an `SctpEvent` and its association. Only data has a length. */
   receiveSctp(fd: number, bytes: Uint8Array, offset: number, length: number, about: Int32Array): Result;
-  endAssociation(fd: number, association: number, aborts: boolean): void;
+  endAssociation(fd: number, association: number, aborts: boolean): Result;
 
   /** An anonymous file whose size is sealed. */
   createSharedFile(byteLength: number): Result;
   map(fd: number, offset: number, byteLength: number): Result;
-  /** The start of a mapping. After `unmap` it reads as zeros. */
+  /** The start of a mapping. After `unmap` it reads as zeros, unless the kernel had no room for those. */
   view(mapping: number, byteLength: number): ArrayBuffer;
   unmap(mapping: number): void;
   /** Leaves the mapping, as it is, to the views that there are. */
@@ -171,9 +171,13 @@ const SHORTAGES: Record<string, string | undefined> = {
 /** ERR_NO_RESOURCES if the system error `name` tells of a shortage, else `code`. */
 export function systemError(code: string, what: string, name: string, cause?: unknown): ShardwireError {
   const advice = SHORTAGES[name];
-  const meaning = [...getSystemErrorMap().values()].find(([known]) => known === name)?.[1];
-  const message = `Cannot ${what}: ${meaning ? `${meaning} (${name})` : name}.${advice ?? ''}`;
+  const message = `Cannot ${what}: ${describeErrno(name)}.${advice ?? ''}`;
   return new ShardwireError(advice === undefined ? code : 'ERR_NO_RESOURCES', message, cause ? { cause } : {});
+}
+
+export function describeErrno(name: string): string {
+  const meaning = [...getSystemErrorMap().values()].find(([known]) => known === name)?.[1];
+  return meaning ? `${meaning} (${name})` : name;
 }
 
 export function errorName(result: Result): string {

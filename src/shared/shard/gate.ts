@@ -4,7 +4,7 @@ import type { DutyCycle } from './duty-cycle.js';
 /** For a new poller, `fd`, which becomes a closed gate. */
 export function fitGate(fd: number, poller: number): number {
   checked(addon.addToPoller(fd, poller, 0, false), 'watch a poller');
-  addon.setGate(fd, poller, false);
+  checked(addon.setGate(fd, poller, false), 'watch a poller');
   return fd;
 }
 
@@ -23,9 +23,9 @@ export class Gate {
     cycle.watch(fd);
   }
 
+  /** Every turn calls it, so a change that fails is tried again. Meanwhile the worker's ticks run the rounds. */
   setOpen(isOpen: boolean): void {
-    if (isOpen !== this.isOpen) addon.setGate(this.fd, this.poller, isOpen);
-    this.isOpen = isOpen;
+    if (isOpen !== this.isOpen && addon.setGate(this.fd, this.poller, isOpen) === 0) this.isOpen = isOpen;
   }
 
   close(): void {

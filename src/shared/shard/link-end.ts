@@ -1,10 +1,11 @@
-import { asShardwireError, protocolError, ShardwireError } from '../base/errors.js';
-import type { Endpoint, Inlet, LinkMemory, MemoryPosition } from '../devices/device.js';
+import { asShardwireError, type ShardwireError } from '../base/errors.js';
+import type { Endpoint, Inlet, LinkMemory, MemoryPosition, ShardRequests } from '../devices/device.js';
 import { type LinkId, Loss, type Pipe } from '../link/link.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import { type Claim, Commit, type Outlet, type Transport, type TransportListener } from '../link/transport.js';
 import type { FragmentId } from '../memory/pool.js';
 import { HEADER_BYTES, isBulk, type Kind } from '../wire/fragment.js';
+import { explainLoss } from './explain-loss.js';
 import { type InboxReader, Notice } from './inbox.js';
 import { PoolMemory } from './pool-memory.js';
 import type { Port } from './port.js';
@@ -52,9 +53,17 @@ export class LinkEnd implements Transport, InboxReader {
     private readonly control: LinkControl,
     position?: LinkPosition,
   ) {
-    const { parts, outbox } = port.shard;
+    const { parts, outbox, pulseRequests } = port.shard;
+    const requests: ShardRequests = {
+      wantRoom: () => outbox.wantRoom(link),
+      wantPulse() {
+        pulseRequests.add(link);
+        port.alertWorker();
+        port.driver.cycle.kick();
+      },
+    };
     const memory: LinkMemory =
-      parts.device.openMemory?.(endpoint, () => outbox.wantRoom(link), position) ??
+      parts.device.openMemory?.(endpoint, requests, position) ??
       new PoolMemory(port, link, () => this.notices(link, Notice.Room, 0, Loss.None));
     this.mostOvertaking = parts.device.mostOvertaking;
     this.memory = memory;
@@ -149,7 +158,8 @@ export class LinkEnd implements Transport, InboxReader {
   notices(_link: LinkId, notices: number, mark: number, loss: Loss): void {
     try {
       if (notices & Notice.Acknowledged) this.listener.onAcknowledged(mark);
-      if (notices & Notice.Lost) this.fail(this.explain((this.loss = loss)));
+      if (notices & Notice.Lost)
+        this.fail(explainLoss((this.loss = loss), this.port.shard.parts.device, this.control.peerTimeoutMs));
       else if (notices & Notice.Room) this.listener.onRoom();
     } catch (error) {
       this.fail(error);
@@ -160,26 +170,6 @@ export class LinkEnd implements Transport, InboxReader {
     const failure = asShardwireError(error);
     this.failure ??= failure;
     this.listener.onLost(failure);
-  }
-
-  private explain(loss: Loss): ShardwireError {
-    if (loss === Loss.Malformed)
-      return protocolError('a fragment has an impossible length or place, or is a malformed one-sided call');
-    if (loss === Loss.Unanswered) return new ShardwireError('ERR_UNREACHABLE', 'Nothing has come back on this path.');
-    if (loss === Loss.Crashed)
-      return new ShardwireError('ERR_INTERNAL', 'Cannot go on: the last rail was lost to a fault in this process.');
-    if (loss >= Loss.Device) {
-      const { kind, explainLoss } = this.port.shard.parts.device;
-      return new ShardwireError(
-        'ERR_PEER_LOST',
-        `The ${kind} link has failed: ${explainLoss?.(loss - Loss.Device) ?? 'for no known reason'}.`,
-      );
-    }
-    const what =
-      loss === Loss.Silent
-        ? `has been silent for ${this.control.peerTimeoutMs} ms (peerTimeoutMs)`
-        : 'hung up without closing: it exited, failed or destroyed the connection';
-    return new ShardwireError('ERR_PEER_LOST', `The peer ${what}.`);
   }
 }
 

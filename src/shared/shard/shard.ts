@@ -4,7 +4,7 @@ import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
 import { Heartbeat, type HeartbeatActions, type Patience } from '../link/heartbeat.js';
 import { Linger } from '../link/linger.js';
-import { type LinkId, Loss, MAX_LINKS } from '../link/link.js';
+import { type LinkId, Loss, MAX_LINKS, withErrno } from '../link/link.js';
 import type { Block } from '../memory/block.js';
 import { type Doorbell, takeFlag } from '../memory/doorbell.js';
 import { IndexSet } from '../memory/index-set.js';
@@ -19,6 +19,7 @@ import { Exposures, NO_EXPOSURE } from './exposures.js';
 import { Handoff } from './handoff.js';
 import { Inbox, Notice, Reader } from './inbox.js';
 import { Outbox } from './outbox.js';
+import { PulseRequests } from './pulse-requests.js';
 import { RegionServer } from './region-server.js';
 
 /** A busy sender fills a fragment in less. The shard polls meanwhile, so a small `spinUs` shortens it. */
@@ -61,6 +62,7 @@ export class Shard implements Completions, HeartbeatActions {
   readonly outbox: Outbox;
   readonly handoff: Handoff;
   readonly heartbeat: Heartbeat;
+  readonly pulseRequests: PulseRequests;
   readonly exposures: Exposures;
   /** Absent where peers map regions. */
   readonly regionServer: RegionServer | undefined;
@@ -86,6 +88,7 @@ export class Shard implements Completions, HeartbeatActions {
     this.outbox = new Outbox(layout);
     this.handoff = new Handoff(layout);
     this.heartbeat = new Heartbeat(layout);
+    this.pulseRequests = new PulseRequests(layout);
     this.workerArmed = layout.words(1);
     this.lock = new TryLock(layout);
     this.links = new Records(layout, MAX_LINKS);
@@ -204,6 +207,7 @@ export class Shard implements Completions, HeartbeatActions {
     let work = queue.transmitter ? this.outbox.drain(this) : 0;
     work += queue.poll(now, signalled);
     this.heartbeat.sweep(now, this);
+    this.pulseRequests.drain(this);
     this.sendPulses();
     work += this.regionServer?.reply() ?? 0;
     work += queue.transmitter?.transmit() ?? 0;
@@ -294,6 +298,10 @@ export class Shard implements Completions, HeartbeatActions {
     this.owingPulse.add(link);
   }
 
+  pulseRequested(link: LinkId): void {
+    if (this.links.get(link, Field.Up)) this.pulseDue(link);
+  }
+
   fellSilent(link: LinkId, wasEverHeard: boolean): void {
     this.lost(link, wasEverHeard ? Loss.Silent : Loss.Unanswered);
   }
@@ -354,8 +362,10 @@ export class Shard implements Completions, HeartbeatActions {
   }
 
   lost(link: LinkId, loss: Loss): void {
+    // A peer that hears nothing falls silent or hangs up, and the reason is on this side.
+    const mayBeOwnFault = loss === Loss.Silent || loss === Loss.Unanswered || loss === Loss.HungUp;
+    this.links.set(link, Field.Loss, withErrno(loss, mayBeOwnFault ? (this.queue.sendErrorOf?.(link) ?? 0) : 0));
     this.detach(link);
-    this.links.set(link, Field.Loss, loss);
     this.notify(link, Notice.Lost);
   }
 }

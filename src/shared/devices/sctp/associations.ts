@@ -1,4 +1,4 @@
-import { addon, checked, errorName, type Loop, SctpEvent, systemError, WOULD_BLOCK } from '../../native/addon.js';
+import { addon, checked, errorName, type Loop, SctpEvent, systemError } from '../../native/addon.js';
 import { watchSocket } from '../watch.js';
 import { STREAMS } from './streams.js';
 
@@ -30,7 +30,7 @@ export class Associations {
       this.reader = watchSocket(socket, () => {
         const result = addon.receiveSctp(socket, message, 0, message.length, about);
         if (result >= 0) onNews(about[0], about[1], message.subarray(0, result));
-        return result !== WOULD_BLOCK;
+        return result;
       });
     } catch (error) {
       addon.close(socket);

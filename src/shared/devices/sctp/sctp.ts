@@ -56,7 +56,8 @@ export const sctp: Device = {
 
 function introduce(peeled: number, { token }: Meeting): Endpoint {
   const socket = checked(peeled, 'give an SCTP association a socket');
-  // If this fails, so does the path test.
-  addon.sendSctp(socket, CONTROL_STREAM, token, token, 0, 0);
+  const result = addon.sendSctp(socket, CONTROL_STREAM, token, token, 0, 0);
+  if (result < 0) addon.close(socket);
+  checked(result, 'send over SCTP');
   return { socket, mappings: [] };
 }

@@ -8,7 +8,7 @@ import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
 import { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import { type FragmentPool, MEDIUM_FRAGMENT_BYTES } from '../../memory/pool.js';
-import { addon, errorName, WOULD_BLOCK } from '../../native/addon.js';
+import { addon } from '../../native/addon.js';
 import { HEADER_BYTES, HeaderField, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
 import type { SocketProtocol } from '../sockets/protocol.js';
 
@@ -23,6 +23,7 @@ const RETRIES_PER_TIMEOUT = 4;
 
 export class SctpStreams implements SocketProtocol {
   readonly shortReadEmpties = false;
+  readonly shortWriteFills = false;
   /** For each link and stream, how many fences have come. */
   private readonly fences: Int32Array;
   private readonly header = new Block(new ArrayBuffer(HEADER_BYTES));
@@ -53,7 +54,8 @@ export class SctpStreams implements SocketProtocol {
       const at = spans[2 * index] - sent;
       for (const size = sent + spans[2 * index + 1]; sent < size;) {
         const result = this.sendNext(socket, pool, at, sent);
-        if (result < 0) return this.onRefused(socket, result, total);
+        // What has left must be counted. The next call meets the failure again, if it lasts.
+        if (result < 0) return total || result;
         sent += result;
         total += result;
       }
@@ -62,8 +64,8 @@ export class SctpStreams implements SocketProtocol {
   }
 
   /** SCTP has no half-open state. What the peer has sent still arrives. */
-  shutdown(socket: number): void {
-    addon.endAssociation(socket, 0, false);
+  shutdown(socket: number): number {
+    return addon.endAssociation(socket, 0, false);
   }
 
   /** Ready counts with its first copy, since all else is to follow it. Other fences count with their last. */
@@ -92,13 +94,6 @@ export class SctpStreams implements SocketProtocol {
     const result = addon.sendSctp(socket, stream, header.bytes, bytes, at + HEADER_BYTES + (length && sent), length);
     if (result < 0) return result;
     return isFence(kind) ? COPY_BYTES : length + (length === rest ? HEADER_BYTES : 0);
-  }
-
-  private onRefused(socket: number, result: number, total: number): number {
-    if (result === WOULD_BLOCK) return total;
-    // Nothing may follow a gap. An association that is ending anyway still has to deliver what it holds.
-    if (!['EPIPE', 'ESHUTDOWN'].includes(errorName(result))) addon.endAssociation(socket, 0, true);
-    return result;
   }
 }
 

@@ -1,5 +1,6 @@
 import { Block } from '../../memory/block.js';
-import { addon } from '../../native/addon.js';
+import { addon, WOULD_BLOCK } from '../../native/addon.js';
+import { isHangUp } from '../../native/errno.js';
 import { RING_BYTES } from '../../wire/shm-ring.js';
 
 export const FIRST_VIEW_BYTES = 64 * 1024;
@@ -30,8 +31,9 @@ export class MappedRing {
     return this.view;
   }
 
-  /** If the socket is full, the peer has bells to read already; if it is closed, the queue reports that. */
-  ringPeer(): void {
-    addon.send(this.socket, BELL, BELL_SPAN, 1);
+  /** If the socket is full, the peer has bells to read already; if it is closed, the queue reports that. Returns -errno for any other failure, and else 0. */
+  ringPeer(): number {
+    const result = addon.send(this.socket, BELL, BELL_SPAN, 1);
+    return result > 0 || result === WOULD_BLOCK || isHangUp(result) ? 0 : result;
   }
 }

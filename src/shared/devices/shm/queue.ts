@@ -1,16 +1,20 @@
-import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import type { Patience } from '../../link/heartbeat.js';
+import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
 import { elapsedUs } from '../../link/time.js';
 import type { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import { type FragmentId, NO_FRAGMENT } from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
-import { addon, PollFlag } from '../../native/addon.js';
+import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
+import { isHangUp } from '../../native/errno.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
 import { sealAsWritten } from '../../wire/open-fragment.js';
 import { FIRST_FRAGMENT_OFFSET, publishedWord, RING_BYTES, RingWord } from '../../wire/shm-ring.js';
+import { Alarm } from '../alarm.js';
+import { Backoff } from '../backoff.js';
 import type { Endpoint, Queue, QueueContext } from '../device.js';
-import { Poller } from '../poller.js';
+import { ALARM_TOKEN, Poller } from '../poller.js';
 import { MappedRing } from './mapped-ring.js';
 
 /** What one link may bring in a round, before the others have their turn. */
@@ -34,7 +38,8 @@ const enum Field {
   Position,
   Count,
   LastReadUs,
-  HungUp,
+  /** The `Loss` to report once the ring is empty. */
+  Ending,
 }
 
 /** Finds the fragments that peers have written into their rings. Nothing that it reads there is trusted. */
@@ -43,6 +48,8 @@ export class ShmQueue implements Queue {
   /** The links whose rings are watched. The others have asked their peers to ring. */
   private readonly hot: IndexSet;
   private readonly poller: Poller;
+  private readonly backoff: Backoff;
+  private readonly alarm: Alarm;
   private readonly views: ({ inbound: MappedRing; outbound: MappedRing } | undefined)[] = [];
   private readonly bells = new Uint8Array(4096);
   private lastPollUs = 0;
@@ -55,10 +62,13 @@ export class ShmQueue implements Queue {
     this.records = new Records(layout, MAX_LINKS);
     this.hot = new IndexSet(layout, MAX_LINKS);
     this.poller = new Poller(context.poller);
+    this.backoff = new Backoff(layout, (link) => this.retry(link));
+    this.alarm = new Alarm(layout, context.alarm);
   }
 
-  attach(link: LinkId, { socket, mappings: [outbound, inbound] }: Endpoint): number {
+  attach(link: LinkId, { socket, mappings: [outbound, inbound] }: Endpoint, patience: Patience): number {
     const { records } = this;
+    this.backoff.attach(link, patience);
     records.clear(link);
     records.set(link, Field.Socket, socket);
     records.set(link, Field.Outbound, outbound);
@@ -70,6 +80,7 @@ export class ShmQueue implements Queue {
   detach(link: LinkId): void {
     this.poller.hangUp(this.records.get(link, Field.Socket));
     this.hot.delete(link);
+    this.backoff.reset(link);
   }
 
   forget(link: LinkId): void {
@@ -93,20 +104,21 @@ export class ShmQueue implements Queue {
   pulse(link: LinkId, mark: number): boolean {
     const { inbound } = this.viewsOf(link);
     Atomics.store(inbound.block.words, RingWord.Mark, mark);
-    inbound.ringPeer();
+    this.ringPeer(link);
     return true;
   }
 
   finish(link: LinkId): void {
-    addon.shutdown(this.records.get(link, Field.Socket), false);
+    const result = addon.shutdown(this.records.get(link, Field.Socket), false);
+    if (result < 0 && !isHangUp(result)) this.end(link, withErrno(Loss.CannotSend, result));
   }
 
-  rest(): boolean {
+  rest(now: number): boolean {
     for (let position = this.hot.size - 1; position >= 0; position--) this.tryCool(this.hot.at(position));
     for (let position = 0; position < this.hot.size; position++) {
       if (this.context.completions.canReceive(this.hot.at(position))) return false;
     }
-    return true;
+    return this.alarm.ringWithin(this.backoff.idleUs(now), now);
   }
 
   private isPollDue(now: number): boolean {
@@ -119,11 +131,16 @@ export class ShmQueue implements Queue {
     const { poller, records } = this;
     const { completions } = this.context;
     this.lastPollUs = now;
+    this.backoff.retryDue(now);
     const count = poller.poll();
     for (let index = 0; index < count; index++) {
       const link = poller.linkAt(index);
-      addon.receive(records.get(link, Field.Socket), this.bells, 0, this.bells.length);
-      if (poller.flagsAt(index) & PollFlag.HungUp) records.set(link, Field.HungUp, 1);
+      if (link === ALARM_TOKEN) {
+        this.alarm.onRung();
+        continue;
+      }
+      this.clearBells(link);
+      if (poller.flagsAt(index) & PollFlag.HungUp) this.end(link, Loss.HungUp);
       completions.heard(link);
       completions.acknowledged(link, Atomics.load(this.viewsOf(link).outbound.block.words, RingWord.Mark));
       completions.roomMade(link);
@@ -132,13 +149,39 @@ export class ShmQueue implements Queue {
     }
   }
 
+  /** Bells that stayed would fill the socket, after which no new one could be heard. This and the next return false on failure. */
+  private clearBells(link: LinkId): boolean {
+    const result = addon.receive(this.records.get(link, Field.Socket), this.bells, 0, this.bells.length);
+    return result >= 0 || result === WOULD_BLOCK || isHangUp(result) || this.onFailed(link, Loss.CannotReceive, result);
+  }
+
+  private ringPeer(link: LinkId): boolean {
+    const result = this.viewsOf(link).inbound.ringPeer();
+    return result === 0 || this.onFailed(link, Loss.CannotSend, result);
+  }
+
+  /** Either may have failed, and one bell too many does no harm. */
+  private retry(link: LinkId): void {
+    if (this.clearBells(link) && this.ringPeer(link)) this.backoff.reset(link);
+  }
+
+  private onFailed(link: LinkId, loss: Loss, result: number): false {
+    if (!this.backoff.defer(link, result)) this.end(link, withErrno(loss, result));
+    return false;
+  }
+
+  private end(link: LinkId, loss: Loss): void {
+    if (!this.records.get(link, Field.Ending)) this.records.set(link, Field.Ending, loss);
+    this.hot.add(link);
+  }
+
   private serve(link: LinkId, now: number): number {
     const { records } = this;
     const { completions, linger } = this.context;
     const ring = this.viewsOf(link).inbound;
     let unread = this.unread(link, ring);
     if (unread === 0 || unread === SEALED_HERE) {
-      if (records.get(link, Field.HungUp)) return this.lose(link, Loss.HungUp);
+      if (records.get(link, Field.Ending)) return this.lose(link, records.get(link, Field.Ending));
       if (elapsedUs(now, records.get(link, Field.LastReadUs)) >= COOLING_US) this.tryCool(link);
       return 0;
     }
@@ -191,7 +234,7 @@ export class ShmQueue implements Queue {
   private tryCool(link: LinkId): void {
     const ring = this.viewsOf(link).inbound;
     Atomics.store(ring.block.words, RingWord.ReaderAwake, 0);
-    if (this.unread(link, ring) <= 0 && !this.records.get(link, Field.HungUp)) this.hot.delete(link);
+    if (this.unread(link, ring) <= 0 && !this.records.get(link, Field.Ending)) this.hot.delete(link);
   }
 
   private lose(link: LinkId, loss: Loss): number {

@@ -1,7 +1,7 @@
 import type { Block } from '../../memory/block.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { publishedWord, RingWord } from '../../wire/shm-ring.js';
-import type { Inlet } from '../device.js';
+import type { Inlet, ShardRequests } from '../device.js';
 import type { MappedRing } from './mapped-ring.js';
 
 /** A waiting writer is woken for this much room, or when nothing is left to read, and not for every fragment. */
@@ -15,6 +15,7 @@ export class RingInlet implements Inlet {
 
   constructor(
     private readonly ring: MappedRing,
+    private readonly requests: ShardRequests,
     saved: readonly number[] = [0, 0],
   ) {
     [this.count, this.lastEnd] = saved;
@@ -41,6 +42,6 @@ export class RingInlet implements Inlet {
     if (!caughtUp && this.freedBytes < WORTH_WAKING_BYTES) return;
     this.freedBytes = 0;
     Atomics.store(words, RingWord.WriterWaits, 0);
-    this.ring.ringPeer();
+    if (this.ring.ringPeer() < 0) this.requests.wantPulse();
   }
 }

@@ -1,6 +1,7 @@
 import { Claim, Commit, type Outlet } from '../../link/transport.js';
 import { HEADER_BYTES, Kind, writeHeader } from '../../wire/fragment.js';
 import { FIRST_FRAGMENT_OFFSET, publishedWord, RING_BYTES, RingWord } from '../../wire/shm-ring.js';
+import type { ShardRequests } from '../device.js';
 import { FIRST_VIEW_BYTES, type MappedRing } from './mapped-ring.js';
 
 /**
@@ -26,7 +27,7 @@ export class RingOutlet implements Outlet {
 
   constructor(
     private readonly ring: MappedRing,
-    private readonly wantRoom: () => void,
+    private readonly requests: ShardRequests,
     saved: readonly number[] = [0, FIRST_FRAGMENT_OFFSET, FIRST_FRAGMENT_OFFSET, 0],
   ) {
     [this.area, this.position, this.released, this.count] = saved;
@@ -50,7 +51,7 @@ export class RingOutlet implements Outlet {
 
   hasRoom(payloadBytes: number): boolean {
     if (this.roomAhead() >= payloadBytes || this.lookForRoom(payloadBytes) || this.area < LAST_AREA) return true;
-    this.wantRoom();
+    this.requests.wantRoom();
     Atomics.store(this.ring.block.words, RingWord.WriterWaits, 1);
     return this.lookForRoom(payloadBytes);
   }
@@ -62,7 +63,7 @@ export class RingOutlet implements Outlet {
     if (!open) this.position += HEADER_BYTES + payloadBytes;
     Atomics.store(words, RingWord.Published, publishedWord(this.count, open));
     if (Atomics.load(words, RingWord.ReaderAwake) === 0 && Atomics.exchange(words, RingWord.ReaderAwake, 1) === 0) {
-      this.ring.ringPeer();
+      if (this.ring.ringPeer() < 0) this.requests.wantPulse();
     }
   }
 

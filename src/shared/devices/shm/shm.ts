@@ -34,9 +34,9 @@ export const shm: Device = {
 
   createQueue: (layout, context) => new ShmQueue(layout, context),
 
-  openMemory({ socket, mappings: [outbound, inbound] }, wantRoom, position) {
-    const outlet = new RingOutlet(new MappedRing(outbound, socket), wantRoom, position?.[0]);
-    const inlet = new RingInlet(new MappedRing(inbound, socket), position?.[1]);
+  openMemory({ socket, mappings: [outbound, inbound] }, requests, position) {
+    const outlet = new RingOutlet(new MappedRing(outbound, socket), requests, position?.[0]);
+    const inlet = new RingInlet(new MappedRing(inbound, socket), requests, position?.[1]);
     return { outlet, inlet, peerMemory: new ShmPeerMemory(socket), position: () => [outlet.saved, inlet.saved] };
   },
 

@@ -22,6 +22,8 @@ export class LowWaterMarks {
     layout: Layout,
     private readonly source: ByteSource,
     private readonly sockets: Int32Array,
+    /** A mark could not be lowered, so bytes may come without an event. */
+    private readonly onStuck: (link: LinkId, result: number) => void,
   ) {
     this.marks = layout.words(MAX_LINKS);
     this.raised = new IndexSet(layout, MAX_LINKS);
@@ -32,10 +34,14 @@ export class LowWaterMarks {
   expect(link: LinkId, missingBytes: number): void {
     const mark = missingBytes > LOWEST_BYTES ? Math.min(missingBytes, HIGHEST_BYTES) : 0;
     if (mark === this.marks[link]) return;
+    const result = this.source.wakeAt?.(this.sockets[link], Math.max(mark, 1)) ?? 0;
+    if (result < 0) {
+      if (mark < this.marks[link]) this.onStuck(link, result);
+      return;
+    }
     this.marks[link] = mark;
     if (mark > 0) this.raised.add(link);
     else this.raised.delete(link);
-    this.source.wakeAt?.(this.sockets[link], Math.max(mark, 1));
   }
 
   /** The kernel then reports the sockets that hold anything. */
@@ -43,7 +49,7 @@ export class LowWaterMarks {
     const { raised } = this;
     if (raised.size === 0 || elapsedUs(now, this.loweredUs[0]) < LONGEST_US) return;
     this.loweredUs[0] = now;
-    while (raised.size > 0) this.expect(raised.at(0), 0);
+    for (let position = raised.size - 1; position >= 0; position--) this.expect(raised.at(position), 0);
   }
 
   detach(link: LinkId): void {

@@ -9,7 +9,7 @@ export interface ByteSource {
   /** The bytes of whole fragments, one after the other. 0 after the peer's last. */
   receive(socket: number, bytes: Uint8Array, at: number, length: number): number;
   /** The socket counts as readable once it holds that much. */
-  wakeAt?(socket: number, byteCount: number): void;
+  wakeAt?(socket: number, byteCount: number): number;
   /** Why there are no more, if that may be other than a hang-up. */
   lossOf?(link: LinkId): Loss;
   /** False for a fragment that is not to be reported. */
@@ -18,15 +18,17 @@ export interface ByteSource {
 
 /** How a kernel's reliable protocol carries fragments. */
 export interface SocketProtocol extends ByteSource {
+  /** Whether a send that takes less than it was given has filled the socket, so that an event will follow. */
+  readonly shortWriteFills: boolean;
   /**
    * `spans` holds each fragment's offset and size, less the `sentBytes` of the first that earlier calls have returned.
-   * Returns how many more count as sent.
+   * Returns how many more count as sent, or -errno if nothing has left.
    */
   send(socket: number, pool: FragmentPool, spans: Int32Array, count: number, sentBytes: number): number;
   /** A shallow socket takes little more than it can send at once. */
   keepShallow?(socket: number, isShallow: boolean): void;
   /** The peer gets what has been sent, and then the end. */
-  shutdown(socket: number, bothWays: boolean): void;
+  shutdown(socket: number, bothWays: boolean): number;
   pipeOf(socket: number): Pipe | undefined;
   attach?(link: LinkId, socket: number, patience: Patience): void;
 }

@@ -5,8 +5,9 @@ import type { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { addon, PollFlag } from '../../native/addon.js';
+import { Alarm } from '../alarm.js';
 import type { Endpoint, Queue, QueueContext } from '../device.js';
-import { Poller } from '../poller.js';
+import { ALARM_TOKEN, Poller } from '../poller.js';
 import type { SocketProtocol } from './protocol.js';
 import { SocketReceiver } from './receiver.js';
 import { SocketTransmitter } from './transmitter.js';
@@ -20,6 +21,7 @@ export class SocketQueue implements Queue {
   private readonly receiver: SocketReceiver;
   private readonly sockets: Int32Array;
   private readonly poller: Poller;
+  private readonly alarm: Alarm;
   private askedAllUs = 0;
   /** The talker's next message is then furthest away, so asking the poller delays it least. */
   private hasJustRead = false;
@@ -30,13 +32,18 @@ export class SocketQueue implements Queue {
     private readonly protocol: SocketProtocol,
   ) {
     this.sockets = layout.words(MAX_LINKS);
-    this.transmitter = new SocketTransmitter(layout, context, protocol, this.sockets);
+    this.transmitter = new SocketTransmitter(layout, context, protocol, this.sockets, (link, loss) =>
+      this.receiver.fail(link, loss),
+    );
     this.receiver = new SocketReceiver(layout, context, protocol, this.sockets);
     this.poller = new Poller(context.poller);
+    this.alarm = new Alarm(layout, context.alarm);
   }
 
   attach(link: LinkId, { socket }: Endpoint, patience: Patience): number {
     this.sockets[link] = socket;
+    this.transmitter.attach(link, patience);
+    this.receiver.attach(link, patience);
     this.protocol.attach?.(link, socket, patience);
     return addon.addToPoller(this.poller.fd, socket, link, true);
   }
@@ -68,8 +75,10 @@ export class SocketQueue implements Queue {
     this.transmitter.finish(link);
   }
 
-  rest(): boolean {
-    return this.transmitter.isIdle;
+  rest(now: number): boolean {
+    const { transmitter, receiver } = this;
+    const idleUs = Math.min(transmitter.backoff.idleUs(now), receiver.backoff.idleUs(now));
+    return transmitter.isIdle && this.alarm.ringWithin(idleUs, now);
   }
 
   pipeOf(link: LinkId): Pipe | undefined {
@@ -79,10 +88,15 @@ export class SocketQueue implements Queue {
   private askAll(now: number): number {
     const { poller } = this;
     this.askedAllUs = now;
+    this.transmitter.backoff.retryDue(now);
     this.receiver.beforePoll(now);
     const count = poller.poll();
     for (let index = 0; index < count; index++) {
       const link = poller.linkAt(index);
+      if (link === ALARM_TOKEN) {
+        this.alarm.onRung();
+        continue;
+      }
       const flags = poller.flagsAt(index);
       if (flags & PollFlag.Writable) this.transmitter.onWritable(link);
       if (flags & PollFlag.Readable) this.receiver.onReadable(link, flags);

@@ -1,4 +1,5 @@
-import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import type { Patience } from '../../link/heartbeat.js';
+import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import {
@@ -10,7 +11,9 @@ import {
 } from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
+import { isHangUp } from '../../native/errno.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
+import { Backoff } from '../backoff.js';
 import type { QueueContext } from '../device.js';
 import { LowWaterMarks } from './low-water.js';
 import type { ByteSource } from './protocol.js';
@@ -30,10 +33,13 @@ const enum Field {
   Reported,
   /** How large a landing the last read suggests. */
   ExpectedBytes,
+  /** The `Loss` to report once the socket is empty. */
+  Failure,
 }
 
 /** Reads sockets into the pool so that each of the peer's fragments lies in one piece, and reports them in place. */
 export class SocketReceiver {
+  readonly backoff: Backoff;
   private readonly records: Records<Field>;
   /** The links with bytes in their socket, or whole fragments in their landing. */
   private readonly ready: IndexSet;
@@ -48,8 +54,21 @@ export class SocketReceiver {
   ) {
     this.records = new Records(layout, MAX_LINKS);
     this.ready = new IndexSet(layout, MAX_LINKS);
-    this.lowWater = new LowWaterMarks(layout, source, sockets);
+    this.lowWater = new LowWaterMarks(layout, source, sockets, (link, result) => {
+      if (!this.backoff.defer(link, result)) this.fail(link, withErrno(Loss.CannotReceive, result));
+    });
+    this.backoff = new Backoff(layout, (link) => this.onReadable(link, PollFlag.Readable));
     this.talker = new Talker(layout);
+  }
+
+  attach(link: LinkId, patience: Patience): void {
+    this.backoff.attach(link, patience);
+  }
+
+  /** The link is lost, after what its socket still holds has been reported. */
+  fail(link: LinkId, loss: Loss): void {
+    if (!this.records.get(link, Field.Failure)) this.records.set(link, Field.Failure, loss);
+    this.onReadable(link, PollFlag.Readable | PollFlag.HungUp);
   }
 
   onReadable(link: LinkId, flags: number): void {
@@ -62,11 +81,13 @@ export class SocketReceiver {
     this.records.clear(link);
     this.ready.delete(link);
     this.lowWater.detach(link);
+    this.backoff.reset(link);
     this.talker.reset();
   }
 
   /** Call it before asking the kernel which sockets are readable. */
   beforePoll(now: number): void {
+    this.backoff.retryDue(now);
     this.lowWater.lowerIfDue(now);
   }
 
@@ -120,7 +141,7 @@ export class SocketReceiver {
   /** False if the link was lost. */
   private read(link: LinkId): boolean {
     const { records } = this;
-    const { pool, completions } = this.context;
+    const { pool } = this.context;
     const landing = records.get(link, Field.Landing);
     const filled = records.get(link, Field.Filled);
     const wanted = this.wantedBytes(link);
@@ -131,11 +152,10 @@ export class SocketReceiver {
     const room = Math.min(pool.capacityOf(landing), enough) - filled;
 
     const result = this.source.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
-    if (result <= 0 && result !== WOULD_BLOCK) {
-      completions.lost(link, this.source.lossOf?.(link) ?? Loss.HungUp);
-      return false;
-    }
+    if (result <= 0 && (result !== WOULD_BLOCK || records.get(link, Field.Failure)))
+      return this.onReadFailed(link, result);
     if (result > 0) {
+      this.backoff.reset(link);
       records.set(link, Field.Filled, filled + result);
       // One more, so that a read that filled its landing gets the next size up.
       records.set(link, Field.ExpectedBytes, filled + result + 1);
@@ -148,6 +168,20 @@ export class SocketReceiver {
       records.set(link, Field.Flags, flags & ~PollFlag.Readable);
     }
     return true;
+  }
+
+  /** False if the link was lost. */
+  private onReadFailed(link: LinkId, result: number): boolean {
+    const { records } = this;
+    this.talker.reset();
+    if (this.backoff.defer(link, result)) {
+      records.set(link, Field.Flags, records.get(link, Field.Flags) & ~PollFlag.Readable);
+      return true;
+    }
+    const isEnd = result === 0 || isHangUp(result);
+    const loss = isEnd ? (this.source.lossOf?.(link) ?? Loss.HungUp) : withErrno(Loss.CannotReceive, result);
+    this.context.completions.lost(link, records.get(link, Field.Failure) || loss);
+    return false;
   }
 
   /** False if the link was lost, or whole fragments are left. */

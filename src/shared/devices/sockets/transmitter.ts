@@ -1,11 +1,14 @@
-import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import type { Patience } from '../../link/heartbeat.js';
+import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import { FRAGMENT_ID_LIMIT, type FragmentId, NO_FRAGMENT, Reserve } from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
 import { WOULD_BLOCK } from '../../native/addon.js';
+import { isHangUp } from '../../native/errno.js';
 import { HEADER_BYTES, Kind, lengthOf, writeHeader } from '../../wire/fragment.js';
 import { isOpen } from '../../wire/open-fragment.js';
+import { Backoff } from '../backoff.js';
 import type { QueueContext, Transmitter } from '../device.js';
 import { isSealed } from '../sealing.js';
 import type { SocketProtocol } from './protocol.js';
@@ -23,10 +26,13 @@ const enum Field {
   IsShallow,
   QueuedPulse,
   Finishing,
+  /** Fragments have been dropped, and nothing may follow the gap. */
+  HasFailed,
 }
 
 /** Writes each link's fragments to its socket, many to a system call. */
 export class SocketTransmitter implements Transmitter {
+  readonly backoff: Backoff;
   private readonly records: Records<Field>;
   /** Chains a link's fragments. */
   private readonly next: Int32Array;
@@ -39,14 +45,20 @@ export class SocketTransmitter implements Transmitter {
     private readonly context: QueueContext,
     private readonly protocol: SocketProtocol,
     private readonly sockets: Int32Array,
+    private readonly onFailed: (link: LinkId, loss: Loss) => void,
   ) {
     this.records = new Records(layout, MAX_LINKS);
     this.next = layout.words(FRAGMENT_ID_LIMIT);
     this.ready = new IndexSet(layout, MAX_LINKS);
+    this.backoff = new Backoff(layout, (link) => this.ready.add(link));
   }
 
   get isIdle(): boolean {
     return this.ready.size === 0;
+  }
+
+  attach(link: LinkId, patience: Patience): void {
+    this.backoff.attach(link, patience);
   }
 
   post(link: LinkId, fragment: FragmentId): void {
@@ -55,7 +67,7 @@ export class SocketTransmitter implements Transmitter {
     if (records.get(link, Field.First) === NO_FRAGMENT) records.set(link, Field.First, fragment);
     else next[records.get(link, Field.Last)] = fragment;
     records.set(link, Field.Last, fragment);
-    if (!records.get(link, Field.SocketFull)) this.ready.add(link);
+    if (!this.isBlocked(link)) this.ready.add(link);
   }
 
   pulse(link: LinkId, mark: number): boolean {
@@ -83,6 +95,7 @@ export class SocketTransmitter implements Transmitter {
   detach(link: LinkId): void {
     this.complete(link, Infinity);
     this.records.clear(link);
+    this.backoff.reset(link);
     this.ready.delete(link);
   }
 
@@ -92,10 +105,30 @@ export class SocketTransmitter implements Transmitter {
       const link = this.ready.at(position);
       work += this.sendBatch(link);
       const isEmpty = this.records.get(link, Field.First) === NO_FRAGMENT;
-      if (isEmpty && this.records.get(link, Field.Finishing)) this.protocol.shutdown(this.sockets[link], false);
-      if (isEmpty || this.records.get(link, Field.SocketFull)) this.ready.delete(link);
+      if (isEmpty && this.records.get(link, Field.Finishing)) work += this.shutDown(link);
+      if (isEmpty || this.isBlocked(link)) this.ready.delete(link);
     }
     return work;
+  }
+
+  private isBlocked(link: LinkId): boolean {
+    return this.records.get(link, Field.SocketFull) === 1 || this.backoff.isWaiting(link);
+  }
+
+  private shutDown(link: LinkId): number {
+    const result = this.protocol.shutdown(this.sockets[link], false);
+    if (result >= 0) return 0;
+    this.onRefused(link, result);
+    return 1;
+  }
+
+  private onRefused(link: LinkId, result: number): void {
+    if (result === WOULD_BLOCK) return this.records.set(link, Field.SocketFull, 1);
+    if (this.backoff.defer(link, result)) return;
+    this.records.set(link, Field.HasFailed, 1);
+    this.complete(link, Infinity);
+    // The receiver meets a hang-up by itself, after it has read what the peer sent before.
+    if (!isHangUp(result)) this.onFailed(link, withErrno(Loss.CannotSend, result));
   }
 
   private sendBatch(link: LinkId): number {
@@ -114,15 +147,19 @@ export class SocketTransmitter implements Transmitter {
       fragment = this.next[fragment];
     }
     if (count === 0) return 0;
+    if (records.get(link, Field.HasFailed)) {
+      this.complete(link, batchBytes);
+      return 1;
+    }
 
     this.fitDepth(link);
     const result = this.protocol.send(this.sockets[link], pool, spans, count, records.get(link, Field.SentBytes));
-    if (result < 0 && result !== WOULD_BLOCK) {
-      // The receiver reports the loss, after it has read what the peer sent before.
-      this.complete(link, Infinity);
+    if (result < 0) {
+      this.onRefused(link, result);
     } else {
-      if (result < batchBytes) records.set(link, Field.SocketFull, 1);
-      this.complete(link, Math.max(result, 0));
+      if (result < batchBytes && this.protocol.shortWriteFills) records.set(link, Field.SocketFull, 1);
+      this.backoff.reset(link);
+      this.complete(link, result);
     }
     return 1;
   }

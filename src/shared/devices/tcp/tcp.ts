@@ -9,6 +9,7 @@ const MOST_UNSENT_BYTES = 128 * 1024;
 
 const BYTE_STREAM: SocketProtocol = {
   shortReadEmpties: true,
+  shortWriteFills: true,
   receive: (socket, bytes, at, length) => addon.receive(socket, bytes, at, length),
   wakeAt: (socket, byteCount) => addon.setLowWater(socket, byteCount),
   keepShallow: (socket, isShallow) => addon.limitUnsent(socket, isShallow ? MOST_UNSENT_BYTES : 0),

@@ -1,19 +1,23 @@
 import { constants } from 'node:os';
-import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
 import { type Batch, MOST_TRAIN_SEGMENTS, Train } from '../../link/reliable/batch.js';
 import type { Carrier } from '../../link/reliable/surroundings.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { addon, WOULD_BLOCK } from '../../native/addon.js';
+import { isShortage } from '../../native/errno.js';
 import type { QueueContext } from '../device.js';
 import type { Lifelines } from '../lifelines.js';
 import { isSealed } from '../sealing.js';
+import { isPathError } from './path-errors.js';
 
-const { EINVAL, EIO, EMSGSIZE } = constants.errno;
+const { ECONNREFUSED, EINVAL, EIO, EMSGSIZE } = constants.errno;
 
 /** Hands the reliable links' segments to their sockets. */
 export class UdpCarrier implements Carrier {
   readonly sockets: Int32Array;
+  /** -errno for a link whose latest send has failed, else 0. */
+  readonly sendErrors: Int32Array;
   /** 1 for a link whose kernel has refused to cut a train (GSO). */
   private readonly sendsSingly: Int32Array;
   private readonly singles = new Int32Array(MOST_TRAIN_SEGMENTS * Train.Words);
@@ -25,12 +29,13 @@ export class UdpCarrier implements Carrier {
     private readonly onTooLarge: (link: LinkId) => void,
   ) {
     this.sockets = layout.words(MAX_LINKS);
+    this.sendErrors = layout.words(MAX_LINKS);
     this.sendsSingly = layout.words(MAX_LINKS);
   }
 
   attach(link: LinkId, socket: number): void {
     this.sockets[link] = socket;
-    this.sendsSingly[link] = 0;
+    this.sendsSingly[link] = this.sendErrors[link] = 0;
     this.context.linger.reset(link);
   }
 
@@ -41,8 +46,13 @@ export class UdpCarrier implements Carrier {
         ? this.sendSingly(link, batch, train)
         : addon.sendTrains(this.sockets[link], batch.block.bytes, batch.trains, train, batch.trainCount - train);
       if (result === WOULD_BLOCK) break;
-      if (result > 0) train += result;
-      else if (!this.findsAnotherWay(link, batch, train, -result)) train++;
+      if (result > 0) {
+        this.sendErrors[link] = 0;
+        train += result;
+      } else if (!this.findsAnotherWay(link, batch, train, -result)) {
+        this.onFailed(link, result);
+        train++;
+      }
     }
     return train;
   }
@@ -74,7 +84,15 @@ export class UdpCarrier implements Carrier {
     return Math.min(addon.sendTrains(this.sockets[link], block.bytes, singles, 0, count), 1);
   }
 
-  /** Otherwise the train is lost, as it might have been on the way. Silence alone says that the peer has gone. */
+  /** The train is lost, as it might have been on the way, and is sent again. Only a broken socket fails the link. */
+  private onFailed(link: LinkId, result: number): void {
+    // A refusal comes from the peer's host, so sending has worked.
+    this.sendErrors[link] = result === -ECONNREFUSED ? 0 : result;
+    // A route that is a black hole gives EINVAL, as does a source address that has been taken away for a while.
+    const mayPass = isShortage(result) || isPathError(result) || result === -EINVAL;
+    if (!mayPass) this.lifelines.abandon(link, withErrno(Loss.CannotSend, result));
+  }
+
   private findsAnotherWay(link: LinkId, { trains }: Batch, train: number, errno: number): boolean {
     if (errno !== EMSGSIZE && errno !== EINVAL && errno !== EIO) return false;
     const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];

@@ -1,6 +1,7 @@
 import { constants } from 'node:os';
 import { Drop } from '../../link/drops.js';
-import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
+import type { Patience } from '../../link/heartbeat.js';
+import { type LinkId, Loss, MAX_LINKS, type Pipe, withErrno } from '../../link/link.js';
 import { ReliableLinks } from '../../link/reliable/reliable-links.js';
 import { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
@@ -8,11 +9,13 @@ import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { addon, WOULD_BLOCK } from '../../native/addon.js';
 import { Alarm } from '../alarm.js';
+import { Backoff } from '../backoff.js';
 import type { Endpoint, Queue, QueueContext, Transmitter } from '../device.js';
 import { Lifelines } from '../lifelines.js';
 import { ALARM_TOKEN, Poller } from '../poller.js';
 import { UdpCarrier } from './carrier.js';
 import type { UdpEndpoint } from './endpoint.js';
+import { isPathError } from './path-errors.js';
 
 /** Holds any datagram. The extra keeps the slots' starts apart in the cache. */
 const SLOT_BYTES = 65_536 + 192;
@@ -29,6 +32,7 @@ export class UdpQueue implements Queue, Transmitter {
   private readonly lifelines: Lifelines;
   /** The links that may have datagrams in their socket. */
   private readonly readable: IndexSet;
+  private readonly backoff: Backoff;
   private readonly inbound = new Block(new ArrayBuffer(MOST_SLOTS * SLOT_BYTES));
   private readonly sizes = new Int32Array(2 * MOST_SLOTS);
   private slots = MOST_SLOTS;
@@ -37,25 +41,29 @@ export class UdpQueue implements Queue, Transmitter {
     layout: Layout,
     private readonly context: QueueContext,
   ) {
-    this.lifelines = new Lifelines(layout, context, (link) => !this.readable.has(link) && !this.links.isBackedUp(link));
+    this.lifelines = new Lifelines(layout, context, (link) => this.isDrained(link));
     this.carrier = new UdpCarrier(layout, context, this.lifelines, (link) => this.links.onTooLarge(link));
     this.links = new ReliableLinks(layout, context, this.carrier, this.inbound);
     this.alarm = new Alarm(layout, context.alarm);
     this.poller = new Poller(context.poller);
     this.readable = new IndexSet(layout, MAX_LINKS);
+    this.backoff = new Backoff(layout, (link) => this.readable.add(link));
   }
 
-  attach(link: LinkId, endpoint: Endpoint): number {
+  attach(link: LinkId, endpoint: Endpoint, patience: Patience): number {
     const { socket, lifeline, identity } = endpoint as UdpEndpoint;
     const { fd } = this.poller;
+    const bufferBytes = addon.receiveBufferBytes(socket);
+    if (bufferBytes < 0) return bufferBytes;
     const result = addon.addToPoller(fd, socket, link, false) || this.lifelines.attach(link, lifeline);
     if (result < 0) {
       addon.removeFromPoller(fd, socket);
       return result;
     }
     this.carrier.attach(link, socket);
+    this.backoff.attach(link, patience);
     // The kernel charges a datagram up to twice its size.
-    this.links.attach(link, identity, addon.receiveBufferBytes(socket) / 2);
+    this.links.attach(link, identity, bufferBytes / 2);
     return 0;
   }
 
@@ -63,6 +71,7 @@ export class UdpQueue implements Queue, Transmitter {
     addon.removeFromPoller(this.poller.fd, this.carrier.sockets[link]);
     this.lifelines.detach(link);
     this.readable.delete(link);
+    this.backoff.reset(link);
     this.links.detach(link);
   }
 
@@ -72,6 +81,7 @@ export class UdpQueue implements Queue, Transmitter {
 
   poll(now: number): number {
     const { poller, readable } = this;
+    this.backoff.retryDue(now);
     const count = poller.poll();
     for (let index = 0; index < count; index++) {
       const token = poller.linkAt(index);
@@ -110,7 +120,11 @@ export class UdpQueue implements Queue, Transmitter {
   }
 
   rest(now: number): boolean {
-    return this.alarm.ringWithin(this.links.idleUs(now), now);
+    return this.alarm.ringWithin(Math.min(this.links.idleUs(now), this.backoff.idleUs(now)), now);
+  }
+
+  sendErrorOf(link: LinkId): number {
+    return this.carrier.sendErrors[link];
   }
 
   retransmitsOf(link: LinkId): number {
@@ -121,12 +135,24 @@ export class UdpQueue implements Queue, Transmitter {
     return this.links.pipeOf(link);
   }
 
+  private isDrained(link: LinkId): boolean {
+    return !this.readable.has(link) && !this.backoff.isWaiting(link) && !this.links.isBackedUp(link);
+  }
+
+  private onReadFailed(link: LinkId, result: number): void {
+    if (result === -constants.errno.EMSGSIZE) this.links.onTooLarge(link);
+    // An ICMP message is reported once, with perhaps datagrams behind it.
+    if (isPathError(result)) return;
+    this.readable.delete(link);
+    if (!this.backoff.defer(link, result)) this.lifelines.abandon(link, withErrno(Loss.CannotReceive, result));
+  }
+
   private read(link: LinkId): void {
     const { sizes, slots } = this;
     const count = addon.receiveTrains(this.carrier.sockets[link], this.inbound.bytes, sizes, SLOT_BYTES, slots);
-    if (count === -constants.errno.EMSGSIZE) this.links.onTooLarge(link);
-    // Any other error is an ICMP message, with perhaps datagrams behind it.
-    if (count === WOULD_BLOCK || (count >= 0 && count < slots)) this.readable.delete(link);
+    if (count < 0 && count !== WOULD_BLOCK) return this.onReadFailed(link, count);
+    this.backoff.reset(link);
+    if (count < slots) this.readable.delete(link);
     const now = addon.nowUs();
     let byteCount = 0;
     for (let slot = 0; slot < count; slot++) {

@@ -1,5 +1,5 @@
 import { Block } from '../../memory/block.js';
-import { addon, type Loop, WOULD_BLOCK } from '../../native/addon.js';
+import { addon, type Loop } from '../../native/addon.js';
 import { Segment, Size } from '../../wire/segment.js';
 import { watchSocket } from '../watch.js';
 
@@ -15,6 +15,6 @@ export function readHeaders(
   return watchSocket(socket, () => {
     const result = addon.receiveFrom(socket, header.bytes, sendersPort);
     if (result >= 0) onDatagram(segment, result, sendersPort[0]);
-    return result !== WOULD_BLOCK;
+    return result;
   });
 }

@@ -1,8 +1,8 @@
-import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import { type LinkId, type Loss, MAX_LINKS } from '../../link/link.js';
 import { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
-import { addon, checked } from '../../native/addon.js';
+import { addon } from '../../native/addon.js';
 import { AsyncEvent, CompletionField, MOST_AT_ONCE, verbs } from '../../native/verbs.js';
 import { Alarm } from '../alarm.js';
 import type { QueueContext } from '../device.js';
@@ -19,10 +19,12 @@ const DESCRIPTORS_EVERY_US = 200;
 export const SEND_ID = 1 << 30;
 
 const enum Word {
-  IsWatched,
+  /** How many of the station's two descriptors are in the poller. */
+  Watched,
   IsArmed,
   LookedUs,
-  HasLostSlot,
+  /** -errno, once a slot could not be posted again. */
+  RepostError,
 }
 
 export interface AdapterListener {
@@ -63,10 +65,14 @@ export class Adapter {
 
   /** Returns -errno on failure. */
   attach(link: LinkId, lifeline: number): number {
-    if (!this.words[Word.IsWatched]) {
-      checked(addon.addToPoller(this.poller.fd, this.facts.channel, CHANNEL_TOKEN, false), 'poll a completion channel');
-      checked(addon.addToPoller(this.poller.fd, this.facts.events, EVENTS_TOKEN, false), "poll an adapter's events");
-      this.words[Word.IsWatched] = 1;
+    const descriptors = [
+      [this.facts.channel, CHANNEL_TOKEN],
+      [this.facts.events, EVENTS_TOKEN],
+    ];
+    for (const [fd, token] of descriptors.slice(this.words[Word.Watched])) {
+      const failure = addon.addToPoller(this.poller.fd, fd, token, false);
+      if (failure < 0) return failure;
+      this.words[Word.Watched]++;
     }
     // Those from before the link are not to be taken for news of it.
     this.takeEvents();
@@ -88,7 +94,7 @@ export class Adapter {
       this.lookAtDescriptors();
     }
     const count = verbs().poll(this.facts.handle, completions);
-    if (count < 0 || words[Word.HasLostSlot]) this.break(Fault.AdapterBroken);
+    if (count < 0 || words[Word.RepostError]) this.break(Fault.AdapterBroken, words[Word.RepostError] || count);
     for (let at = 0; at < count * CompletionField.Width; at += CompletionField.Width) {
       const id = completions[at + CompletionField.Id];
       const pair = completions[at + CompletionField.Pair];
@@ -113,25 +119,27 @@ export class Adapter {
   }
 
   repost(slot: number): void {
-    if (verbs().postReceive(this.facts.handle, slot) < 0) this.words[Word.HasLostSlot] = 1;
+    const result = verbs().postReceive(this.facts.handle, slot);
+    if (result < 0) this.words[Word.RepostError] = result;
   }
 
   /** False if it has only now been armed: a completion that came just before wakes nobody, so a round must follow. */
   rest(): boolean {
     if (this.words[Word.IsArmed]) return true;
     this.words[Word.IsArmed] = 1;
-    if (verbs().arm(this.facts.handle) < 0) this.break(Fault.AdapterBroken);
+    const result = verbs().arm(this.facts.handle);
+    if (result < 0) this.break(Fault.AdapterBroken, result);
     return false;
   }
 
   /** New links get another station. */
-  break(statusOrFault: number): void {
+  break(statusOrFault: number, result = 0): void {
     Atomics.store(this.facts.isBroken, 0, 1);
-    this.loseAll(statusOrFault);
+    this.loseAll(lossOf(statusOrFault, result));
   }
 
-  private loseAll(statusOrFault: number): void {
-    while (this.links.size > 0) this.context.completions.lost(this.links.at(0), lossOf(statusOrFault));
+  private loseAll(loss: Loss): void {
+    while (this.links.size > 0) this.context.completions.lost(this.links.at(0), loss);
   }
 
   private lookAtDescriptors(): void {
@@ -160,7 +168,7 @@ export class Adapter {
       case AsyncEvent.PortError:
       case AsyncEvent.LidChange:
         if (subject === this.facts.port)
-          this.loseAll(event === AsyncEvent.PortError ? Fault.PortDown : Fault.Renumbered);
+          this.loseAll(lossOf(event === AsyncEvent.PortError ? Fault.PortDown : Fault.Renumbered));
         return;
       case AsyncEvent.PairFatal:
       case AsyncEvent.PairRequestError:

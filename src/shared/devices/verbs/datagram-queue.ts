@@ -57,7 +57,8 @@ export class DatagramQueue implements Queue, Transmitter, Carrier, AdapterListen
   private readonly words: Int32Array;
   private readonly pair: QueuePair;
   private readonly requests = new Requests();
-  private wasRefused = false;
+  /** -errno, once the adapter has refused a request. */
+  private refusal = 0;
 
   constructor(
     layout: Layout,
@@ -112,7 +113,7 @@ export class DatagramQueue implements Queue, Transmitter, Carrier, AdapterListen
 
   transmit(): number {
     const work = this.links.hasWork ? this.links.transmit(addon.nowUs()) : 0;
-    if (this.wasRefused) this.adapter.break(Fault.PostRefused);
+    if (this.refusal < 0) this.adapter.break(Fault.PostRefused, this.refusal);
     return work;
   }
 
@@ -217,6 +218,6 @@ export class DatagramQueue implements Queue, Transmitter, Carrier, AdapterListen
   }
 
   private postRequests(): void {
-    if (!this.requests.post(this.pair.handle)) this.wasRefused = true;
+    this.refusal = this.requests.post(this.pair.handle) || this.refusal;
   }
 }

@@ -1,6 +1,6 @@
 import { constants } from 'node:os';
 import { ShardwireError } from '../../base/errors.js';
-import { Loss } from '../../link/link.js';
+import { Loss, withErrno } from '../../link/link.js';
 import { errorName, systemError } from '../../native/addon.js';
 import { type Made, verbs } from '../../native/verbs.js';
 
@@ -52,8 +52,9 @@ const EXPLANATIONS: Record<number, string | undefined> = {
   [Fault.PostRefused]: 'the adapter refused a work request',
 };
 
-export function lossOf(statusOrFault: number): Loss {
-  return Loss.Device + statusOrFault;
+/** `result` is -errno, if a call has failed. */
+export function lossOf(statusOrFault: number, result = 0): Loss {
+  return withErrno(Loss.Device + statusOrFault, result);
 }
 
 export function explainLoss(detail: number): string {

@@ -32,12 +32,12 @@ export class Requests {
     return this;
   }
 
-  /** False if the adapter has refused any. */
-  post(pair: number): boolean {
+  /** Returns -errno if the adapter has refused any, and else 0. */
+  post(pair: number): number {
     const { count } = this;
-    if (count === 0) return true;
+    if (count === 0) return 0;
     this.count = 0;
     this.values[(count - 1) * RequestField.Width + RequestField.Flags] |= SendFlag.Signalled;
-    return verbs().post(pair, this.values, count) === 0;
+    return verbs().post(pair, this.values, count);
   }
 }

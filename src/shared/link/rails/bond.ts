@@ -1,4 +1,4 @@
-import { Loss } from '../link.js';
+import { Loss, withoutErrno } from '../link.js';
 import { Backlog } from './backlog.js';
 import type { Gauges } from './gauges.js';
 import { Rail, type RailLink, type RailOwner } from './rail.js';
@@ -114,7 +114,7 @@ export class Bond implements RailOwner {
 
   onRailLost(rail: Rail, loss: Loss): void {
     this.remove(rail);
-    const isAnswer = this.hasSaidFarewell && loss === Loss.HungUp;
+    const isAnswer = this.hasSaidFarewell && withoutErrno(loss) === Loss.HungUp;
     if (this.rails.length === 0 || loss === Loss.Malformed || isAnswer) this.end(loss);
     this.wake();
   }

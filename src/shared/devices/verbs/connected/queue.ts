@@ -7,6 +7,7 @@ import type { Layout } from '../../../memory/layout.js';
 import type { FragmentId } from '../../../memory/pool.js';
 import { Records } from '../../../memory/records.js';
 import { CompletionFlag, MOST_AT_ONCE, verbs } from '../../../native/verbs.js';
+import { isShortage } from '../../../native/errno.js';
 import { CONTROL_BYTES, PIECE_WINDOW, Step } from '../../../wire/verbs-message.js';
 import type { Endpoint, Queue, QueueContext, Transmitter } from '../../device.js';
 import { Adapter, type AdapterListener } from '../adapter.js';
@@ -19,6 +20,8 @@ import { Sender } from './sender.js';
 
 /** How long a stopped queue pair has to give back a receive that it had begun. Soft-RoCE does not say when it has. */
 const LAST_RECEIVE_US = 20_000;
+/** How long its reset is tried again while the kernel is short of memory. */
+const MAX_RESET_US = 1_000_000;
 
 const enum Life {
   Gone,
@@ -99,6 +102,7 @@ export class ConnectedQueue implements Queue, Transmitter, AdapterListener {
     const life = this.lifeOf(link);
     if (life === Life.Gone) return true;
     if (life === Life.Detached) {
+      // If this fails, the reset below still stops it.
       verbs().stop(queues.pairOf(link), false);
       records.set(link, Field.Life, Life.Stopping);
       records.set(link, Field.StoppedUs, now);
@@ -106,7 +110,14 @@ export class ConnectedQueue implements Queue, Transmitter, AdapterListener {
     }
     if (life === Life.Stopping && elapsedUs(now, records.get(link, Field.StoppedUs)) < LAST_RECEIVE_US) return false;
     if (this.adapter.poll(now, true) === MOST_AT_ONCE) return false;
-    verbs().stop(queues.pairOf(link), true);
+    const result = verbs().stop(queues.pairOf(link), true);
+    if (isShortage(result) && elapsedUs(now, records.get(link, Field.StoppedUs)) < MAX_RESET_US) return false;
+    if (result < 0) {
+      // The adapter may still use the link's fragments and slots, so they are freed only with the station.
+      this.adapter.break(Fault.AdapterBroken, result);
+      records.set(link, Field.Life, Life.Gone);
+      return true;
+    }
     queues.onCompleted(link, queues.lastId(link));
     this.sender.release(link);
     this.fetcher.release(link);
@@ -192,7 +203,7 @@ export class ConnectedQueue implements Queue, Transmitter, AdapterListener {
 
   onPairFailed(pair: number, statusOrFault: number): void {
     const link = this.linkOf(pair);
-    if (link !== ABSENT) this.fail(link, statusOrFault);
+    if (link !== ABSENT) this.fail(link, lossOf(statusOrFault));
   }
 
   onLastReceiveTaken(pair: number): void {
@@ -205,8 +216,8 @@ export class ConnectedQueue implements Queue, Transmitter, AdapterListener {
   }
 
   /** The first cause counts. Others follow from it. */
-  private fail(link: LinkId, statusOrFault: number): void {
-    if (!this.failing.has(link)) this.records.set(link, Field.Failure, statusOrFault);
+  private fail(link: LinkId, loss: Loss): void {
+    if (!this.failing.has(link)) this.records.set(link, Field.Failure, loss);
     this.failing.add(link);
   }
 
@@ -215,7 +226,7 @@ export class ConnectedQueue implements Queue, Transmitter, AdapterListener {
     const { size } = failing;
     for (let position = size - 1; position >= 0; position--) {
       const link = failing.at(position);
-      if (this.isDrained(link)) this.context.completions.lost(link, lossOf(this.records.get(link, Field.Failure)));
+      if (this.isDrained(link)) this.context.completions.lost(link, this.records.get(link, Field.Failure));
     }
     return size - failing.size;
   }
@@ -247,7 +258,8 @@ export class ConnectedQueue implements Queue, Transmitter, AdapterListener {
     fetcher.fill(link);
     if (!sender.fill(link)) this.isLingering = true;
     const { count } = queues.requests;
-    if (!queues.requests.post(queues.pairOf(link))) this.fail(link, Fault.PostRefused);
+    const result = queues.requests.post(queues.pairOf(link));
+    if (result < 0) this.fail(link, lossOf(Fault.PostRefused, result));
     if (records.get(link, Field.IsFinishing) && sender.isEmpty(link) && queues.countUnderWay(link) === 0) {
       records.set(link, Field.IsFinishing, 0);
       this.adapter.lifelines.finish(link);

@@ -1,0 +1,77 @@
+import type { Patience } from '../link/heartbeat.js';
+import { type LinkId, MAX_LINKS } from '../link/link.js';
+import { IndexSet } from '../memory/index-set.js';
+import type { Layout } from '../memory/layout.js';
+import { addon } from '../native/addon.js';
+import { isShortage } from '../native/errno.js';
+
+const MIN_DELAY_US = 500;
+const MAX_DELAY_US = 50_000;
+const MAX_TOTAL_US = 60_000_000;
+
+/**
+ * The links whose system call has met a shortage in the kernel, and when each tries again. No event says that a
+ * shortage is over. A link gives up after half of the shorter `peerTimeoutMs`, and so knows why before its peer hangs up.
+ */
+export class Backoff {
+  private readonly waiting: IndexSet;
+  private readonly dueUs: Int32Array;
+  /** The sum of the delays since the link's last success. Time in which the process did not run does not count. */
+  private readonly totalUs: Int32Array;
+  private readonly limitUs: Int32Array;
+
+  constructor(
+    layout: Layout,
+    private readonly retry: (link: LinkId) => void,
+  ) {
+    this.waiting = new IndexSet(layout, MAX_LINKS);
+    this.dueUs = layout.words(MAX_LINKS);
+    this.totalUs = layout.words(MAX_LINKS);
+    this.limitUs = layout.words(MAX_LINKS);
+  }
+
+  attach(link: LinkId, { ownMs, peerMs }: Patience): void {
+    this.limitUs[link] = Math.min(500 * Math.min(ownMs, peerMs), MAX_TOTAL_US);
+  }
+
+  isWaiting(link: LinkId): boolean {
+    return this.waiting.has(link);
+  }
+
+  /** For a call that has returned -errno. False if the link has to fail: that is no shortage, or it has lasted. */
+  defer(link: LinkId, result: number): boolean {
+    if (!isShortage(result)) return false;
+    if (this.waiting.has(link)) return true;
+    if (this.totalUs[link] >= this.limitUs[link]) return false;
+    const delayUs = Math.min(Math.max(this.totalUs[link], MIN_DELAY_US), MAX_DELAY_US);
+    this.totalUs[link] += delayUs;
+    this.dueUs[link] = addon.nowUs() + delayUs;
+    this.waiting.add(link);
+    return true;
+  }
+
+  /** After a success, and for a link that is detached. */
+  reset(link: LinkId): void {
+    if (this.totalUs[link] === 0) return;
+    this.totalUs[link] = 0;
+    this.waiting.delete(link);
+  }
+
+  retryDue(now: number): void {
+    const { waiting } = this;
+    for (let position = waiting.size - 1; position >= 0; position--) {
+      const link = waiting.at(position);
+      if (((this.dueUs[link] - now) | 0) > 0) continue;
+      waiting.delete(link);
+      this.retry(link);
+    }
+  }
+
+  /** How long until `retryDue` has something to do. */
+  idleUs(now: number): number {
+    let idleUs = Infinity;
+    for (let position = this.waiting.size - 1; position >= 0; position--)
+      idleUs = Math.min(idleUs, (this.dueUs[this.waiting.at(position)] - now) | 0);
+    return idleUs;
+  }
+}
