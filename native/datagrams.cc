@@ -100,16 +100,54 @@ Napi::Value LargestDatagram(const Napi::CallbackInfo& info) {
   return args.Result(mtu < 0 ? -1 : mtu - (travels_as_ipv6 ? kIpv6Headers : kIpv4Headers));
 }
 
+// Where JavaScript keeps an address: a sockaddr, and zeros behind it.
+uint8_t* AddressBytes(const Arguments& args, size_t position) {
+  return args.Within(args.Bytes(position), 0, sizeof(sockaddr_in6));
+}
+
+Address AddressFrom(const Arguments& args, size_t position) {
+  Address address;
+  std::memcpy(&address.v6, AddressBytes(args, position), sizeof address.v6);
+  if (!address.IsIpv6()) address.length = sizeof address.v4;
+  return address;
+}
+
 Napi::Value ReceiveFrom(const Napi::CallbackInfo& info) {
   Arguments args(info);
+  const int fd = args.Index(0);
   const Span<uint8_t> bytes = args.Bytes(1);
-  const Span<int32_t> port = args.Words(2);
-  args.Require(port.length > 0, "no room for a port");
+  uint8_t* from = AddressBytes(args, 2);
   Address sender;
-  const ssize_t count = recvfrom(args.Index(0), bytes.data, bytes.length, MSG_DONTWAIT | MSG_TRUNC,
-                                 &sender.any, &sender.length);
-  port.data[0] = ntohs(sender.Port());
+  const ssize_t count = Uninterrupted([&] {
+    return recvfrom(fd, bytes.data, bytes.length, MSG_DONTWAIT | MSG_TRUNC, &sender.any,
+                    &sender.length);
+  });
+  std::memcpy(from, &sender.v6, sizeof sender.v6);
   return args.Result(count);
+}
+
+Napi::Value SendTo(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const int fd = args.Index(0);
+  const Span<uint8_t> bytes = args.Bytes(1);
+  const Address to = AddressFrom(args, 2);
+  return args.Result(Uninterrupted(
+      [&] { return sendto(fd, bytes.data, bytes.length, MSG_DONTWAIT, &to.any, to.length); }));
+}
+
+Napi::Value ConnectTo(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  const Address to = AddressFrom(args, 1);
+  return args.Result(connect(args.Index(0), &to.any, to.length));
+}
+
+Napi::Value PeerAddress(const Napi::CallbackInfo& info) {
+  Arguments args(info);
+  uint8_t* bytes = AddressBytes(args, 1);
+  Address peer;
+  if (!peer.Read(args.Index(0), getpeername)) return args.Result(-1);
+  std::memcpy(bytes, &peer.v6, sizeof peer.v6);
+  return args.Result(0);
 }
 
 // The arguments of sendmmsg and recvmmsg, each with room for a segment size.
@@ -187,6 +225,9 @@ void ExportDatagrams(Napi::Object exports) {
   Export<ReceiveBufferBytes>(exports, "receiveBufferBytes");
   Export<LargestDatagram>(exports, "largestDatagram");
   Export<ReceiveFrom>(exports, "receiveFrom");
+  Export<SendTo>(exports, "sendTo");
+  Export<ConnectTo>(exports, "connectTo");
+  Export<PeerAddress>(exports, "peerAddress");
   Export<SendTrains>(exports, "sendTrains");
   Export<ReceiveTrains>(exports, "receiveTrains");
 }

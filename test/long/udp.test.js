@@ -15,6 +15,7 @@ const HEADER = { token: 0, generation: 8, length: 10, flags: 12, number: 16, byt
 const NUMBERED = 1;
 const ACKS = 4;
 const PADDED = 8;
+const CHALLENGE = 64;
 
 async function serve(options = UDP, listenOptions = {}) {
   const engine = await startEngine(options);
@@ -191,7 +192,7 @@ describe('bad datagrams', () => {
     await expectEcho(connection);
   });
 
-  test("a stranger's are too, even with a link's token", async () => {
+  test("a stranger's are too, even with a link's token, and only a copy of a link's segment gets a Challenge", async () => {
     const { server, listener, connection, toListener } = await connectThroughMiddlebox();
     const stranger = await bindUdp();
     const replies = [];
@@ -202,7 +203,10 @@ describe('bad datagrams', () => {
     for (const datagram of datagrams) stranger.send(datagram, listener.port, listener.host);
     await expect.poll(() => total() - before, { timeout: 10_000 }).toBe(datagrams.length);
     await expectEcho(connection);
-    expect(replies).toEqual([]);
+    for (const reply of replies) expect([reply.length, reply[HEADER.flags]]).toEqual([HEADER.bytes, CHALLENGE]);
+    expect(replies.length).toBeLessThanOrEqual(
+      datagrams.slice(0, 3).filter((sent) => sent[HEADER.flags] & (NUMBERED | ACKS)).length,
+    );
   });
 
   test('a duplicate is acknowledged, and not delivered again', async () => {

@@ -7,10 +7,10 @@ import { onTestFinished } from 'vitest';
 const HOST = '127.0.0.1';
 
 /** For one test. Resolves with undefined if the port is taken. */
-export async function bindUdp(port = 0) {
+export async function bindUdp(port = 0, host = HOST) {
   const socket = createSocket({ type: 'udp4', recvBufferSize: 2 ** 22 });
   onTestFinished(() => void socket.close());
-  return once(socket.bind(port, HOST), 'listening').then(
+  return once(socket.bind(port, host), 'listening').then(
     () => socket,
     () => undefined,
   );
@@ -36,11 +36,12 @@ class Way {
   }
 }
 
-/** `beforeAnswer` may hold back the listener's answer to an offer. */
-export async function startMiddlebox(target, beforeAnswer = () => {}) {
-  const targetPort = Number(target.split(':')[1]);
+/** Relays TCP, and binds a UDP socket to the same port number. */
+async function startFront(targetPort, beforeAnswer = () => {}) {
+  const lifelines = [];
   const server = createServer((client) => {
     const upstream = connect(targetPort, HOST).setNoDelay(true);
+    lifelines.push({ client, upstream });
     for (const socket of [client.setNoDelay(true), upstream]) {
       socket.on('error', () => {});
       onTestFinished(() => void socket.destroy());
@@ -58,6 +59,29 @@ export async function startMiddlebox(target, beforeAnswer = () => {}) {
     await once(server.listen(0, HOST), 'listening');
     front = await bindUdp(server.address().port);
   }
+  return { address: `${HOST}:${server.address().port}`, front, lifelines };
+}
+
+/** A NAT for any number of links. After `forget` each gets a new port, and the old ones lead nowhere. */
+export async function startNat(target) {
+  const targetPort = Number(target.split(':')[1]);
+  const { address, front } = await startFront(targetPort);
+  const mappings = new Map();
+  const spare = await Promise.all(Array.from({ length: 16 }, () => bindUdp()));
+  front.on('message', (datagram, { port }) => {
+    if (!mappings.has(port)) {
+      const back = spare.pop().on('message', (reply) => mappings.get(port) === back && front.send(reply, port, HOST));
+      mappings.set(port, back);
+    }
+    mappings.get(port).send(datagram, targetPort, HOST);
+  });
+  return { address, forget: () => mappings.clear() };
+}
+
+/** `beforeAnswer` may hold back the listener's answer to an offer. */
+export async function startMiddlebox(target, beforeAnswer) {
+  const targetPort = Number(target.split(':')[1]);
+  const { address, front, lifelines } = await startFront(targetPort, beforeAnswer);
   const back = await bindUdp();
   const toListener = new Way(back, targetPort);
   const toConnector = new Way(front, undefined);
@@ -65,6 +89,17 @@ export async function startMiddlebox(target, beforeAnswer = () => {}) {
     toConnector.port = port;
     toListener.relay(datagram);
   });
-  back.on('message', (datagram) => toConnector.relay(datagram));
-  return { address: `${HOST}:${server.address().port}`, toListener, toConnector };
+  const relayBack = (socket) =>
+    socket.on('message', (datagram) => socket === toListener.socket && toConnector.relay(datagram));
+  relayBack(back);
+  return {
+    address,
+    toListener,
+    toConnector,
+    /** Gives the connector's datagrams another source, and drops what comes for the old one. */
+    rebind: async (host) => void (toListener.socket = relayBack(await bindUdp(0, host))),
+    resetLifelines() {
+      for (const { client, upstream } of lifelines) for (const socket of [client, upstream]) socket.resetAndDestroy();
+    },
+  };
 }

@@ -56,6 +56,13 @@ export class Lifelines {
     this.abandoned.add(link);
   }
 
+  /** For a lifeline that has hung up. If that was a reset or a timeout, it shows nothing more, and this returns true. */
+  ignoreIfBroken(link: LinkId): boolean {
+    if (addon.receive(this.sockets[link], new Uint8Array(1), 0, 1) >= 0) return false;
+    addon.removeFromPoller(this.context.poller, this.sockets[link]);
+    return true;
+  }
+
   /** For a token of the poller's from MAX_LINKS to twice that. */
   onEvent(token: number, flags: number): void {
     if (flags & PollFlag.HungUp) this.abandon(token - MAX_LINKS, Loss.HungUp);

@@ -8,6 +8,13 @@ import { loadMainAddon } from './system.js';
 type Result = number;
 export const WOULD_BLOCK: Result = -constants.errno.EAGAIN;
 
+/** A `sockaddr_in6`, or a `sockaddr_in` and zeros. */
+export const ADDRESS_BYTES = 28;
+
+export function portOf(address: Uint8Array): number {
+  return (address[2] << 8) | address[3];
+}
+
 /** What `poll` reports of a descriptor. A hang-up comes with both other flags. */
 export const enum PollFlag {
   Readable = 1,
@@ -107,8 +114,12 @@ interface Addon {
   receiveBufferBytes(fd: number): Result;
   /** What the route of a connected socket takes, as far as the kernel knows. */
   largestDatagram(fd: number): Result;
-  /** Returns the datagram's whole length, even if that has not fitted. */
-  receiveFrom(fd: number, bytes: Uint8Array, sendersPort: Int32Array): Result;
+  /** Returns the datagram's whole length, even if that has not fitted. An address takes ADDRESS_BYTES. */
+  receiveFrom(fd: number, bytes: Uint8Array, sendersAddress: Uint8Array): Result;
+  /** Also from a socket that is connected to another address. */
+  sendTo(fd: number, bytes: Uint8Array, address: Uint8Array): Result;
+  connectTo(fd: number, address: Uint8Array): Result;
+  peerAddress(fd: number, address: Uint8Array): Result;
   /** `trains` holds triples of an offset, a length, and the size at which the kernel cuts. Returns how many left. */
   sendTrains(fd: number, bytes: Uint8Array, trains: Int32Array, first: number, count: number): Result;
   /** A train to each slot of `bytes`. Fills `sizes` with pairs of a length and a datagram's size, and returns how many. */

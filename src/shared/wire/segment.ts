@@ -70,6 +70,11 @@ export const enum Flag {
   /** These two are between udp devices, before there is a link. */
   Knock = 16,
   Welcome = 32,
+  /** These three are between udp devices too: see path-segment.ts. */
+  Challenge = 64,
+  Response = 128,
+  Fin = 256,
+  Path = Challenge | Response | Fin,
 }
 
 /** What tells one link's segments from all others, and where its counts begin. */
@@ -170,6 +175,11 @@ export class Segment {
 
   setNumber(number: number, stamp: number): void {
     this.addFlags(Flag.Numbered);
+    this.setNonce(number, stamp);
+  }
+
+  /** A path segment has its nonce in the place of these two. */
+  setNonce(number: number, stamp: number): void {
     this.words[this.index + HeaderWord.Number] = number;
     this.words[this.index + HeaderWord.Stamp] = stamp;
   }

@@ -2,13 +2,18 @@ import { constants } from 'node:os';
 import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
 import { type Batch, MOST_TRAIN_SEGMENTS, Train } from '../../link/reliable/batch.js';
 import type { Carrier } from '../../link/reliable/surroundings.js';
+import type { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { addon, WOULD_BLOCK } from '../../native/addon.js';
 import { isShortage } from '../../native/errno.js';
+import { nonceOf } from '../../wire/path-segment.js';
+import { Flag, type Segment, Size } from '../../wire/segment.js';
 import type { QueueContext } from '../device.js';
 import type { Lifelines } from '../lifelines.js';
 import { isSealed } from '../sealing.js';
+import type { UdpEndpoint } from './endpoint.js';
+import { Migrations } from './migrations.js';
 import { isPathError } from './path-errors.js';
 
 const { ECONNREFUSED, EINVAL, EIO, EMSGSIZE } = constants.errno;
@@ -16,6 +21,7 @@ const { ECONNREFUSED, EINVAL, EIO, EMSGSIZE } = constants.errno;
 /** Hands the reliable links' segments to their sockets. */
 export class UdpCarrier implements Carrier {
   readonly sockets: Int32Array;
+  readonly migrations: Migrations;
   /** -errno for a link whose latest send has failed, else 0. */
   readonly sendErrors: Int32Array;
   /** 1 for a link whose kernel has refused to cut a train (GSO). */
@@ -26,15 +32,18 @@ export class UdpCarrier implements Carrier {
     layout: Layout,
     private readonly context: QueueContext,
     private readonly lifelines: Lifelines,
-    private readonly onTooLarge: (link: LinkId) => void,
+    private readonly inbound: Block,
+    private readonly links: { onTooLarge(link: LinkId): void; ping(link: LinkId): void },
   ) {
     this.sockets = layout.words(MAX_LINKS);
+    this.migrations = new Migrations(layout, this.sockets);
     this.sendErrors = layout.words(MAX_LINKS);
     this.sendsSingly = layout.words(MAX_LINKS);
   }
 
-  attach(link: LinkId, socket: number): void {
-    this.sockets[link] = socket;
+  attach(link: LinkId, endpoint: UdpEndpoint): void {
+    this.sockets[link] = endpoint.socket;
+    this.migrations.attach(link, endpoint);
     this.sendsSingly[link] = this.sendErrors[link] = 0;
     this.context.linger.reset(link);
   }
@@ -65,7 +74,24 @@ export class UdpCarrier implements Carrier {
     return isSealed(this.context, link, fragment);
   }
 
+  takePathSegment(link: LinkId, segment: Segment, at: number): boolean {
+    const { flags, length } = segment;
+    if (flags === Flag.Challenge && length === Size.Header) {
+      this.migrations.respond(link, nonceOf(segment));
+      // It goes on asking until it is heard, so a Response that is lost brings another Challenge.
+      this.links.ping(link);
+      return true;
+    }
+    if (flags === Flag.Fin && this.migrations.isFin(link, this.inbound.bytes.subarray(at, at + length))) {
+      this.lifelines.abandon(link, Loss.HungUp);
+      return true;
+    }
+    // One from the link's own address has nothing left to prove.
+    return flags === Flag.Response;
+  }
+
   finished(link: LinkId): void {
+    this.migrations.sendFinIfMoved(link);
     this.lifelines.finish(link);
   }
 
@@ -97,7 +123,7 @@ export class UdpCarrier implements Carrier {
     if (errno !== EMSGSIZE && errno !== EINVAL && errno !== EIO) return false;
     const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];
     if (errno === EMSGSIZE || segmentBytes > this.largestSegmentBytes(link)) {
-      this.onTooLarge(link);
+      this.links.onTooLarge(link);
       return false;
     }
     if (this.sendsSingly[link] || segmentBytes === trains[train * Train.Words + Train.Bytes]) return false;

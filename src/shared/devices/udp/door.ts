@@ -1,17 +1,22 @@
+import { randomFillSync } from 'node:crypto';
 import { constants } from 'node:os';
 import { protocolError } from '../../base/errors.js';
 import { Drop, type Drops } from '../../link/drops.js';
 import { isWhole } from '../../link/reliable/screen.js';
-import { addon, checked, errorName, type Loop, systemError } from '../../native/addon.js';
+import { addon, checked, errorName, type Loop, portOf, systemError } from '../../native/addon.js';
 import type { Frame } from '../../wire/handshake.js';
 import { Flag, type Identity, identityOf, LAST_GENERATION, type Segment } from '../../wire/segment.js';
 import { type Answer, closeEndpoint, type Meeting, type Reception } from '../device.js';
 import { checkInterface } from '../network-interface.js';
-import { greet, openEndpoint, type UdpEndpoint } from './endpoint.js';
+import { connectEndpoint, greet, openEndpoint, type UdpEndpoint } from './endpoint.js';
+import { PathValidator } from './path-validator.js';
 import { readHeaders } from './reader.js';
 
 /** Later knocks are answered by the shard, whose worker may still be starting. */
 const WELCOMES = 3;
+
+/** This thread's accepted links, by token. A link outlives its listener, and the next one on that port serves it too. */
+const validators = new Map<string, PathValidator>();
 
 interface Guest {
   readonly identity: Identity;
@@ -20,7 +25,8 @@ interface Guest {
 
 /**
  * The socket on a listener's port that gets every datagram which is no link's. It waits for the knocks of those that
- * have been answered, to learn their ports, which a NAT may have changed. It never replies to anyone.
+ * have been answered, to learn their ports, which a NAT may have changed. A link's
+ * datagrams come here too once its peer has another address.
  */
 export class Door implements Reception {
   private readonly socket: number;
@@ -37,7 +43,7 @@ export class Door implements Reception {
       const result = addon.bindLike(this.socket, listening, true);
       const code = result === -constants.errno.EADDRINUSE ? 'ERR_ADDRESS_IN_USE' : 'ERR_UNSUPPORTED';
       if (result < 0) throw systemError(code, "listen on the port's number for UDP as well", errorName(result));
-      this.reader = readHeaders(this.socket, (segment, byteCount, port) => this.onDatagram(segment, byteCount, port));
+      this.reader = readHeaders(this.socket, (...datagram) => this.onDatagram(...datagram));
     } catch (error) {
       addon.close(this.socket);
       throw error;
@@ -48,7 +54,8 @@ export class Door implements Reception {
     checkInterface(meeting);
     const generation = offer.integer('generation', 0, LAST_GENERATION);
     const endpoint = openEndpoint(meeting.socket, identityOf(meeting.token, generation));
-    return { fields: {}, complete: () => this.admit(endpoint, meeting.signal) };
+    const pathKey = Buffer.from(randomFillSync(endpoint.pathKey));
+    return { fields: { pathKey }, complete: () => this.admit(endpoint, meeting.signal) };
   }
 
   close(): void {
@@ -58,23 +65,25 @@ export class Door implements Reception {
 
   private async admit(endpoint: UdpEndpoint, signal: AbortSignal): Promise<UdpEndpoint> {
     const { socket, lifeline, identity } = endpoint;
+    const key = keyOf(identity);
     try {
       const port = await this.awaitKnock(identity, signal);
       checked(addon.bindLike(socket, lifeline, true), 'bind a UDP socket');
-      // The address is the handshake's, so no knock can turn the link on a third party.
-      checked(addon.connectLike(socket, lifeline, port), 'connect a UDP socket');
+      connectEndpoint(endpoint, port);
+      if (validators.has(key)) throw protocolError('it used one token twice');
     } catch (error) {
       await closeEndpoint(endpoint);
       throw error;
     }
     for (let count = 0; count < WELCOMES; count++) greet(endpoint, Flag.Welcome);
-    return endpoint;
+    validators.set(key, new PathValidator(endpoint));
+    return { ...endpoint, release: () => Promise.resolve(void validators.delete(key)) };
   }
 
   private async awaitKnock(identity: Identity, signal: AbortSignal): Promise<number> {
     const key = keyOf(identity);
     signal.throwIfAborted();
-    if (this.guests.has(key)) throw protocolError('it used one token twice');
+    if (this.guests.has(key) || validators.has(key)) throw protocolError('it used one token twice');
     try {
       return await new Promise((onKnock, reject) => {
         this.guests.set(key, { identity, onKnock });
@@ -85,13 +94,24 @@ export class Door implements Reception {
     }
   }
 
-  private onDatagram(segment: Segment, byteCount: number, port: number): void {
+  private onDatagram(segment: Segment, byteCount: number, sender: Buffer, head: Uint8Array): void {
     if (!isWhole(segment, byteCount)) return this.drops.count(Drop.Malformed);
     const guest = this.guests.get(keyOf(segment));
-    if (!guest) return this.drops.count(Drop.WrongToken);
+    const port = portOf(sender);
+    if (!guest) return this.onStray(segment, sender, head);
     if (segment.generation !== guest.identity.generation) return this.drops.count(Drop.WrongGeneration);
     if (!(segment.flags & Flag.Knock) || port === 0) return this.drops.count(Drop.Malformed);
     guest.onKnock(port);
+  }
+
+  /** It counts as a stranger's, unless it proves that a link's peer has moved. */
+  private onStray(segment: Segment, sender: Buffer, head: Uint8Array): void {
+    const validator = validators.get(keyOf(segment));
+    if (validator?.endpoint.identity.generation === segment.generation) {
+      if (segment.flags === Flag.Response && validator.takeResponse(head, sender)) return;
+      if (segment.flags & (Flag.Numbered | Flag.Acks)) validator.challenge(sender);
+    }
+    this.drops.count(Drop.WrongToken);
   }
 }
 

@@ -1,12 +1,20 @@
 import { Block } from '../../memory/block.js';
-import { addon, checked } from '../../native/addon.js';
+import { addon, ADDRESS_BYTES, checked } from '../../native/addon.js';
+import { PATH_KEY_BYTES } from '../../wire/path-segment.js';
 import { Flag, type Identity, Segment, Size } from '../../wire/segment.js';
 import type { Endpoint } from '../device.js';
 import { openLifeline } from '../lifelines.js';
 
-export type UdpEndpoint = Endpoint & { readonly lifeline: number; readonly identity: Identity };
+export interface UdpEndpoint extends Endpoint {
+  readonly lifeline: number;
+  readonly identity: Identity;
+  /** For path segments. The listening side draws it. */
+  readonly pathKey: Uint8Array;
+  /** The peer's, as `connectEndpoint` found it. */
+  readonly firstAddress: Uint8Array;
+}
 
-/** Its socket is neither bound nor connected yet. */
+/** Its socket is neither bound nor connected yet, and its key is still to be filled in. */
 export function openEndpoint(handshakeSocket: number, identity: Identity): UdpEndpoint {
   const lifeline = openLifeline({ socket: handshakeSocket });
   try {
@@ -15,11 +23,19 @@ export function openEndpoint(handshakeSocket: number, identity: Identity): UdpEn
       mappings: [],
       lifeline,
       identity,
+      pathKey: new Uint8Array(PATH_KEY_BYTES),
+      firstAddress: new Uint8Array(ADDRESS_BYTES),
     };
   } catch (error) {
     addon.close(lifeline);
     throw error;
   }
+}
+
+/** To the handshake's peer, so no datagram can turn a new link on a third party. A `port` of 0 is the handshake's too. */
+export function connectEndpoint({ socket, lifeline, firstAddress }: UdpEndpoint, port: number): void {
+  checked(addon.connectLike(socket, lifeline, port), 'connect a UDP socket');
+  checked(addon.peerAddress(socket, firstAddress), "read a UDP socket's address");
 }
 
 const greeting = new Block(new ArrayBuffer(Size.BaseSegment));

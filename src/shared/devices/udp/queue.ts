@@ -7,7 +7,7 @@ import { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
-import { addon, WOULD_BLOCK } from '../../native/addon.js';
+import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { Alarm } from '../alarm.js';
 import { Backoff } from '../backoff.js';
 import type { Endpoint, Queue, QueueContext, Transmitter } from '../device.js';
@@ -42,7 +42,10 @@ export class UdpQueue implements Queue, Transmitter {
     private readonly context: QueueContext,
   ) {
     this.lifelines = new Lifelines(layout, context, (link) => this.isDrained(link));
-    this.carrier = new UdpCarrier(layout, context, this.lifelines, (link) => this.links.onTooLarge(link));
+    this.carrier = new UdpCarrier(layout, context, this.lifelines, this.inbound, {
+      onTooLarge: (link) => this.links.onTooLarge(link),
+      ping: (link) => this.links.ping(link),
+    });
     this.links = new ReliableLinks(layout, context, this.carrier, this.inbound);
     this.alarm = new Alarm(layout, context.alarm);
     this.poller = new Poller(context.poller);
@@ -60,7 +63,7 @@ export class UdpQueue implements Queue, Transmitter {
       addon.removeFromPoller(fd, socket);
       return result;
     }
-    this.carrier.attach(link, socket);
+    this.carrier.attach(link, endpoint as UdpEndpoint);
     this.backoff.attach(link, patience);
     // The kernel charges a datagram up to twice its size.
     this.links.attach(link, identity, bufferBytes / 2);
@@ -68,6 +71,7 @@ export class UdpQueue implements Queue, Transmitter {
   }
 
   detach(link: LinkId): void {
+    this.carrier.migrations.sendFinIfMoved(link);
     addon.removeFromPoller(this.poller.fd, this.carrier.sockets[link]);
     this.lifelines.detach(link);
     this.readable.delete(link);
@@ -91,7 +95,7 @@ export class UdpQueue implements Queue, Transmitter {
         readable.add(token);
       } else {
         readable.add(token - MAX_LINKS);
-        this.lifelines.onEvent(token, poller.flagsAt(index));
+        this.onLifelineEvent(token, poller.flagsAt(index));
       }
     }
     const work = this.links.resume(now) + readable.size;
@@ -133,6 +137,14 @@ export class UdpQueue implements Queue, Transmitter {
 
   pipeOf(link: LinkId): Pipe {
     return this.links.pipeOf(link);
+  }
+
+  /** A NAT that has moved a link may reset its lifeline. A peer that hangs up or dies closes it in order. */
+  private onLifelineEvent(token: number, flags: number): void {
+    const link = token - MAX_LINKS;
+    if (flags & PollFlag.HungUp && this.carrier.migrations.hasMoved(link) && this.lifelines.ignoreIfBroken(link))
+      return;
+    this.lifelines.onEvent(token, flags);
   }
 
   private isDrained(link: LinkId): boolean {

@@ -1,20 +1,21 @@
 import { Block } from '../../memory/block.js';
-import { addon, type Loop } from '../../native/addon.js';
-import { Segment, Size } from '../../wire/segment.js';
+import { addon, ADDRESS_BYTES, type Loop } from '../../native/addon.js';
+import { PROVEN_SEGMENT_BYTES } from '../../wire/path-segment.js';
+import { Segment } from '../../wire/segment.js';
 import { watchSocket } from '../watch.js';
 
-const header = new Block(new ArrayBuffer(Size.Header));
-const segment = new Segment(header.words);
-const sendersPort = new Int32Array(1);
+const head = new Block(new ArrayBuffer(PROVEN_SEGMENT_BYTES));
+const segment = new Segment(head.words);
+const sender = Buffer.alloc(ADDRESS_BYTES);
 
-/** Shows only each datagram's header. */
+/** Shows only each datagram's first bytes: its header, and a proof if it has one. They are good until the call returns. */
 export function readHeaders(
   socket: number,
-  onDatagram: (segment: Segment, byteCount: number, port: number) => void,
+  onDatagram: (segment: Segment, byteCount: number, sender: Buffer, head: Uint8Array) => void,
 ): Loop {
   return watchSocket(socket, () => {
-    const result = addon.receiveFrom(socket, header.bytes, sendersPort);
-    if (result >= 0) onDatagram(segment, result, sendersPort[0]);
+    const result = addon.receiveFrom(socket, head.bytes, sender);
+    if (result >= 0) onDatagram(segment, result, sender, head.bytes);
     return result;
   });
 }

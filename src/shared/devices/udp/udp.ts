@@ -1,9 +1,10 @@
 import { addon, checked } from '../../native/addon.js';
+import { PATH_KEY_BYTES } from '../../wire/path-segment.js';
 import { identityOf, nextGeneration } from '../../wire/segment.js';
 import { closeEndpoint, type Device } from '../device.js';
 import { checkInterface, networkInterfacePorts } from '../network-interface.js';
 import { Door } from './door.js';
-import { openEndpoint } from './endpoint.js';
+import { connectEndpoint, openEndpoint } from './endpoint.js';
 import { Knocker } from './knocker.js';
 import { UdpQueue } from './queue.js';
 
@@ -27,9 +28,10 @@ export const udp: Device = {
     let isTaken = false;
     return {
       fields: { generation },
-      async complete(_answer, ping) {
+      async complete(answer, ping) {
+        endpoint.pathKey.set(answer.bytes('pathKey', PATH_KEY_BYTES));
         checked(addon.bindLike(endpoint.socket, endpoint.lifeline, false), 'bind a UDP socket');
-        checked(addon.connectLike(endpoint.socket, endpoint.lifeline, 0), 'connect a UDP socket');
+        connectEndpoint(endpoint, 0);
         await new Knocker(endpoint, meeting.signal).getIn(ping);
         isTaken = true;
         return endpoint;

@@ -165,10 +165,11 @@ export class ReliableLinks {
       links.get(link, Field.Generation),
     );
     if (mismatch !== undefined) return this.drop(mismatch);
+    const { flags } = segment;
+    if (flags & Flag.Path) return this.carrier.takePathSegment?.(link, segment, at) ? 1 : this.drop(Drop.Malformed);
     const chunksOffset = segment.findChunks();
     if (chunksOffset < 0) return this.drop(Drop.Malformed);
 
-    const { flags } = segment;
     if (flags & Flag.Acks && !this.takeAck(link, at, now)) return this.drop(Drop.FalseAck);
     // The first answer has been lost.
     if (flags & Flag.Knock) this.receiver.arrivals.owe(link, now);

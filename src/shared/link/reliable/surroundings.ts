@@ -1,4 +1,5 @@
 import type { FragmentId, FragmentPool } from '../../memory/pool.js';
+import type { Segment } from '../../wire/segment.js';
 import type { Completions } from '../completions.js';
 import type { Drops } from '../drops.js';
 import type { LinkId } from '../link.js';
@@ -12,6 +13,8 @@ export interface Carrier {
   largestSegmentBytes(link: LinkId): number;
   /** False while a posted fragment is still open. */
   isSealed(link: LinkId, fragment: FragmentId): boolean;
+  /** For a device that follows its peers: a whole segment of the link's, with one of `Flag.Path`. False if it is unsound. */
+  takePathSegment?(link: LinkId, segment: Segment, at: number): boolean;
   /** After `finish`, once the peer holds everything. */
   finished(link: LinkId): void;
 }

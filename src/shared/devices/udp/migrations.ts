@@ -1,0 +1,92 @@
+import { type LinkId, MAX_LINKS } from '../../link/link.js';
+import type { Layout } from '../../memory/layout.js';
+import { Records } from '../../memory/records.js';
+import { addon, ADDRESS_BYTES } from '../../native/addon.js';
+import { isProven, makeProven, type Nonce, PATH_KEY_BYTES, type PathIdentity } from '../../wire/path-segment.js';
+import { Flag } from '../../wire/segment.js';
+import type { UdpEndpoint } from './endpoint.js';
+
+const NO_NONCE: Nonce = [0, 0];
+/** Nothing acknowledges a Fin. If all are lost, the peer notices the silence. */
+const FIN_COPIES = 3;
+
+const enum Field {
+  TokenLow,
+  TokenHigh,
+  Generation,
+  WasChallenged,
+  Key,
+  FirstAddress = Key + PATH_KEY_BYTES / 4,
+}
+
+/**
+ * A shard's part in a link's change of address. It answers Challenges. A NAT that has forgotten a link's port has
+ * probably forgotten its lifeline too, so a link that has moved also hangs up with a datagram.
+ */
+export class Migrations {
+  private readonly records: Records<Field>;
+  private readonly address = Buffer.alloc(ADDRESS_BYTES);
+
+  constructor(
+    layout: Layout,
+    private readonly sockets: Int32Array,
+  ) {
+    this.records = new Records(layout, MAX_LINKS);
+  }
+
+  attach(link: LinkId, { identity, pathKey, firstAddress }: UdpEndpoint): void {
+    const { records } = this;
+    records.set(link, Field.TokenLow, identity.tokenLow);
+    records.set(link, Field.TokenHigh, identity.tokenHigh);
+    records.set(link, Field.Generation, identity.generation);
+    records.set(link, Field.WasChallenged, 0);
+    this.bytesOf(link, Field.Key, PATH_KEY_BYTES).set(pathKey);
+    this.bytesOf(link, Field.FirstAddress, ADDRESS_BYTES).set(firstAddress);
+  }
+
+  /** The listener's thread moves a link by connecting its socket anew, so there only the kernel can tell. */
+  hasMoved(link: LinkId): boolean {
+    if (this.records.get(link, Field.WasChallenged)) return true;
+    const first = this.bytesOf(link, Field.FirstAddress, ADDRESS_BYTES);
+    return addon.peerAddress(this.sockets[link], this.address) === 0 && !this.address.equals(first);
+  }
+
+  /** The Response goes to the link's peer, whoever has sent the Challenge. */
+  respond(link: LinkId, nonce: Nonce): void {
+    this.records.set(link, Field.WasChallenged, 1);
+    this.send(link, makeProven(this.identityOf(link), Flag.Response, nonce, this.keyOf(link)));
+  }
+
+  sendFinIfMoved(link: LinkId): void {
+    if (!this.hasMoved(link)) return;
+    const fin = makeProven(this.identityOf(link), Flag.Fin, NO_NONCE, this.keyOf(link));
+    for (let count = 0; count < FIN_COPIES; count++) this.send(link, fin);
+  }
+
+  isFin(link: LinkId, segment: Uint8Array): boolean {
+    return isProven(segment, this.identityOf(link), Flag.Fin, NO_NONCE, this.keyOf(link));
+  }
+
+  /** One that fails is lost, as it might have been on the way. */
+  private send(link: LinkId, segment: Uint8Array): void {
+    addon.send(this.sockets[link], segment, Int32Array.of(0, segment.length), 1);
+  }
+
+  private identityOf(link: LinkId): PathIdentity {
+    const { records } = this;
+    return {
+      tokenLow: records.get(link, Field.TokenLow),
+      tokenHigh: records.get(link, Field.TokenHigh),
+      generation: records.get(link, Field.Generation),
+    };
+  }
+
+  private keyOf(link: LinkId): Uint8Array {
+    return this.bytesOf(link, Field.Key, PATH_KEY_BYTES).slice();
+  }
+
+  private bytesOf(link: LinkId, field: Field, length: number): Uint8Array {
+    const { buffer, byteOffset } = this.records.words;
+    return new Uint8Array(buffer, byteOffset + 4 * this.records.indexOf(link, field), length);
+  }
+}
