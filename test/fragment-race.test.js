@@ -35,14 +35,15 @@ function runThread({ Layout, FragmentPool, Outbox, PoolMemory, Shard }, { role, 
   const release = pool.release.bind(pool);
   pool.release = (fragment) => release(fragment) && events.push('freed') > 0;
 
+  const headroom = { allocate: (_link, bytes) => pool.allocate(0, bytes, 1), sent() {} };
   const port = {
     reader: 0,
-    shard: { parts: { pool, owner: 1 }, outbox },
+    shard: { parts: { pool, owner: 1 }, outbox, headroom },
     transmit() {},
     alertWorker: () => events.push('alerted'),
   };
   const sender = new PoolMemory(port, 0, () => {});
-  const shard = { parts: { pool }, outbox, roomMade() {} };
+  const shard = { parts: { pool }, outbox, headroom, roomMade() {} };
   const complete = () =>
     outbox.drain({
       posted(link, fragment) {

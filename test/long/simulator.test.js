@@ -228,8 +228,8 @@ test('an old gap leaves the acknowledgements before the numbers have wrapped', (
 test.each([0.01, 0.1])('a receiver with no memory for what is out of order keeps going at a loss of %d', (loss) => {
   for (let seed = 0; seed < 3; seed++) {
     const simulation = new Simulation(seed);
-    const [receiveReserve, owner, isModest] = [1, 1, true];
-    while (simulation.pool.allocate(receiveReserve, MiB, owner, isModest));
+    const [receiveReserve, owner, usesHeadroom] = [1, 1, false];
+    while (simulation.pool.allocate(receiveReserve, MiB, owner, usesHeadroom));
     const [sender, receiver] = simulation.addPair({ loss, bitsPerSecond: 1e9 }, 4 * MiB);
     for (let count = 0; count < 60; count++) {
       sender.send(0, 64 * KiB);

@@ -129,16 +129,16 @@ describe('the pool', () => {
     fc.assert(property, { ...SEEDED, numRuns: SEEDED.numRuns / 2 });
   });
 
-  test('falls back to smaller fragments, keeps half from the modest, and keeps reserves apart', () => {
-    const drain = (modest) => {
+  test('falls back to smaller fragments, keeps the headroom from who may not use it, and keeps reserves apart', () => {
+    const drain = (headroom) => {
       const sizes = [];
-      for (let id; (id = pool.allocate(TRANSMIT, LARGE_FRAGMENT_BYTES, 1, modest)) !== NO_FRAGMENT;)
+      for (let id; (id = pool.allocate(TRANSMIT, LARGE_FRAGMENT_BYTES, 1, headroom)) !== NO_FRAGMENT;)
         sizes.push(pool.capacityOf(id));
       return sizes;
     };
-    const modest = drain(true);
-    expect([modest[0], modest.at(-1)]).toEqual([LARGE_FRAGMENT_BYTES, SMALL_FRAGMENT_BYTES]);
-    expect(drain(false)).toEqual(modest);
+    const lower = drain(false);
+    expect([lower[0], lower.at(-1)]).toEqual([LARGE_FRAGMENT_BYTES, SMALL_FRAGMENT_BYTES]);
+    expect(drain(true)).toEqual(lower);
     expect(pool.capacityOf(pool.allocate(RECEIVE, LARGE_FRAGMENT_BYTES, 1))).toBe(LARGE_FRAGMENT_BYTES);
     pool.reclaim(1);
   });

@@ -211,8 +211,15 @@ export interface Queue {
   blockOf(link: LinkId, fragment: FragmentId, end: number): Block;
   /** Returns how much it did. `signalled`: the poller is known to be readable. */
   poll(now: number, signalled: boolean): number;
+  /**
+   * Called now and then while the pool is short of fragments to receive into. A link that has been waiting for the
+   * rest of one fragment since the last call reports the part that has come, and lets go. Returns how many did.
+   */
+  releaseStalled?(): number;
   /** Sends a sign of life and the last mark seen. False if it must be tried again later. */
   pulse(link: LinkId, mark: number): boolean;
+  /** For a device whose peers do not answer what arrives by themselves: sends a pulse that asks for one. */
+  solicit?(link: LinkId, mark: number): void;
   /** Hangs up the sending side, once all that was posted has left. */
   finish(link: LinkId): void;
   /** Prepares for nobody polling. False if that cannot be yet. */

@@ -17,6 +17,8 @@ export interface Completions {
   heard(link: LinkId): void;
   /** For a device on which all that leaves gets through in the end, or is asked for again: no pulse need follow. */
   spoke(link: LinkId): void;
+  /** The peer has asked for a sign of life. */
+  pulseDue(link: LinkId): void;
   acknowledged(link: LinkId, mark: number): void;
   roomMade(link: LinkId): void;
   /** How much the path holds, for a device whose fragments stay in the pool until the peer has them. */

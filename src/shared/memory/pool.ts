@@ -3,11 +3,14 @@
  *
  *   states  a word per fragment: owner << 16 | references   any thread, atomically
  *   hints   per shelf, where a free fragment probably is    any thread; a wrong one costs only time
+ *           and whether its lower half is all in use       set before a last search, cleared after a release
  *   data    the fragments, shelf by shelf                   whoever holds a reference
  *
  * A fragment is free when it has no references. There is no free list, so taking and freeing are one atomic step
  * each, and a thread that dies between two steps leaves nothing half done. The search prefers low numbers, which
  * keeps the pages in use few and warm.
+ *
+ * The upper half of each shelf is its **headroom**, which is kept from links that might hold it for long.
  */
 import { addon } from '../native/addon.js';
 import { Block } from './block.js';
@@ -69,6 +72,19 @@ export const FRAGMENT_ID_LIMIT = shelfOf.length;
 /** Small fragments that new connections leave to those that are open. */
 const LAST_RESORT_COUNT = 2048;
 
+export function isHeadroom(fragment: FragmentId): boolean {
+  const { first, count } = shelfOf[fragment];
+  return fragment - first >= count >> 1;
+}
+
+/** Decides who may take from a shelf's headroom, once its lower half is in use. */
+export interface HeadroomPolicy {
+  admits(fragmentBytes: number, countFree: () => number): boolean;
+}
+
+/** The word behind a shelf's hint. It spares each of a thousand waiting links a search of thousands of states. */
+const LOWER_HALF_IS_FULL = 1;
+
 const OWNER_SHIFT = 16;
 const REFERENCES = (1 << OWNER_SHIFT) - 1;
 
@@ -94,16 +110,22 @@ export class FragmentPool {
 
   /**
    * A fragment with one reference: the smallest that holds `wantedBytes`, or, when those are taken, a smaller one.
-   * A `modest` caller leaves half of each shelf to others.
    */
-  allocate(reserve: Reserve, wantedBytes: number, owner: number, modest = false): FragmentId {
+  allocate(
+    reserve: Reserve,
+    wantedBytes: number,
+    owner: number,
+    headroom: boolean | HeadroomPolicy = true,
+  ): FragmentId {
     const shelves = reserves[reserve];
     let size = 0;
     while (size < shelves.length - 1 && shelves[size].fragmentBytes < wantedBytes) size++;
     let fragment = NO_FRAGMENT;
     for (; size >= 0 && fragment === NO_FRAGMENT; size--) {
       const shelf = shelves[size];
-      fragment = this.take(shelf, modest ? shelf.count >> 1 : shelf.count, owner);
+      fragment = headroom === true ? this.take(shelf, shelf.count, owner) : this.takeLowerHalf(shelf, owner);
+      if (fragment === NO_FRAGMENT && typeof headroom === 'object')
+        fragment = this.takeHeadroom(shelf, headroom, owner);
     }
     return fragment;
   }
@@ -117,6 +139,7 @@ export class FragmentPool {
   release(fragment: FragmentId): boolean {
     if ((Atomics.sub(this.states, fragment, 1) & REFERENCES) !== 1) return false;
     const { hint, first } = shelfOf[fragment];
+    if (this.hints[hint + LOWER_HALF_IS_FULL] === 1 && !isHeadroom(fragment)) this.hints[hint + LOWER_HALF_IS_FULL] = 0;
     if (fragment - first < this.hints[hint]) this.hints[hint] = fragment - first;
     return true;
   }
@@ -127,12 +150,18 @@ export class FragmentPool {
       const state = Atomics.load(this.states, fragment);
       if (state >> OWNER_SHIFT === owner) Atomics.compareExchange(this.states, fragment, state, 0);
     }
+    this.hints.fill(0);
   }
 
   /** Whether stalled links hold so many that a new one should be refused. */
   get isNearlyExhausted(): boolean {
     const [{ first, count }] = reserves[Reserve.Transmit];
     return this.states.subarray(first, first + count - LAST_RESORT_COUNT).every((state) => state & REFERENCES);
+  }
+
+  /** Whether so many of the larger fragments are in use that the next may come from the headroom. */
+  isUnderPressure(reserve: Reserve): boolean {
+    return reserves[reserve].slice(1).some((shelf) => this.countFree(shelf) <= shelf.count >> 1);
   }
 
   countInUse(): number {
@@ -170,6 +199,32 @@ export class FragmentPool {
   offsetInBlock(fragment: FragmentId): number {
     const { first, perBlock, fragmentBytes } = shelfOf[fragment];
     return ((fragment - first) % perBlock) * fragmentBytes;
+  }
+
+  private countFree({ first, count }: Shelf, from = 0): number {
+    let free = 0;
+    for (let index = from; index < count; index++) if ((this.states[first + index] & REFERENCES) === 0) free++;
+    return free;
+  }
+
+  private takeLowerHalf(shelf: Shelf, owner: number): FragmentId {
+    const isFull = shelf.hint + LOWER_HALF_IS_FULL;
+    if (this.hints[isFull] === 1) return NO_FRAGMENT;
+    let fragment = this.take(shelf, shelf.count >> 1, owner);
+    if (fragment !== NO_FRAGMENT) return fragment;
+    // A release is either found by the second search, or sees the flag.
+    Atomics.store(this.hints, isFull, 1);
+    fragment = this.take(shelf, shelf.count >> 1, owner);
+    if (fragment !== NO_FRAGMENT) this.hints[isFull] = 0;
+    return fragment;
+  }
+
+  /** Apart from `allocate`, so that only a call which comes here pays for the closure. */
+  private takeHeadroom(shelf: Shelf, policy: HeadroomPolicy, owner: number): FragmentId {
+    const half = shelf.count >> 1;
+    if (!policy.admits(shelf.fragmentBytes, () => this.countFree(shelf, half))) return NO_FRAGMENT;
+    this.hints[shelf.hint] = Math.max(this.hints[shelf.hint], half);
+    return this.take(shelf, shelf.count, owner);
   }
 
   private take({ first, hint }: Shelf, count: number, owner: number): FragmentId {

@@ -3,7 +3,7 @@ import type { Inlet, LinkMemory } from '../devices/device.js';
 import type { LinkId } from '../link/link.js';
 import { Claim, Commit, type Outlet } from '../link/transport.js';
 import { type Block, EMPTY_BLOCK } from '../memory/block.js';
-import { type FragmentId, type FragmentPool, NO_FRAGMENT, Reserve } from '../memory/pool.js';
+import { type FragmentId, type FragmentPool, NO_FRAGMENT } from '../memory/pool.js';
 import { addon } from '../native/addon.js';
 import { HEADER_BYTES } from '../wire/fragment.js';
 import type { Outbox } from './outbox.js';
@@ -38,9 +38,8 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
   claim(payloadBytes: number, wishBytes: number): Claim | undefined {
     if (!this.hasRoom(payloadBytes)) return undefined;
     const { pool, claimed } = this;
-    // Links that are stalled with fragments in hand must leave some for those that have none.
-    const modest = this.outbox.heldBytes(this.link) > 0;
-    const fragment = pool.allocate(Reserve.Transmit, HEADER_BYTES + wishBytes, this.port.shard.parts.owner, modest);
+    const holdsAny = this.outbox.heldBytes(this.link) > 0;
+    const fragment = this.port.shard.headroom.allocate(this.link, HEADER_BYTES + wishBytes, holdsAny);
     if (fragment === NO_FRAGMENT) {
       this.awaitFragment();
       return undefined;

@@ -8,7 +8,6 @@ import {
   type FragmentId,
   type FragmentPool,
   NO_FRAGMENT,
-  Reserve,
   SMALL_FRAGMENT_BYTES,
 } from '../memory/pool.js';
 import { Records } from '../memory/records.js';
@@ -29,6 +28,7 @@ import {
 } from '../wire/one-sided.js';
 import { clearPadding } from '../wire/record.js';
 import { type Exposures, NO_EXPOSURE } from './exposures.js';
+import type { Headroom } from './headroom.js';
 
 /** A link's replies wait while this much of them has not left. */
 const REPLY_BUDGET_BYTES = 2 * 1024 * 1024;
@@ -79,7 +79,7 @@ export class RegionServer {
     layout: Layout,
     private readonly exposures: Exposures,
     private readonly transmitter: Transmitter,
-    private readonly memory: { readonly pool: FragmentPool; readonly owner: number },
+    private readonly memory: { readonly pool: FragmentPool; readonly headroom: Headroom },
   ) {
     this.calls = layout.words(MAX_LINKS * MOST_CALLS * CALL_WORDS);
     this.links = new Records(layout, MAX_LINKS);
@@ -203,7 +203,7 @@ export class RegionServer {
   /** False if the link has to wait. */
   private postReply(link: LinkId): boolean {
     const { calls, links } = this;
-    const { pool, owner } = this.memory;
+    const { pool, headroom } = this.memory;
     const unsentBytes = links.get(link, Field.UnsentBytes);
     if (unsentBytes > REPLY_BUDGET_BYTES) return false;
     const id = links.get(link, Field.FirstToReply) - 1;
@@ -212,7 +212,7 @@ export class RegionServer {
     const region = isGetting ? this.regionOf(call) : undefined;
     const remaining = calls[call + Call.Remaining] >>> 0;
     const wantedBytes = region ? Math.min(paddedBytes(remaining), MAX_PAYLOAD_BYTES) : REPLY_BYTES;
-    const fragment = pool.allocate(Reserve.Transmit, HEADER_BYTES + wantedBytes, owner, unsentBytes > 0);
+    const fragment = headroom.allocate(link, HEADER_BYTES + wantedBytes, unsentBytes > 0);
     if (fragment === NO_FRAGMENT) return false;
 
     const length = Math.min(wantedBytes, pool.capacityOf(fragment) - HEADER_BYTES);

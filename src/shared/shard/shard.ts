@@ -5,18 +5,20 @@ import type { Drops } from '../link/drops.js';
 import { Heartbeat, type HeartbeatActions, type Patience } from '../link/heartbeat.js';
 import { Linger } from '../link/linger.js';
 import { type LinkId, Loss, MAX_LINKS, withErrno } from '../link/link.js';
+import { elapsedUs } from '../link/time.js';
 import type { Block } from '../memory/block.js';
 import { type Doorbell, takeFlag } from '../memory/doorbell.js';
 import { IndexSet } from '../memory/index-set.js';
 import type { Layout } from '../memory/layout.js';
 import { TryLock } from '../memory/lock.js';
-import type { FragmentId, FragmentPool } from '../memory/pool.js';
+import { type FragmentId, type FragmentPool, Reserve } from '../memory/pool.js';
 import { Records } from '../memory/records.js';
 import { addon } from '../native/addon.js';
 import { Kind } from '../wire/fragment.js';
 import { KEY_BYTES, operandsAt, Operation, readRequest, REQUEST_BYTES } from '../wire/one-sided.js';
 import { Exposures, NO_EXPOSURE } from './exposures.js';
 import { Handoff } from './handoff.js';
+import { Headroom } from './headroom.js';
 import { Inbox, Notice, Reader } from './inbox.js';
 import { Outbox } from './outbox.js';
 import { PulseRequests } from './pulse-requests.js';
@@ -24,6 +26,8 @@ import { RegionServer } from './region-server.js';
 
 /** A busy sender fills a fragment in less. The shard polls meanwhile, so a small `spinUs` shortens it. */
 const LONGEST_LINGER_US = 200;
+/** How often a shard looks whether the pool's reserve for receiving is running out. */
+const PRESSURE_CHECK_US = 50_000;
 
 export interface ShardParts {
   readonly device: DataHalf;
@@ -60,6 +64,7 @@ export class Shard implements Completions, HeartbeatActions {
   /** By `Reader`. */
   readonly inboxes: readonly Inbox[];
   readonly outbox: Outbox;
+  readonly headroom: Headroom;
   readonly handoff: Handoff;
   readonly heartbeat: Heartbeat;
   readonly pulseRequests: PulseRequests;
@@ -78,6 +83,9 @@ export class Shard implements Completions, HeartbeatActions {
   /** Set while input waits for the inbox's reader to free something. */
   private readonly starved: Int32Array;
   private starvedAnew = false;
+  /** When this thread's latest round began. */
+  private roundUs = 0;
+  private pressureCheckUs = 0;
 
   constructor(
     layout: Layout,
@@ -86,6 +94,7 @@ export class Shard implements Completions, HeartbeatActions {
     const { device, pool, owner, poller, alarm, drops, station, spinUs } = parts;
     this.inboxes = [Reader.Engine, Reader.Worker].map(() => new Inbox(layout));
     this.outbox = new Outbox(layout);
+    this.headroom = new Headroom(layout, pool, owner);
     this.handoff = new Handoff(layout);
     this.heartbeat = new Heartbeat(layout);
     this.pulseRequests = new PulseRequests(layout);
@@ -104,7 +113,8 @@ export class Shard implements Completions, HeartbeatActions {
     this.queue = device.createQueue(layout, context);
     this.exposures = new Exposures(layout);
     const { transmitter } = this.queue;
-    this.regionServer = transmitter && new RegionServer(layout, this.exposures, transmitter, parts);
+    this.regionServer =
+      transmitter && new RegionServer(layout, this.exposures, transmitter, { pool, headroom: this.headroom });
   }
 
   /** One bounded round. Returns how much was done, which is nothing if another thread has the lock. */
@@ -118,6 +128,7 @@ export class Shard implements Completions, HeartbeatActions {
   /** The sending part of a round alone. */
   transmit(): void {
     if (!this.lock.tryAcquire()) return;
+    this.roundUs = addon.nowUs();
     this.outbox.drain(this);
     this.queue.transmitter?.transmit();
     this.lock.release();
@@ -204,8 +215,10 @@ export class Shard implements Completions, HeartbeatActions {
 
   private round(now: number, signalled: boolean): number {
     const { queue } = this;
+    this.roundUs = now;
     let work = queue.transmitter ? this.outbox.drain(this) : 0;
     work += queue.poll(now, signalled);
+    if (elapsedUs(now, this.pressureCheckUs) >= PRESSURE_CHECK_US) work += this.relievePressure(now);
     this.heartbeat.sweep(now, this);
     this.pulseRequests.drain(this);
     this.sendPulses();
@@ -228,6 +241,12 @@ export class Shard implements Completions, HeartbeatActions {
     const result = change();
     this.lock.release();
     return result;
+  }
+
+  private relievePressure(now: number): number {
+    const { queue } = this;
+    this.pressureCheckUs = now;
+    return queue.releaseStalled && this.parts.pool.isUnderPressure(Reserve.Receive) ? queue.releaseStalled() : 0;
   }
 
   private sendPulses(): void {
@@ -290,8 +309,10 @@ export class Shard implements Completions, HeartbeatActions {
   // The rest is called under the lock, by the outbox, the heartbeat and the queue.
 
   posted(link: LinkId, fragment: FragmentId): void {
-    if (this.links.get(link, Field.Up)) this.queue.transmitter?.post(link, fragment);
-    else this.sent(link, fragment);
+    if (!this.links.get(link, Field.Up)) return this.sent(link, fragment);
+    if (this.headroom.shouldSolicit(link, this.roundUs))
+      this.queue.solicit?.(link, this.links.get(link, Field.MarkSeen));
+    this.queue.transmitter?.post(link, fragment);
   }
 
   pulseDue(link: LinkId): void {
@@ -336,10 +357,12 @@ export class Shard implements Completions, HeartbeatActions {
 
   sent(link: LinkId, fragment: FragmentId): void {
     if (!this.regionServer?.settle(link, fragment) && this.outbox.settle(link, fragment)) this.roomMade(link);
+    this.headroom.sent(link, fragment, this.roundUs);
     this.parts.pool.release(fragment);
   }
 
   heard(link: LinkId): void {
+    this.headroom.heard(link, this.roundUs);
     this.heartbeat.heard(link);
   }
 

@@ -96,6 +96,10 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
     return this.receiver.receive();
   }
 
+  releaseStalled(): number {
+    return this.receiver.releaseStalled();
+  }
+
   receive(link: LinkId, bytes: Uint8Array, at: number, length: number): number {
     const bond = this.bondOf(link);
     this.awake.set(link, bond);
@@ -161,7 +165,9 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
       if (kindOf(pool.words, at) === Kind.Mark) completions.acknowledged(link, subjectOf(pool.words, at) | 0);
       completions.sent(link, done);
     }
-    if (count > 0) completions.pipeHolds(link, bond.pipeBytes);
+    if (count === 0) return 0;
+    completions.heard(link);
+    completions.pipeHolds(link, bond.pipeBytes);
     return count;
   }
 

@@ -2,6 +2,9 @@ import type { Patience } from '../../link/heartbeat.js';
 import type { LinkId, Loss, Pipe } from '../../link/link.js';
 import type { FragmentPool } from '../../memory/pool.js';
 
+/** Added to the mark in a Pulse's subject: the peer is to answer with a Pulse at once. */
+export const PULSE_ASKS = 2 ** 32;
+
 /** Where a `SocketReceiver` reads. A result that is negative is -errno. */
 export interface ByteSource {
   /** Whether a read that brings less than it had room for has emptied the socket. */

@@ -67,8 +67,16 @@ export class SocketQueue implements Queue {
     return work;
   }
 
+  releaseStalled(): number {
+    return this.receiver.releaseStalled();
+  }
+
   pulse(link: LinkId, mark: number): boolean {
     return this.transmitter.pulse(link, mark);
+  }
+
+  solicit(link: LinkId, mark: number): void {
+    this.transmitter.pulse(link, mark, true);
   }
 
   finish(link: LinkId): void {

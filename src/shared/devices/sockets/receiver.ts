@@ -16,7 +16,7 @@ import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHe
 import { Backoff } from '../backoff.js';
 import type { QueueContext } from '../device.js';
 import { LowWaterMarks } from './low-water.js';
-import type { ByteSource } from './protocol.js';
+import { type ByteSource, PULSE_ASKS } from './protocol.js';
 import { NO_TALKER, Talker } from './talker.js';
 
 /** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
@@ -35,6 +35,8 @@ const enum Field {
   ExpectedBytes,
   /** The `Loss` to report once the socket is empty. */
   Failure,
+  /** `releaseStalled` has seen this landing, and nothing has been reported from it since. */
+  IsStale,
 }
 
 /** Reads sockets into the pool so that each of the peer's fragments lies in one piece, and reports them in place. */
@@ -43,6 +45,8 @@ export class SocketReceiver {
   private readonly records: Records<Field>;
   /** The links with bytes in their socket, or whole fragments in their landing. */
   private readonly ready: IndexSet;
+  /** The links that have emptied their socket in mid-fragment, and perhaps others. */
+  private readonly unfinished: IndexSet;
   private readonly lowWater: LowWaterMarks;
   private readonly talker: Talker;
 
@@ -54,6 +58,7 @@ export class SocketReceiver {
   ) {
     this.records = new Records(layout, MAX_LINKS);
     this.ready = new IndexSet(layout, MAX_LINKS);
+    this.unfinished = new IndexSet(layout, MAX_LINKS);
     this.lowWater = new LowWaterMarks(layout, source, sockets, (link, result) => {
       if (!this.backoff.defer(link, result)) this.fail(link, withErrno(Loss.CannotReceive, result));
     });
@@ -80,6 +85,7 @@ export class SocketReceiver {
     this.land(link, NO_FRAGMENT, 0);
     this.records.clear(link);
     this.ready.delete(link);
+    this.unfinished.delete(link);
     this.lowWater.detach(link);
     this.backoff.reset(link);
     this.talker.reset();
@@ -96,6 +102,28 @@ export class SocketReceiver {
     this.ready.rotate();
     for (let position = this.ready.size - 1; position >= 0; position--) work += this.serve(this.ready.at(position));
     return work;
+  }
+
+  /** As `Queue.releaseStalled`. Such a link keeps a small fragment, for the bytes that cannot be reported yet. */
+  releaseStalled(): number {
+    const { records, unfinished } = this;
+    const { pool, owner, completions } = this.context;
+    let count = 0;
+    for (let position = unfinished.size - 1; position >= 0; position--) {
+      const link = unfinished.at(position);
+      const landing = records.get(link, Field.Landing);
+      if (landing === NO_FRAGMENT || pool.capacityOf(landing) === SMALL_FRAGMENT_BYTES) {
+        unfinished.delete(link);
+      } else if (!records.get(link, Field.IsStale)) {
+        records.set(link, Field.IsStale, 1);
+      } else if (!this.ready.has(link) && completions.canReceive(link)) {
+        const small = pool.allocate(Reserve.Receive, 0, owner);
+        if (small === NO_FRAGMENT) break;
+        this.moveLanding(link, small);
+        count++;
+      }
+    }
+    return count;
   }
 
   /** Whether `tryTalker` may stand in for a poll and `receive`: nothing else is ready, and no fragment is under way. */
@@ -134,6 +162,7 @@ export class SocketReceiver {
     }
     if (records.get(link, Field.Flags) & PollFlag.Readable) return 1;
     this.ready.delete(link);
+    if (records.get(link, Field.Landing) !== NO_FRAGMENT) this.unfinished.add(link);
     this.lowWater.expect(link, this.wantedBytes(link) - this.unreportedBytes(link));
     return 1;
   }
@@ -200,6 +229,7 @@ export class SocketReceiver {
       if (!this.report(link, landing, reported, length)) return this.reject(link);
       reported += HEADER_BYTES + length;
       records.set(link, Field.Reported, reported);
+      records.set(link, Field.IsStale, 0);
     }
     if (reported === filled) this.land(link, NO_FRAGMENT, 0);
     return true;
@@ -219,6 +249,7 @@ export class SocketReceiver {
     if (this.source.admits?.(link, pool, at) === false) return true;
     if (kind === Kind.Pulse) {
       completions.acknowledged(link, subject | 0);
+      if (subject >= PULSE_ASKS) completions.pulseDue(link);
       return true;
     }
     pool.retain(landing);
@@ -265,10 +296,18 @@ export class SocketReceiver {
       this.land(link, landing, 0);
       return true;
     }
+    return this.moveLanding(link, landing);
+  }
+
+  /** Takes the fragment that has begun to arrive along, or reports that part if the rest would not fit. False if the link was lost. */
+  private moveLanding(link: LinkId, landing: FragmentId): boolean {
+    const { pool } = this.context;
+    const old = this.records.get(link, Field.Landing);
+    const reported = this.records.get(link, Field.Reported);
+    const wanted = this.wantedBytes(link);
     const from = pool.offsetOf(old) + reported;
     const to = pool.offsetOf(landing);
     const arrived = this.unreportedBytes(link);
-    // Slow peers may hold every large fragment. Cutting this one keeps its link from waiting for them.
     const cut = wanted > pool.capacityOf(landing) ? (arrived - HEADER_BYTES) & ~7 : 0;
     addon.copy(pool.bytes, to, pool.bytes, from + cut, arrived - cut);
     if (cut > 0) {
@@ -285,5 +324,6 @@ export class SocketReceiver {
     this.records.set(link, Field.Landing, landing);
     this.records.set(link, Field.Filled, filled);
     this.records.set(link, Field.Reported, 0);
+    this.records.set(link, Field.IsStale, 0);
   }
 }

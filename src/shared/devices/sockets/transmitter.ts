@@ -11,7 +11,7 @@ import { isOpen } from '../../wire/open-fragment.js';
 import { Backoff } from '../backoff.js';
 import type { QueueContext, Transmitter } from '../device.js';
 import { isSealed } from '../sealing.js';
-import type { SocketProtocol } from './protocol.js';
+import { PULSE_ASKS, type SocketProtocol } from './protocol.js';
 
 /** What one link may send in a round, before the others have their turn. */
 const BATCH_FRAGMENTS = 256;
@@ -25,6 +25,9 @@ const enum Field {
   SocketFull,
   IsShallow,
   QueuedPulse,
+  /** Another is to follow that one, with this mark. */
+  OwesPulse,
+  OwedMark,
   Finishing,
   /** Fragments have been dropped, and nothing may follow the gap. */
   HasFailed,
@@ -70,12 +73,18 @@ export class SocketTransmitter implements Transmitter {
     if (!this.isBlocked(link)) this.ready.add(link);
   }
 
-  pulse(link: LinkId, mark: number): boolean {
+  pulse(link: LinkId, mark: number, asks = false): boolean {
     const { pool, owner } = this.context;
-    if (this.records.get(link, Field.QueuedPulse) !== NO_FRAGMENT) return false;
+    if (this.records.get(link, Field.QueuedPulse) !== NO_FRAGMENT) {
+      // Were it left to the shard, every round would try every stalled link.
+      this.records.set(link, Field.OwesPulse, 1);
+      this.records.set(link, Field.OwedMark, mark);
+      return true;
+    }
     const fragment = pool.allocate(Reserve.Control, HEADER_BYTES, owner);
     if (fragment === NO_FRAGMENT) return false;
-    writeHeader(pool.words, pool.offsetOf(fragment), Kind.Pulse, mark >>> 0, 0);
+    writeHeader(pool.words, pool.offsetOf(fragment), Kind.Pulse, (mark >>> 0) + (asks ? PULSE_ASKS : 0), 0);
+    this.records.set(link, Field.OwesPulse, 0);
     this.records.set(link, Field.QueuedPulse, fragment);
     this.post(link, fragment);
     return true;
@@ -160,6 +169,7 @@ export class SocketTransmitter implements Transmitter {
       if (result < batchBytes && this.protocol.shortWriteFills) records.set(link, Field.SocketFull, 1);
       this.backoff.reset(link);
       this.complete(link, result);
+      if (records.get(link, Field.OwesPulse)) this.pulse(link, records.get(link, Field.OwedMark));
     }
     return 1;
   }

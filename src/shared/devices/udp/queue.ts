@@ -104,6 +104,10 @@ export class UdpQueue implements Queue, Transmitter {
     return work + this.lifelines.reportHangUps();
   }
 
+  releaseStalled(): number {
+    return this.links.releaseStalled();
+  }
+
   post(link: LinkId, fragment: FragmentId): void {
     this.links.post(link, fragment);
   }

@@ -107,6 +107,10 @@ export class DatagramQueue implements Queue, Transmitter, Carrier, AdapterListen
     return count + this.links.resume(now) + (count < MOST_AT_ONCE ? this.adapter.lifelines.reportHangUps() : 0);
   }
 
+  releaseStalled(): number {
+    return this.links.releaseStalled();
+  }
+
   post(link: LinkId, fragment: FragmentId): void {
     this.links.post(link, fragment);
   }

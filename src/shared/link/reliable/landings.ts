@@ -1,5 +1,6 @@
+import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
-import { type FragmentId, NO_FRAGMENT, Reserve } from '../../memory/pool.js';
+import { type FragmentId, isHeadroom, NO_FRAGMENT, Reserve, SMALL_FRAGMENT_BYTES } from '../../memory/pool.js';
 import { NONE, Table } from '../../memory/table.js';
 import { AFTER_ALL, type ChunkHeader, Size } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
@@ -19,6 +20,8 @@ const enum Landing {
   Kind,
   Subject,
   After,
+  /** `cutIfStalled` has seen it. */
+  IsStale,
   Width,
 }
 
@@ -41,6 +44,8 @@ const enum Field {
  * what it comes after has been. Delivered landings stay as ranges, joined; the first covers all that is in order.
  */
 export class Landings {
+  /** The links that have a landing which is larger than the smallest, and perhaps others. */
+  readonly holders: IndexSet;
   private readonly ranges: Ranges<Landing>;
   private readonly links: Table<Field>;
 
@@ -48,6 +53,7 @@ export class Landings {
     layout: Layout,
     private readonly surroundings: Surroundings,
   ) {
+    this.holders = new IndexSet(layout, MAX_LINKS);
     this.ranges = new Ranges(layout, CAPACITY, Landing.Width);
     this.links = new Table(layout, MAX_LINKS, Field.Width);
   }
@@ -64,6 +70,7 @@ export class Landings {
       if (!this.isDelivered(landing)) this.surroundings.pool.release(this.fragmentOf(landing));
     }
     ranges.clear(link);
+    this.holders.delete(link);
   }
 
   flowOf(link: LinkId): Flow {
@@ -88,13 +95,17 @@ export class Landings {
     const { slab } = ranges;
     const { position, restBytes } = chunk;
     const previous = ranges.find(link, position);
+    const isInside = position < ranges.endOf(previous);
     // An empty chunk amid a payload would leave what lay in the pool to be delivered.
-    if (position < ranges.endOf(previous)) return restBytes > 0 || this.isEmpty(previous) ? previous : NONE;
+    if (isInside && restBytes === 0) return this.isEmpty(previous) ? previous : NONE;
+    // The headroom holds only bytes that are in order, so that it can be freed at any time.
+    if (isInside && (isInOrder || !isHeadroom(this.fragmentOf(previous)))) return previous;
     if (!isInOrder && this.isCrowded(link)) return NONE;
+    if (isInside) this.shorten(previous, position);
 
     const { pool, owner } = this.surroundings;
     const wantedBytes = Math.min(restBytes || Size.EmptySpan, ranges.startAfter(previous) - position);
-    const fragment = pool.allocate(Reserve.Receive, wantedBytes, owner, !isInOrder);
+    const fragment = pool.allocate(Reserve.Receive, wantedBytes, owner, isInOrder);
     if (fragment === NO_FRAGMENT) return NONE;
     const span = Math.min(wantedBytes, pool.capacityOf(fragment));
     const landing = ranges.insert(link, previous, position, position + span);
@@ -104,7 +115,26 @@ export class Landings {
     slab.set(landing, Landing.Kind, chunk.kind);
     slab.set(landing, Landing.Subject, chunk.subject);
     slab.set(landing, Landing.After, Math.min(chunk.after, position));
+    slab.set(landing, Landing.IsStale, 0);
+    if (span > SMALL_FRAGMENT_BYTES) this.holders.add(link);
     return landing;
+  }
+
+  /** For one of the `holders`. True if the landing that waits at `firstMissing` has been ended there. */
+  cutIfStalled(link: LinkId, firstMissing: number): boolean {
+    const { ranges } = this;
+    const { slab } = ranges;
+    if (ranges.size(link) === 1) this.holders.delete(link);
+    const landing = ranges.find(link, firstMissing);
+    const restBytes = ranges.endOf(landing) - firstMissing;
+    // Bytes behind a gap have been acknowledged, and must stay.
+    if (restBytes <= 0 || restBytes !== slab.get(landing, Landing.MissingBytes)) return false;
+    if (firstMissing === ranges.startOf(landing)) return false;
+    if (this.surroundings.pool.capacityOf(this.fragmentOf(landing)) === SMALL_FRAGMENT_BYTES) return false;
+    if (slab.add(landing, Landing.IsStale, 1) === 1) return false;
+    this.shorten(landing, firstMissing);
+    this.fill(link, landing, 0);
+    return true;
   }
 
   /** Call it when that many new bytes have been copied to the landing. */
@@ -117,6 +147,15 @@ export class Landings {
   resume(link: LinkId): void {
     this.links.set(link, Field.Flow, Flow.Open);
     this.deliverFrom(link, this.ranges.first(link));
+  }
+
+  /** None of its bytes from `end` on may have arrived. */
+  private shorten(landing: number, end: number): void {
+    const { slab } = this.ranges;
+    const byteCount = this.ranges.endOf(landing) - end;
+    slab.set(landing, Bound.End, end);
+    slab.add(landing, Landing.MissingBytes, -byteCount);
+    slab.add(landing, Landing.Length, -byteCount);
   }
 
   /** A landing comes only after earlier ones, so one pass finds all that are due. */

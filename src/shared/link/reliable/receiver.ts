@@ -86,6 +86,18 @@ export class Receiver {
     return count;
   }
 
+  /** The links that `cutIfStalled` is for. */
+  get holders(): IndexSet {
+    return this.reassembly.landings.holders;
+  }
+
+  /** True if the link has stopped waiting for the rest of a fragment, and delivers the part that has come. */
+  cutIfStalled(link: LinkId): boolean {
+    if (!this.reassembly.landings.cutIfStalled(link, this.reassembly.firstMissing(link))) return false;
+    if (this.isStalled(link)) this.stalled.add(link);
+    return true;
+  }
+
   /** For a stalled link. True if it no longer is, which the peer is then to hear. */
   resume(link: LinkId, now: number): boolean {
     const { pool, owner, completions } = this.surroundings;

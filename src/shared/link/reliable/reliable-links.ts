@@ -142,6 +142,19 @@ export class ReliableLinks {
     return work;
   }
 
+  /** As `Queue.releaseStalled`. */
+  releaseStalled(): number {
+    const { holders } = this.receiver;
+    let count = 0;
+    for (let position = holders.size - 1; position >= 0; position--) {
+      const link = holders.at(position);
+      if (!this.receiver.cutIfStalled(link)) continue;
+      this.isBroken(link);
+      count++;
+    }
+    return count;
+  }
+
   /** Runs the timers, and sends a batch for each link that may. Returns how many did. */
   transmit(clock: number): number {
     const { agenda } = this;

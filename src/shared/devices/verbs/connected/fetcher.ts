@@ -115,7 +115,9 @@ export class Fetcher {
     const { facts, slots } = this.adapter;
     const bounces = links.get(link, Field.Bounces) !== 0;
     const wantedBytes = Math.min(links.get(link, Field.RestBytes), bounces ? facts.slotBytes : Infinity);
-    const landing = pool.allocate(Reserve.Receive, HEADER_BYTES + wantedBytes, owner);
+    // A read needs only the peer's adapter. A grant waits for its process, and cannot be taken back.
+    const mayUseHeadroom = links.get(link, Field.IsRead) === 1;
+    const landing = pool.allocate(Reserve.Receive, HEADER_BYTES + wantedBytes, owner, mayUseHeadroom);
     if (landing === NO_FRAGMENT) return completions.starve();
     const piece = bounces ? 0 : pieceOf(facts, pool, landing);
     const slot = piece === 0 ? queues.borrowSlot() : NONE;

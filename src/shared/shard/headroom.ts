@@ -1,0 +1,124 @@
+import { type LinkId, MAX_LINKS } from '../link/link.js';
+import type { Layout } from '../memory/layout.js';
+import {
+  type FragmentId,
+  type FragmentPool,
+  type HeadroomPolicy,
+  isHeadroom,
+  NO_FRAGMENT,
+  Reserve,
+  SMALL_FRAGMENT_BYTES,
+} from '../memory/pool.js';
+import { Records } from '../memory/records.js';
+import { addon } from '../native/addon.js';
+
+/** Time is counted in epochs of 65 ms, which wrap with the clock. */
+const EPOCH_SHIFT = 16;
+const EPOCH_MASK = 2 ** (32 - EPOCH_SHIFT) - 1;
+/** The links that ask in one epoch share a sixteenth of what is free. */
+const SHARE_DIVISOR = 16;
+
+const enum Field {
+  /** Of the headroom, by the fragments' capacity. */
+  HeldBytes,
+  HeardEpoch,
+  SentEpoch,
+  /** It has been refused, as its peer has not been heard lately. */
+  IsUnheard,
+  SolicitedEpoch,
+}
+
+/**
+ * Hands out the fragments for sending. What a stalled link holds cannot be taken back, so stalled links may come to hold
+ * the lower half of each shelf. The headroom is for links that are moving: their peer has just been heard, and their
+ * fragments leave. A kernel's socket buffer takes megabytes for a frozen peer, so leaving alone would prove nothing.
+ *
+ * A moving link may stall too. So it gets only a share of what is free, as with the dynamic thresholds of a switch's
+ * shared buffer, and a thousand that stall at once leave more than half. A link that holds nothing always gets a small
+ * fragment, and with that its peer is asked for a sign of life.
+ */
+export class Headroom implements HeadroomPolicy {
+  private readonly links: Records<Field>;
+  /** The rest is each thread's own. These are the links that have asked in `askedEpoch`. */
+  private readonly askers = new Set<LinkId>();
+  private askedEpoch = 0;
+  private earlierAskers = 0;
+  /** Of the call of `allocate` that is under way. */
+  private link: LinkId = 0;
+  private holdsAny = false;
+
+  constructor(
+    layout: Layout,
+    private readonly pool: FragmentPool,
+    private readonly owner: number,
+  ) {
+    this.links = new Records(layout, MAX_LINKS);
+  }
+
+  /** Any thread may call it, and must post the fragment. `holdsAny`: others that it has posted have not left. */
+  allocate(link: LinkId, wantedBytes: number, holdsAny: boolean): FragmentId {
+    const { pool, links } = this;
+    this.link = link;
+    this.holdsAny = holdsAny;
+    const isAssured = !holdsAny && wantedBytes <= SMALL_FRAGMENT_BYTES;
+    const fragment = pool.allocate(Reserve.Transmit, wantedBytes, this.owner, isAssured || this);
+    if (fragment !== NO_FRAGMENT && isHeadroom(fragment))
+      Atomics.add(links.words, links.indexOf(link, Field.HeldBytes), pool.capacityOf(fragment));
+    return fragment;
+  }
+
+  admits(fragmentBytes: number, countFree: () => number): boolean {
+    const { link, links, holdsAny } = this;
+    if (!holdsAny && fragmentBytes === SMALL_FRAGMENT_BYTES) return true;
+    const epoch = epochOf(addon.nowUs());
+    if (holdsAny && !isRecent(links.get(link, Field.SentEpoch), epoch)) return false;
+    if (!isRecent(links.get(link, Field.HeardEpoch), epoch)) {
+      links.set(link, Field.IsUnheard, 1);
+      return false;
+    }
+    const shareBytes = (countFree() * fragmentBytes) / (SHARE_DIVISOR * this.countAskers(link, epoch));
+    return Atomics.load(links.words, links.indexOf(link, Field.HeldBytes)) + fragmentBytes <= shareBytes;
+  }
+
+  // The shard calls these three under its lock.
+
+  /** For a link that has posted a fragment: whether to ask its peer for a sign of life. True once an epoch at most. */
+  shouldSolicit(link: LinkId, now: number): boolean {
+    const { links } = this;
+    if (!links.get(link, Field.IsUnheard) || links.get(link, Field.SolicitedEpoch) === epochOf(now)) return false;
+    links.set(link, Field.IsUnheard, 0);
+    links.set(link, Field.SolicitedEpoch, epochOf(now));
+    return true;
+  }
+
+  heard(link: LinkId, now: number): void {
+    this.links.set(link, Field.HeardEpoch, epochOf(now));
+  }
+
+  /** Call it before the fragment is released. */
+  sent(link: LinkId, fragment: FragmentId, now: number): void {
+    const { links } = this;
+    links.set(link, Field.SentEpoch, epochOf(now));
+    if (isHeadroom(fragment))
+      Atomics.sub(links.words, links.indexOf(link, Field.HeldBytes), this.pool.capacityOf(fragment));
+  }
+
+  private countAskers(link: LinkId, epoch: number): number {
+    const { askers } = this;
+    if (epoch !== this.askedEpoch) {
+      this.earlierAskers = isRecent(this.askedEpoch, epoch) ? askers.size : 0;
+      this.askedEpoch = epoch;
+      askers.clear();
+    }
+    return Math.max(askers.add(link).size, this.earlierAskers);
+  }
+}
+
+function epochOf(now: number): number {
+  return now >>> EPOCH_SHIFT;
+}
+
+/** This epoch or the one before. */
+function isRecent(then: number, epoch: number): boolean {
+  return ((epoch - then) & EPOCH_MASK) <= 1;
+}
