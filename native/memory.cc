@@ -1,12 +1,14 @@
 // Memory that processes share, plain views of it, and copying.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -134,6 +136,12 @@ void PreferHugePages(const Napi::CallbackInfo& info) {
   AdviseWholePages(Arguments(info).Bytes(0), MADV_HUGEPAGE);
 }
 
+Napi::Value AddressSpaceLimit(const Napi::CallbackInfo& info) {
+  rlimit limit{};
+  const bool has_limit = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return Napi::Number::New(info.Env(), has_limit ? static_cast<double>(limit.rlim_cur) : HUGE_VAL);
+}
+
 Napi::Value AddressOf(const Napi::CallbackInfo& info) {
   const auto address = reinterpret_cast<uintptr_t>(Arguments(info).Bytes(0).data);
   return Napi::Number::New(info.Env(), static_cast<double>(address));
@@ -208,6 +216,7 @@ void ExportMemory(Napi::Object exports) {
   Export<View>(exports, "view");
   Export<Unmap>(exports, "unmap");
   Export<Disown>(exports, "disown");
+  Export<AddressSpaceLimit>(exports, "addressSpaceLimit");
   Export<AddressOf>(exports, "addressOf");
   Export<ReadPeer>(exports, "readPeer");
   Export<Alias>(exports, "alias");

@@ -77,6 +77,8 @@ export interface RailControl {
 
 /** What the engine thread calls through comlink. */
 export interface ShardControl extends RailControl {
+  /** Its answer shows that the worker has started. */
+  ping(): void;
   /** Returns -errno on failure. */
   addLink(link: LinkId, endpoint: Endpoint, patience: Patience, reader: Reader): number;
   finishLink(link: LinkId): void;

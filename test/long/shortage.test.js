@@ -1,7 +1,7 @@
 import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
-import { startPeer } from '../support/peer.js';
+import { runProgram, startPeer } from '../support/peer.js';
 import { MiB } from '../support/tools.js';
 
 const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
@@ -91,4 +91,52 @@ test.each(['client', 'server'])('a %s out of memory refuses new work until it ha
   limit(sides[side], 'as', 'unlimited');
   await client.run(({ state }) => state.connect());
   expect(await client.run(echoOnAll)).toEqual(['alive']);
+});
+
+describe('engines that are made and closed in a loop under "ulimit -v"', () => {
+  /** Prints what became of each, with `roomMiB` of address space beyond what the process has at its start. */
+  async function loop({ createEngine, load, echo, first }, { roomMiB, keepsConnections }) {
+    const [{ execFileSync }, { readFileSync }] = [await load('node:child_process'), await load('node:fs')];
+    const usedKiB = Number(/VmSize:\s+(\d+)/.exec(readFileSync('/proc/self/status', 'utf8'))[1]);
+    execFileSync('prlimit', [`--pid=${process.pid}`, `--as=${1024 * (usedKiB + 1024 * roomMiB)}`]);
+    const kept = [];
+    async function useEngine() {
+      const engine = await createEngine({ devices: ['tcp'] });
+      kept.push(engine);
+      try {
+        const { address } = await engine.listen({}, (connection) => echo(connection.stream()));
+        const connection = await engine.connect(address);
+        if (keepsConnections) kept.push(connection);
+        connection.stream().send('works');
+        return String(await first(connection.stream()));
+      } finally {
+        await engine.close();
+      }
+    }
+    for (let count = 0; count < 6; count++)
+      console.log(await useEngine().catch(({ code, message }) => `${code} ${message}`));
+  }
+
+  const REFUSAL = expect.stringMatching(/^ERR_NO_RESOURCES .*ulimit -v/);
+  async function run(roomMiB, keepsConnections = false) {
+    const { status, stdout, stderr } = await runProgram(loop, { roomMiB, keepsConnections });
+    expect({ status, stderr }).toEqual({ status: 0, stderr: '' });
+    return stdout.split('\n');
+  }
+
+  test('all work where one fits, although the program keeps them', async () => {
+    expect(await run(1700)).toEqual(Array(6).fill('works'));
+  });
+
+  test.each([200, 800])(
+    'each is refused with %i MiB, which is too little for a pool or for a worker',
+    async (roomMiB) => {
+      expect(await run(roomMiB)).toEqual(Array(6).fill(REFUSAL));
+    },
+  );
+
+  test('they are refused once closed connections that the program keeps hold the room', async () => {
+    const outcomes = await run(1700, true);
+    expect([outcomes[0], outcomes.at(-1)]).toEqual(['works', REFUSAL]);
+  });
 });

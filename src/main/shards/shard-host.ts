@@ -17,6 +17,7 @@ import { Shard } from '../../shared/shard/shard.js';
 import type { ShardPlan } from '../../workers/control.js';
 import type { ShardStats } from '../api.js';
 import type { Settings } from '../settings.js';
+import { countStartingWorker, requireRoomForShard } from './footprint.js';
 import { ShardThread } from './shard-thread.js';
 
 export interface HostParts {
@@ -55,6 +56,7 @@ export abstract class ShardHost {
     readerDoorbell: Doorbell,
   ) {
     const { device, isBonding, carriesRails, settings, pool, poolBuffer, drops, owner } = parts;
+    requireRoomForShard(device.kind);
     const descriptors: number[] = [];
     const own = (result: number, what: string): number => descriptors[descriptors.push(checked(result, what)) - 1];
     try {
@@ -86,6 +88,7 @@ export abstract class ShardHost {
       for (const fd of descriptors) addon.close(fd);
       throw error;
     }
+    void countStartingWorker(this.thread.tell((control) => control.ping()));
     this.finished = this.thread.exited.then((death) => this.dismantle(death, descriptors));
     debug('%s shard %d starts', device.kind, owner);
   }

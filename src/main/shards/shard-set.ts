@@ -9,6 +9,7 @@ import { Driver } from '../../shared/shard/driver.js';
 import type { ShardStats } from '../api.js';
 import type { Settings } from '../settings.js';
 import { EngineHost, type NewLink } from './engine-host.js';
+import { requireRoomForShard, reservePool } from './footprint.js';
 import { type NewRail, RailHost, type RailSeat } from './rail-host.js';
 import type { HostParts, ShardHost } from './shard-host.js';
 
@@ -27,8 +28,9 @@ export class ShardSet {
   /** Tells this engine from any other. */
   readonly id = randomUUID();
   readonly drops = new Drops();
-  private readonly poolBuffer = FragmentPool.createBuffer();
-  private readonly pool = new FragmentPool(new Layout(this.poolBuffer));
+  /** Until it has stopped, so that whoever keeps a closed engine does not keep its address space. */
+  private memory: Pick<HostParts, 'pool' | 'poolBuffer'> | undefined = openPool();
+  private fragmentsLeft = 0;
   private readonly driver = Driver.acquire();
   private readonly hosts = new Set<ShardHost>();
   /** Stations are looked for one at a time, so that those who come together share a new one. */
@@ -44,12 +46,14 @@ export class ShardSet {
   }
 
   get fragmentsInUse(): number {
-    return this.pool.countInUse();
+    return this.memory?.pool.countInUse() ?? this.fragmentsLeft;
   }
 
-  /** Throws if a new link of that device would find no fragment, or take the last from those that are open. */
+  /** Throws if a new link of that device would find no shard or no fragment, or take the last from those that are open. */
   checkRoomFor(device: Device): void {
-    if (device.openMemory || !this.pool.isNearlyExhausted) return;
+    if (![...this.hosts].some(({ parts, isStopping }) => parts.device === device && !isStopping))
+      requireRoomForShard(device.kind);
+    if (device.openMemory || !this.memory?.pool.isNearlyExhausted) return;
     const problem = 'Cannot take another connection: the fragments are held by thousands whose peers do not read.';
     throw new ShardwireError('ERR_NO_RESOURCES', problem);
   }
@@ -88,7 +92,9 @@ export class ShardSet {
   async stop(): Promise<void> {
     await Promise.all([...this.hosts].map((host) => host.stop()));
     clearTimeout(this.trimTimer);
-    this.pool.trim();
+    this.fragmentsLeft = this.fragmentsInUse;
+    this.memory?.pool.trim();
+    this.memory = undefined;
     this.driver.release();
   }
 
@@ -101,7 +107,7 @@ export class ShardSet {
   private trimIfIdle(): void {
     if ([...this.hosts].some((host) => host.linkCount > 0 || host.isStopping)) return;
     for (const host of this.hosts) host.parts.station?.letGoOfPool();
-    this.pool.trim();
+    this.memory?.pool.trim();
   }
 
   private place<T>(purpose: Purpose, endpoint: Endpoint, add: (host: ShardHost) => T): T {
@@ -134,16 +140,15 @@ export class ShardSet {
 
   private startHost(purpose: Purpose, station?: Station): ShardHost {
     const { device, isBonding = false, seat } = purpose;
-    if (seat?.bondHost.isStopping) throw shardHasStopped(purpose);
-    const { settings, driver, pool, poolBuffer, drops } = this;
+    const { settings, driver, memory, drops } = this;
+    if (!memory || seat?.bondHost.isStopping) throw shardHasStopped(purpose);
     const parts: HostParts = {
       device,
       isBonding,
       carriesRails: seat !== undefined,
       settings,
       driver,
-      pool,
-      poolBuffer,
+      ...memory,
       drops,
       station,
       owner: this.nextOwner(),
@@ -164,6 +169,11 @@ export class ShardSet {
     while (taken.has(owner)) owner++;
     return owner;
   }
+}
+
+function openPool(): Pick<HostParts, 'pool' | 'poolBuffer'> {
+  const poolBuffer = reservePool();
+  return { poolBuffer, pool: new FragmentPool(new Layout(poolBuffer)) };
 }
 
 function serves(host: ShardHost, { device, isBonding = false, seat }: Purpose): boolean {

@@ -16,14 +16,19 @@ export class Layout {
   /** Without a buffer it only measures, and every part is empty. */
   constructor(private readonly buffer?: SharedArrayBuffer) {}
 
+  static measure(build: (layout: Layout) => unknown): number {
+    const layout = new Layout();
+    build(layout);
+    return layout.offset;
+  }
+
   /** A zeroed buffer with room for all that `build` asks for. Its pages cost nothing until they are touched. */
   static allocate(build: (layout: Layout) => unknown): SharedArrayBuffer {
-    const measure = new Layout();
-    build(measure);
+    const byteLength = Layout.measure(build);
     try {
-      return new SharedArrayBuffer(measure.offset);
+      return new SharedArrayBuffer(byteLength);
     } catch (cause) {
-      const problem = `Cannot reserve ${measure.offset} bytes of shared memory: ${messageOf(cause)}.`;
+      const problem = `Cannot reserve ${byteLength} bytes of shared memory: ${messageOf(cause)}. Check "ulimit -v" and the sysctl vm.overcommit_memory.`;
       throw new ShardwireError('ERR_NO_RESOURCES', problem, { cause });
     }
   }

@@ -96,6 +96,10 @@ export class FragmentPool {
   private readonly hints: Int32Array;
   private readonly blocks = new Map<FragmentId, Block>();
 
+  static get byteLength(): number {
+    return Layout.measure((layout) => new FragmentPool(layout));
+  }
+
   static createBuffer(): SharedArrayBuffer {
     return Layout.allocate((layout) => new FragmentPool(layout));
   }

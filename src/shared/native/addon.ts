@@ -152,6 +152,8 @@ interface Addon {
   /** Gives whole pages back to the system. They read as zeros afterwards. */
   discard(bytes: Uint8Array, ofSharedFile: boolean): void;
   preferHugePages(bytes: Uint8Array): void;
+  /** In bytes, or Infinity. */
+  addressSpaceLimit(): number;
   addressOf(bytes: Uint8Array): number;
   /** Reads the memory of the process at the other end of a local socket. */
   readPeer(socket: number, target: Uint8Array, at: number, address: number, length: number): Result;
