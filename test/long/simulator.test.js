@@ -241,6 +241,44 @@ test.each([0.01, 0.1])('a receiver with no memory for what is out of order keeps
   }
 });
 
+test('what has come from a peer that stops in mid-fragment is delivered, and its landing freed', () => {
+  const simulation = new Simulation(1);
+  const [sender, receiver] = simulation.addPair({ bitsPerSecond: 1e8 }, 4 * MiB);
+  const state = () => ({ inUse: simulation.pool.countInUse(), hasReceived: receiver.receivedBytes > 0 });
+  sender.send(0, MiB);
+  simulation.runFor(10 * MS);
+  sender.path.intercept = () => true;
+  simulation.runFor(10 * MS);
+  receiver.host.links.releaseStalled();
+  // The sender's fragment, and the landing.
+  expect(state()).toEqual({ inUse: 2, hasReceived: false });
+  receiver.host.links.releaseStalled();
+  expect(state()).toEqual({ inUse: 1, hasReceived: true });
+  sender.path.intercept = () => false;
+  simulation.runFor(10 * SECOND);
+  expect(sender.isDelivered).toBe(true);
+});
+
+test('landings that are cut at any moment lose nothing', () => {
+  let releasedCount = 0;
+  for (let seed = 0; seed < 20; seed++) {
+    const simulation = new Simulation(seed);
+    const { pool, random } = simulation;
+    const loss = random.pick(0, 0.01, 0.1);
+    const [sender, receiver] = simulation.addPair({ loss, reordering: loss, reorderUs: MS, bitsPerSecond: 1e8 });
+    receiver.host.releases = 0.2;
+    for (let count = 0; count < 12; count++) sender.send(count % 3, 8 * random.below(16_384));
+    simulation.runFor(60 * SECOND);
+    expect({ seed, isDelivered: sender.isDelivered, inUse: pool.countInUse() }).toEqual({
+      seed,
+      isDelivered: true,
+      inUse: 0,
+    });
+    releasedCount += receiver.host.releasedCount;
+  }
+  expect(releasedCount).toBeGreaterThan(100);
+});
+
 test("pings that one peer never acknowledges do not hold up the host's other links", () => {
   const simulation = new Simulation(1);
   const [deaf] = simulation.addPair({ intercept: () => true });

@@ -153,6 +153,9 @@ class Host {
   hasEverStalled = false;
   /** The share of batches of which the device takes only a part. */
   refusals = 0;
+  /** The chance that a round calls `releaseStalled`, and how many links have then let go. */
+  releases = 0;
+  releasedCount = 0;
   #inbound = new Block(new ArrayBuffer(65_536));
   #wakeUs = Infinity;
 
@@ -188,6 +191,7 @@ class Host {
     const { links, simulation } = this;
     this.#wakeUs = Infinity;
     links.resume(simulation.reading);
+    if (this.releases > 0 && simulation.random() < this.releases) this.releasedCount += links.releaseStalled();
     for (const end of this.ends) end.pump();
     this.outbox.drain({ posted: (link, fragment) => links.post(link, fragment) });
     links.transmit(simulation.reading);

@@ -1,6 +1,6 @@
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
-import { type FragmentId, isHeadroom, NO_FRAGMENT, Reserve, SMALL_FRAGMENT_BYTES } from '../../memory/pool.js';
+import { type FragmentId, NO_FRAGMENT, Reserve, SMALL_FRAGMENT_BYTES } from '../../memory/pool.js';
 import { NONE, Table } from '../../memory/table.js';
 import { AFTER_ALL, type ChunkHeader, Size } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
@@ -95,13 +95,9 @@ export class Landings {
     const { slab } = ranges;
     const { position, restBytes } = chunk;
     const previous = ranges.find(link, position);
-    const isInside = position < ranges.endOf(previous);
     // An empty chunk amid a payload would leave what lay in the pool to be delivered.
-    if (isInside && restBytes === 0) return this.isEmpty(previous) ? previous : NONE;
-    // The headroom holds only bytes that are in order, so that it can be freed at any time.
-    if (isInside && (isInOrder || !isHeadroom(this.fragmentOf(previous)))) return previous;
+    if (position < ranges.endOf(previous)) return restBytes > 0 || this.isEmpty(previous) ? previous : NONE;
     if (!isInOrder && this.isCrowded(link)) return NONE;
-    if (isInside) this.shorten(previous, position);
 
     const { pool, owner } = this.surroundings;
     const wantedBytes = Math.min(restBytes || Size.EmptySpan, ranges.startAfter(previous) - position);
@@ -132,8 +128,9 @@ export class Landings {
     if (firstMissing === ranges.startOf(landing)) return false;
     if (this.surroundings.pool.capacityOf(this.fragmentOf(landing)) === SMALL_FRAGMENT_BYTES) return false;
     if (slab.add(landing, Landing.IsStale, 1) === 1) return false;
-    this.shorten(landing, firstMissing);
-    this.fill(link, landing, 0);
+    slab.set(landing, Bound.End, firstMissing);
+    slab.add(landing, Landing.Length, -restBytes);
+    this.fill(link, landing, restBytes);
     return true;
   }
 
@@ -147,15 +144,6 @@ export class Landings {
   resume(link: LinkId): void {
     this.links.set(link, Field.Flow, Flow.Open);
     this.deliverFrom(link, this.ranges.first(link));
-  }
-
-  /** None of its bytes from `end` on may have arrived. */
-  private shorten(landing: number, end: number): void {
-    const { slab } = this.ranges;
-    const byteCount = this.ranges.endOf(landing) - end;
-    slab.set(landing, Bound.End, end);
-    slab.add(landing, Landing.MissingBytes, -byteCount);
-    slab.add(landing, Landing.Length, -byteCount);
   }
 
   /** A landing comes only after earlier ones, so one pass finds all that are due. */
