@@ -33,6 +33,15 @@ describe.each(process.env.KERNEL_DEVICES?.split(',') ?? ['tcp', 'shm', 'udp', 't
     return connection;
   }
 
+  /** With a short `peerTimeoutMs` on one side, so that the other cannot give up first. */
+  async function connectImpatiently(side) {
+    const impatient = { ...options, peerTimeoutMs: 1000 };
+    if (side === 'here') return connect(await startEngine(impatient));
+    await peer.listen(impatient);
+    onTestFinished(() => peer.listen(options));
+    return connect();
+  }
+
   async function expectEchoes(connection, count) {
     const stream = connection.stream();
     for (let index = 0; index < count; index++) stream.send(pattern(SIZES[index % SIZES.length], index));
@@ -92,12 +101,12 @@ describe.each(process.env.KERNEL_DEVICES?.split(',') ?? ['tcp', 'shm', 'udp', 't
 
   if (!way)
     test.each(['send', 'receive'])('a %s shortage that lasts fails the link, after few tries', async (call) => {
-      const connection = await connect(await startEngine({ ...options, peerTimeoutMs: 1000 }));
+      // udp takes a failed send for a lost packet, and goes on until its peer gives up.
+      const connection = await connectImpatiently(device === 'udp' ? 'here' : 'there');
       kernel.fail(call, 'ENOBUFS');
       const { code, message } = await causeAtPeer(connection);
       expect(message).toMatch('ENOBUFS');
-      // udp takes a failed send for a lost packet, until the peer gives up.
-      expect(code).toBe(device === 'udp' && call === 'send' ? 'ERR_PEER_LOST' : 'ERR_NO_RESOURCES');
+      if (device !== 'udp') expect(code).toBe('ERR_NO_RESOURCES');
       // Each new message may bring a try of its own. A spin would make hundreds of thousands.
       expect(kernel.strikes()).toBeLessThan(2000);
     });

@@ -60,7 +60,7 @@ test('rails need the secret, and let the process exit once they have closed', as
     console.log(connection.stats().links.filter(({ up }) => up).length);
     await connection.close();
   };
-  expect(await runProgram(program, { ...railsOver('tcp'), secret: 's' })).toEqual({
+  expect(await runProgram(program, { ...railsOver('tcp'), secret: 'what both sides know' })).toEqual({
     status: 0,
     stdout: '2',
     stderr: '',

@@ -19,6 +19,7 @@ export class Backoff {
   /** The sum of the delays since the link's last success. Time in which the process did not run does not count. */
   private readonly totalUs: Int32Array;
   private readonly limitUs: Int32Array;
+  private readonly results: Int32Array;
 
   constructor(
     layout: Layout,
@@ -28,6 +29,7 @@ export class Backoff {
     this.dueUs = layout.words(MAX_LINKS);
     this.totalUs = layout.words(MAX_LINKS);
     this.limitUs = layout.words(MAX_LINKS);
+    this.results = layout.words(MAX_LINKS);
   }
 
   attach(link: LinkId, { ownMs, peerMs }: Patience): void {
@@ -38,12 +40,18 @@ export class Backoff {
     return this.waiting.has(link);
   }
 
+  /** The shortage that the link has met since its last success, as -errno, or 0. */
+  errorOf(link: LinkId): number {
+    return this.totalUs[link] > 0 ? this.results[link] : 0;
+  }
+
   /** For a call that has returned -errno. False if the link has to fail: that is no shortage, or it has lasted. */
   defer(link: LinkId, result: number): boolean {
     if (!isShortage(result)) return false;
     if (this.waiting.has(link)) return true;
     if (this.totalUs[link] >= this.limitUs[link]) return false;
     const delayUs = Math.min(Math.max(this.totalUs[link], MIN_DELAY_US), MAX_DELAY_US);
+    this.results[link] = result;
     this.totalUs[link] += delayUs;
     this.dueUs[link] = addon.nowUs() + delayUs;
     this.waiting.add(link);

@@ -224,8 +224,8 @@ export interface Queue {
   finish(link: LinkId): void;
   /** Prepares for nobody polling. False if that cannot be yet. */
   rest(now: number): boolean;
-  /** For a device that takes a failed send for a lost packet: -errno if the link's latest failed, else 0. */
-  sendErrorOf?(link: LinkId): number;
+  /** -errno if a call of the link's has failed and none has succeeded since, else 0. */
+  pendingErrorOf?(link: LinkId): number;
   /** In segments. */
   retransmitsOf?(link: LinkId): number;
   pipeOf?(link: LinkId): Pipe | undefined;

@@ -26,7 +26,7 @@ export function explainLoss(reported: Loss, device: DataHalf, peerTimeoutMs: num
     const why = device.explainLoss?.(loss - Loss.Device) ?? 'for no known reason';
     return new ShardwireError('ERR_PEER_LOST', `The ${device.kind} link has failed: ${why}${errno && `: ${errno}`}.`);
   }
-  const hint = errno && ` This side's last attempt to send failed: ${errno}.`;
+  const hint = errno && ` On this side, a system call had been failing: ${errno}.`;
   if (loss === Loss.Unanswered)
     return new ShardwireError('ERR_UNREACHABLE', `Nothing has come back on this path.${hint}`);
   const what =

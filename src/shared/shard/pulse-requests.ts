@@ -18,7 +18,8 @@ export class PulseRequests {
   }
 
   drain(reader: { pulseRequested(link: LinkId): void }): void {
-    if (!takeFlag(this.hasAny, 0)) return;
+    // Every round comes here, and taking the lock has ordered this read.
+    if (this.hasAny[0] === 0 || !takeFlag(this.hasAny, 0)) return;
     for (let link = this.flags.indexOf(1); link >= 0; link = this.flags.indexOf(1, link + 1)) {
       Atomics.store(this.flags, link, 0);
       reader.pulseRequested(link);

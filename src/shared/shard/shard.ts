@@ -362,7 +362,7 @@ export class Shard implements Completions, HeartbeatActions {
   }
 
   heard(link: LinkId): void {
-    this.headroom.heard(link, this.roundUs);
+    if (this.queue.transmitter) this.headroom.heard(link, this.roundUs);
     this.heartbeat.heard(link);
   }
 
@@ -387,7 +387,7 @@ export class Shard implements Completions, HeartbeatActions {
   lost(link: LinkId, loss: Loss): void {
     // A peer that hears nothing falls silent or hangs up, and the reason is on this side.
     const mayBeOwnFault = loss === Loss.Silent || loss === Loss.Unanswered || loss === Loss.HungUp;
-    this.links.set(link, Field.Loss, withErrno(loss, mayBeOwnFault ? (this.queue.sendErrorOf?.(link) ?? 0) : 0));
+    this.links.set(link, Field.Loss, withErrno(loss, mayBeOwnFault ? (this.queue.pendingErrorOf?.(link) ?? 0) : 0));
     this.detach(link);
     this.notify(link, Notice.Lost);
   }

@@ -121,6 +121,10 @@ export class ShmQueue implements Queue {
     return this.alarm.ringWithin(this.backoff.idleUs(now), now);
   }
 
+  pendingErrorOf(link: LinkId): number {
+    return this.backoff.errorOf(link);
+  }
+
   private isPollDue(now: number): boolean {
     const isBusy = elapsedUs(now, this.lastWorkUs) < QUICK_SUCCESSION_US;
     return elapsedUs(now, this.lastPollUs) >= (isBusy ? BUSY_SOCKET_POLL_US : SOCKET_POLL_US);

@@ -89,6 +89,10 @@ export class SocketQueue implements Queue {
     return transmitter.isIdle && this.alarm.ringWithin(idleUs, now);
   }
 
+  pendingErrorOf(link: LinkId): number {
+    return this.transmitter.backoff.errorOf(link) || this.receiver.backoff.errorOf(link);
+  }
+
   pipeOf(link: LinkId): Pipe | undefined {
     return this.protocol.pipeOf(this.sockets[link]);
   }

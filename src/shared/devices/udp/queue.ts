@@ -131,8 +131,8 @@ export class UdpQueue implements Queue, Transmitter {
     return this.alarm.ringWithin(Math.min(this.links.idleUs(now), this.backoff.idleUs(now)), now);
   }
 
-  sendErrorOf(link: LinkId): number {
-    return this.carrier.sendErrors[link];
+  pendingErrorOf(link: LinkId): number {
+    return this.carrier.sendErrors[link] || this.backoff.errorOf(link);
   }
 
   retransmitsOf(link: LinkId): number {
