@@ -31,7 +31,8 @@ function startUnderPressure() {
     shouldSolicit: (link) => headroom.shouldSolicit(link, now),
     /** Takes all that the link can get, and returns the sizes. */
     fill(link) {
-      for (let id; (id = headroom.allocate(link, LARGE, held[link].length > 0)) !== NO_FRAGMENT;) held[link].push(id);
+      for (let id; (id = headroom.allocate(link, LARGE, LARGE, held[link].length > 0)) !== NO_FRAGMENT;)
+        held[link].push(id);
       return held[link].map((id) => pool.capacityOf(id));
     },
     drain(link) {
@@ -82,6 +83,12 @@ test('a thousand moving links that stall at once leave large fragments for the n
   wait(1_000_000);
   hear(HEALTHY);
   expect(fill(HEALTHY)[0]).toBe(LARGE);
+});
+
+test('a link that holds a fragment waits for a large one, and cuts nothing into small ones', () => {
+  const { fill, pool, lowerHalf } = startUnderPressure();
+  for (const id of lowerHalf.slice(-10)) pool.release(id);
+  expect(fill(1)).toEqual([SMALL]);
 });
 
 test('a fragment of the lower half is found again as soon as it is free', () => {

@@ -113,13 +113,15 @@ export class FragmentPool {
   }
 
   /**
-   * A fragment with one reference: the smallest that holds `wantedBytes`, or, when those are taken, a smaller one.
+   * A fragment with one reference: the smallest that holds `wantedBytes`, or, when those are taken, a smaller one
+   * of at least `smallestBytes`.
    */
   allocate(
     reserve: Reserve,
     wantedBytes: number,
     owner: number,
     headroom: boolean | HeadroomPolicy = true,
+    smallestBytes = 0,
   ): FragmentId {
     const shelves = reserves[reserve];
     let size = 0;
@@ -127,6 +129,7 @@ export class FragmentPool {
     let fragment = NO_FRAGMENT;
     for (; size >= 0 && fragment === NO_FRAGMENT; size--) {
       const shelf = shelves[size];
+      if (shelf.fragmentBytes < smallestBytes) break;
       fragment = headroom === true ? this.take(shelf, shelf.count, owner) : this.takeLowerHalf(shelf, owner);
       if (fragment === NO_FRAGMENT && typeof headroom === 'object')
         fragment = this.takeHeadroom(shelf, headroom, owner);

@@ -5,6 +5,7 @@ import {
   type FragmentPool,
   type HeadroomPolicy,
   isHeadroom,
+  MEDIUM_FRAGMENT_BYTES,
   NO_FRAGMENT,
   Reserve,
   SMALL_FRAGMENT_BYTES,
@@ -55,13 +56,17 @@ export class Headroom implements HeadroomPolicy {
     this.links = new Records(layout, MAX_LINKS);
   }
 
-  /** Any thread may call it, and must post the fragment. `holdsAny`: others that it has posted have not left. */
-  allocate(link: LinkId, wantedBytes: number, holdsAny: boolean): FragmentId {
+  /**
+   * Any thread may call it, and must post the fragment. `holdsAny`: others that it has posted have not left. Such a link
+   * waits for those, which costs less than cutting `readyBytes` into small fragments.
+   */
+  allocate(link: LinkId, readyBytes: number, wantedBytes: number, holdsAny: boolean): FragmentId {
     const { pool, links } = this;
     this.link = link;
     this.holdsAny = holdsAny;
     const isAssured = !holdsAny && wantedBytes <= SMALL_FRAGMENT_BYTES;
-    const fragment = pool.allocate(Reserve.Transmit, wantedBytes, this.owner, isAssured || this);
+    const smallestBytes = holdsAny ? Math.min(readyBytes, MEDIUM_FRAGMENT_BYTES) : 0;
+    const fragment = pool.allocate(Reserve.Transmit, wantedBytes, this.owner, isAssured || this, smallestBytes);
     if (fragment !== NO_FRAGMENT && isHeadroom(fragment))
       Atomics.add(links.words, links.indexOf(link, Field.HeldBytes), pool.capacityOf(fragment));
     return fragment;

@@ -39,7 +39,12 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
     if (!this.hasRoom(payloadBytes)) return undefined;
     const { pool, claimed } = this;
     const holdsAny = this.outbox.heldBytes(this.link) > 0;
-    const fragment = this.port.shard.headroom.allocate(this.link, HEADER_BYTES + wishBytes, holdsAny);
+    const fragment = this.port.shard.headroom.allocate(
+      this.link,
+      HEADER_BYTES + payloadBytes,
+      HEADER_BYTES + wishBytes,
+      holdsAny,
+    );
     if (fragment === NO_FRAGMENT) {
       this.awaitFragment();
       return undefined;

@@ -212,7 +212,7 @@ export class RegionServer {
     const region = isGetting ? this.regionOf(call) : undefined;
     const remaining = calls[call + Call.Remaining] >>> 0;
     const wantedBytes = region ? Math.min(paddedBytes(remaining), MAX_PAYLOAD_BYTES) : REPLY_BYTES;
-    const fragment = headroom.allocate(link, HEADER_BYTES + wantedBytes, unsentBytes > 0);
+    const fragment = headroom.allocate(link, HEADER_BYTES + wantedBytes, HEADER_BYTES + wantedBytes, unsentBytes > 0);
     if (fragment === NO_FRAGMENT) return false;
 
     const length = Math.min(wantedBytes, pool.capacityOf(fragment) - HEADER_BYTES);
