@@ -130,10 +130,8 @@ export class ShmQueue implements Queue {
     return elapsedUs(now, this.lastPollUs) >= (isBusy ? BUSY_SOCKET_POLL_US : SOCKET_POLL_US);
   }
 
-  /** A bell does not say what it is for, so each one has every cause looked at. */
   private answerBells(now: number): void {
-    const { poller, records } = this;
-    const { completions } = this.context;
+    const { poller } = this;
     this.lastPollUs = now;
     this.backoff.retryDue(now);
     const count = poller.poll();
@@ -145,17 +143,24 @@ export class ShmQueue implements Queue {
       }
       this.clearBells(link);
       if (poller.flagsAt(index) & PollFlag.HungUp) this.end(link, Loss.HungUp);
-      completions.heard(link);
-      completions.acknowledged(link, Atomics.load(this.viewsOf(link).outbound.block.words, RingWord.Mark));
-      completions.roomMade(link);
-      records.set(link, Field.LastReadUs, now);
-      this.hot.add(link);
+      this.answer(link);
     }
+  }
+
+  /** A bell does not say what it is for, so each one has every cause looked at. */
+  private answer(link: LinkId): void {
+    const { completions } = this.context;
+    completions.acknowledged(link, Atomics.load(this.viewsOf(link).outbound.block.words, RingWord.Mark));
+    completions.roomMade(link);
+    this.records.set(link, Field.LastReadUs, this.lastPollUs);
+    this.hot.add(link);
   }
 
   /** Bells that stayed would fill the socket, after which no new one could be heard. This and the next return false on failure. */
   private clearBells(link: LinkId): boolean {
     const result = addon.receive(this.records.get(link, Field.Socket), this.bells, 0, this.bells.length);
+    // The peer is not to blame for a read that fails.
+    if (result !== WOULD_BLOCK) this.context.completions.heard(link);
     return result >= 0 || result === WOULD_BLOCK || isHangUp(result) || this.onFailed(link, Loss.CannotReceive, result);
   }
 
@@ -167,6 +172,8 @@ export class ShmQueue implements Queue {
   /** Either may have failed, and one bell too many does no harm. */
   private retry(link: LinkId): void {
     if (this.clearBells(link) && this.ringPeer(link)) this.backoff.reset(link);
+    // The poller does not report a bell that has been cleared before it was asked.
+    this.answer(link);
   }
 
   private onFailed(link: LinkId, loss: Loss, result: number): false {
