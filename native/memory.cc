@@ -1,12 +1,14 @@
 // Memory that processes share, plain views of it, and copying.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -18,6 +20,7 @@ namespace shardwire {
 namespace {
 
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+constexpr int kUncommitted = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 // Its addresses stay reserved until the last view in any thread has been collected.
 struct Mapping {
@@ -133,6 +136,12 @@ void PreferHugePages(const Napi::CallbackInfo& info) {
   AdviseWholePages(Arguments(info).Bytes(0), MADV_HUGEPAGE);
 }
 
+Napi::Value AddressSpaceLimit(const Napi::CallbackInfo& info) {
+  rlimit limit{};
+  const bool has_limit = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return Napi::Number::New(info.Env(), has_limit ? static_cast<double>(limit.rlim_cur) : HUGE_VAL);
+}
+
 Napi::Value AddressOf(const Napi::CallbackInfo& info) {
   const auto address = reinterpret_cast<uintptr_t>(Arguments(info).Bytes(0).data);
   return Napi::Number::New(info.Env(), static_cast<double>(address));
@@ -192,8 +201,13 @@ void CopyPieces(const Napi::CallbackInfo& info) {
 void RetireMapping(int32_t id) {
   const std::shared_ptr<Mapping> mapping = table.Find(id);
   table.Remove(id);
-  mmap(mapping->bytes.data, mapping->bytes.length, kReadWrite,
-       MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  // A MAP_FIXED that fails may leave a hole under the views, so the pages are made first and then
+  // moved. Without them, the file stays until the last view has been collected.
+  const auto [data, length] = mapping->bytes;
+  void* zeros = mmap(nullptr, length, kReadWrite, kUncommitted, -1, 0);
+  if (zeros == MAP_FAILED) return;
+  if (mremap(zeros, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, data) == MAP_FAILED)
+    munmap(zeros, length);
 }
 
 void ExportMemory(Napi::Object exports) {
@@ -202,6 +216,7 @@ void ExportMemory(Napi::Object exports) {
   Export<View>(exports, "view");
   Export<Unmap>(exports, "unmap");
   Export<Disown>(exports, "disown");
+  Export<AddressSpaceLimit>(exports, "addressSpaceLimit");
   Export<AddressOf>(exports, "addressOf");
   Export<ReadPeer>(exports, "readPeer");
   Export<Alias>(exports, "alias");

@@ -1,13 +1,10 @@
-import { execFileSync } from 'node:child_process';
-import { existsSync, mkdtempSync, readdirSync, readFileSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
-import { fileURLToPath } from 'node:url';
-import { afterAll, beforeAll, describe, expect, test } from 'vitest';
+import { existsSync, readdirSync, readFileSync } from 'node:fs';
+import { describe, expect, test } from 'vitest';
 import { randomFrom } from '../simulator/network.js';
 import { KIND } from '../support/kinds.js';
 import { bindUdp, startMiddlebox } from '../support/middlebox.js';
 import { signalFile, startEngine, startPeer, withCode } from '../support/peer.js';
+import { usePoorKernel } from '../support/poor-kernel.js';
 import { SEEDED } from '../support/seed.js';
 import { collect, echo, first, isPattern, MiB, pattern, sleep, until } from '../support/tools.js';
 
@@ -18,6 +15,7 @@ const HEADER = { token: 0, generation: 8, length: 10, flags: 12, number: 16, byt
 const NUMBERED = 1;
 const ACKS = 4;
 const PADDED = 8;
+const CHALLENGE = 64;
 
 async function serve(options = UDP, listenOptions = {}) {
   const engine = await startEngine(options);
@@ -194,7 +192,7 @@ describe('bad datagrams', () => {
     await expectEcho(connection);
   });
 
-  test("a stranger's are too, even with a link's token", async () => {
+  test("a stranger's are too, even with a link's token, and only a copy of a link's segment gets a Challenge", async () => {
     const { server, listener, connection, toListener } = await connectThroughMiddlebox();
     const stranger = await bindUdp();
     const replies = [];
@@ -205,7 +203,10 @@ describe('bad datagrams', () => {
     for (const datagram of datagrams) stranger.send(datagram, listener.port, listener.host);
     await expect.poll(() => total() - before, { timeout: 10_000 }).toBe(datagrams.length);
     await expectEcho(connection);
-    expect(replies).toEqual([]);
+    for (const reply of replies) expect([reply.length, reply[HEADER.flags]]).toEqual([HEADER.bytes, CHALLENGE]);
+    expect(replies.length).toBeLessThanOrEqual(
+      datagrams.slice(0, 3).filter((sent) => sent[HEADER.flags] & (NUMBERED | ACKS)).length,
+    );
   });
 
   test('a duplicate is acknowledged, and not delivered again', async () => {
@@ -326,17 +327,11 @@ test.each(['connector', 'listener'])('a %s that is closing acknowledges what is 
 });
 
 describe('on a poorer kernel', () => {
-  let folder;
-  beforeAll(() => {
-    folder = mkdtempSync(join(tmpdir(), 'shardwire-'));
-    const source = fileURLToPath(new URL('../support/poor-kernel.cc', import.meta.url));
-    execFileSync('g++', ['-shared', '-fPIC', '-o', join(folder, 'shim.so'), source, '-ldl']);
-  });
-  afterAll(() => rmSync(folder, { recursive: true }));
+  const kernel = usePoorKernel();
 
   async function startWithFault(fault) {
     const signal = signalFile();
-    const prefix = ['env', `LD_PRELOAD=${join(folder, 'shim.so')}`, `FAULT=${fault}`, `SIGNAL=${signal}`];
+    const prefix = kernel.prefix(`FAULT=${fault}`, `SIGNAL=${signal}`);
     const peer = await startPeer(prefix).listen(UDP);
     await peer.run(({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream())));
     return { peer, hasStruck: () => existsSync(signal) };

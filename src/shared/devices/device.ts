@@ -27,7 +27,7 @@ export interface DataHalf {
   /** Called once in each thread that drives the shard. All state that they share comes from `layout`. */
   createQueue(layout: Layout, context: QueueContext): Queue;
   /** For a device whose fragments lie in memory of its own, and not in the engine's pool. */
-  openMemory?(endpoint: Endpoint, wantRoom: () => void, position?: MemoryPosition): LinkMemory;
+  openMemory?(endpoint: Endpoint, requests: ShardRequests, position?: MemoryPosition): LinkMemory;
   /** For a device whose peers map regions: the asking side's part, which any thread can play. */
   readonly expectRegion?: ExpectRegion;
   /** For a device whose peers map regions. Answers a Map request, without a grant if it is denied. Never waits. */
@@ -162,6 +162,14 @@ export interface Inlet {
 /** How far a link's memory has been written and released, for another thread to go on from. */
 export type MemoryPosition = readonly (readonly number[])[];
 
+/** What a link's memory asks of its shard, from any thread. */
+export interface ShardRequests {
+  /** Asks for a Room notice. */
+  wantRoom(): void;
+  /** Has the shard call `Queue.pulse` soon, even if this thread then blocks. */
+  wantPulse(): void;
+}
+
 export interface LinkMemory {
   readonly position?: () => MemoryPosition;
   readonly outlet: Outlet;
@@ -203,12 +211,21 @@ export interface Queue {
   blockOf(link: LinkId, fragment: FragmentId, end: number): Block;
   /** Returns how much it did. `signalled`: the poller is known to be readable. */
   poll(now: number, signalled: boolean): number;
+  /**
+   * Called now and then while the pool is short of fragments to receive into. A link that has been waiting for the
+   * rest of one fragment since the last call reports the part that has come, and lets go. Returns how many did.
+   */
+  releaseStalled?(): number;
   /** Sends a sign of life and the last mark seen. False if it must be tried again later. */
   pulse(link: LinkId, mark: number): boolean;
+  /** For a device whose peers do not answer what arrives by themselves: sends a pulse that asks for one. */
+  solicit?(link: LinkId, mark: number): void;
   /** Hangs up the sending side, once all that was posted has left. */
   finish(link: LinkId): void;
   /** Prepares for nobody polling. False if that cannot be yet. */
   rest(now: number): boolean;
+  /** -errno if a call of the link's has failed and none has succeeded since, else 0. */
+  pendingErrorOf?(link: LinkId): number;
   /** In segments. */
   retransmitsOf?(link: LinkId): number;
   pipeOf?(link: LinkId): Pipe | undefined;

@@ -8,6 +8,13 @@ import { loadMainAddon } from './system.js';
 type Result = number;
 export const WOULD_BLOCK: Result = -constants.errno.EAGAIN;
 
+/** A `sockaddr_in6`, or a `sockaddr_in` and zeros. */
+export const ADDRESS_BYTES = 28;
+
+export function portOf(address: Uint8Array): number {
+  return (address[2] << 8) | address[3];
+}
+
 /** What `poll` reports of a descriptor. A hang-up comes with both other flags. */
 export const enum PollFlag {
   Readable = 1,
@@ -67,7 +74,7 @@ interface Addon {
   /** Becomes readable when its time has come. */
   createAlarm(): Result;
   /** Replaces the time set before. */
-  setAlarm(fd: number, inUs: number): void;
+  setAlarm(fd: number, inUs: number): Result;
   createPoller(): Result;
   /** Edge-triggered. */
   addToPoller(poller: number, fd: number, token: number, alsoWritable: boolean): Result;
@@ -80,10 +87,10 @@ interface Addon {
   /** `spans` holds pairs of an offset into `bytes` and a length. */
   send(fd: number, bytes: Uint8Array, spans: Int32Array, spanCount: number): Result;
   receive(fd: number, bytes: Uint8Array, offset: number, length: number): Result;
-  shutdown(fd: number, bothWays: boolean): void;
+  shutdown(fd: number, bothWays: boolean): Result;
   /** Has the kernel probe an idle TCP socket this often. */
   keepAlive(fd: number, seconds: number): void;
-  setLowWater(fd: number, byteCount: number): void;
+  setLowWater(fd: number, byteCount: number): Result;
   tcpPipe(fd: number): Pipe | undefined;
   /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
   limitUnacknowledged(fd: number, milliseconds: number): void;
@@ -107,8 +114,12 @@ interface Addon {
   receiveBufferBytes(fd: number): Result;
   /** What the route of a connected socket takes, as far as the kernel knows. */
   largestDatagram(fd: number): Result;
-  /** Returns the datagram's whole length, even if that has not fitted. */
-  receiveFrom(fd: number, bytes: Uint8Array, sendersPort: Int32Array): Result;
+  /** Returns the datagram's whole length, even if that has not fitted. An address takes ADDRESS_BYTES. */
+  receiveFrom(fd: number, bytes: Uint8Array, sendersAddress: Uint8Array): Result;
+  /** Also from a socket that is connected to another address. */
+  sendTo(fd: number, bytes: Uint8Array, address: Uint8Array): Result;
+  connectTo(fd: number, address: Uint8Array): Result;
+  peerAddress(fd: number, address: Uint8Array): Result;
   /** `trains` holds triples of an offset, a length, and the size at which the kernel cuts. Returns how many left. */
   sendTrains(fd: number, bytes: Uint8Array, trains: Int32Array, first: number, count: number): Result;
   /** A train to each slot of `bytes`. Fills `sizes` with pairs of a length and a datagram's size, and returns how many. */
@@ -126,12 +137,12 @@ interface Addon {
   sendSctp(fd: number, stream: number, head: Uint8Array, bytes: Uint8Array, offset: number, length: number): Result;
   /** Fills `about` with an `SctpEvent` and its association. Only data has a length. */
   receiveSctp(fd: number, bytes: Uint8Array, offset: number, length: number, about: Int32Array): Result;
-  endAssociation(fd: number, association: number, aborts: boolean): void;
+  endAssociation(fd: number, association: number, aborts: boolean): Result;
 
   /** An anonymous file whose size is sealed. */
   createSharedFile(byteLength: number): Result;
   map(fd: number, offset: number, byteLength: number): Result;
-  /** The start of a mapping. After `unmap` it reads as zeros. */
+  /** The start of a mapping. After `unmap` it reads as zeros, unless the kernel had no room for those. */
   view(mapping: number, byteLength: number): ArrayBuffer;
   unmap(mapping: number): void;
   /** Leaves the mapping, as it is, to the views that there are. */
@@ -141,6 +152,8 @@ interface Addon {
   /** Gives whole pages back to the system. They read as zeros afterwards. */
   discard(bytes: Uint8Array, ofSharedFile: boolean): void;
   preferHugePages(bytes: Uint8Array): void;
+  /** In bytes, or Infinity. */
+  addressSpaceLimit(): number;
   addressOf(bytes: Uint8Array): number;
   /** Reads the memory of the process at the other end of a local socket. */
   readPeer(socket: number, target: Uint8Array, at: number, address: number, length: number): Result;
@@ -171,9 +184,13 @@ const SHORTAGES: Record<string, string | undefined> = {
 /** ERR_NO_RESOURCES if the system error `name` tells of a shortage, else `code`. */
 export function systemError(code: string, what: string, name: string, cause?: unknown): ShardwireError {
   const advice = SHORTAGES[name];
-  const meaning = [...getSystemErrorMap().values()].find(([known]) => known === name)?.[1];
-  const message = `Cannot ${what}: ${meaning ? `${meaning} (${name})` : name}.${advice ?? ''}`;
+  const message = `Cannot ${what}: ${describeErrno(name)}.${advice ?? ''}`;
   return new ShardwireError(advice === undefined ? code : 'ERR_NO_RESOURCES', message, cause ? { cause } : {});
+}
+
+export function describeErrno(name: string): string {
+  const meaning = [...getSystemErrorMap().values()].find(([known]) => known === name)?.[1];
+  return meaning ? `${meaning} (${name})` : name;
 }
 
 export function errorName(result: Result): string {

@@ -1,4 +1,5 @@
-import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import type { Patience } from '../../link/heartbeat.js';
+import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import {
@@ -10,10 +11,12 @@ import {
 } from '../../memory/pool.js';
 import { Records } from '../../memory/records.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
+import { isHangUp } from '../../native/errno.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
+import { Backoff } from '../backoff.js';
 import type { QueueContext } from '../device.js';
 import { LowWaterMarks } from './low-water.js';
-import type { ByteSource } from './protocol.js';
+import { type ByteSource, PULSE_ASKS } from './protocol.js';
 import { NO_TALKER, Talker } from './talker.js';
 
 /** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
@@ -30,13 +33,20 @@ const enum Field {
   Reported,
   /** How large a landing the last read suggests. */
   ExpectedBytes,
+  /** The `Loss` to report once the socket is empty. */
+  Failure,
+  /** `releaseStalled` has seen this landing, and nothing has been reported from it since. */
+  IsStale,
 }
 
 /** Reads sockets into the pool so that each of the peer's fragments lies in one piece, and reports them in place. */
 export class SocketReceiver {
+  readonly backoff: Backoff;
   private readonly records: Records<Field>;
   /** The links with bytes in their socket, or whole fragments in their landing. */
   private readonly ready: IndexSet;
+  /** The links that have emptied their socket in mid-fragment, and perhaps others. */
+  private readonly unfinished: IndexSet;
   private readonly lowWater: LowWaterMarks;
   private readonly talker: Talker;
 
@@ -48,8 +58,22 @@ export class SocketReceiver {
   ) {
     this.records = new Records(layout, MAX_LINKS);
     this.ready = new IndexSet(layout, MAX_LINKS);
-    this.lowWater = new LowWaterMarks(layout, source, sockets);
+    this.unfinished = new IndexSet(layout, MAX_LINKS);
+    this.lowWater = new LowWaterMarks(layout, source, sockets, (link, result) => {
+      if (!this.backoff.defer(link, result)) this.fail(link, withErrno(Loss.CannotReceive, result));
+    });
+    this.backoff = new Backoff(layout, (link) => this.onReadable(link, PollFlag.Readable));
     this.talker = new Talker(layout);
+  }
+
+  attach(link: LinkId, patience: Patience): void {
+    this.backoff.attach(link, patience);
+  }
+
+  /** The link is lost, after what its socket still holds has been reported. */
+  fail(link: LinkId, loss: Loss): void {
+    if (!this.records.get(link, Field.Failure)) this.records.set(link, Field.Failure, loss);
+    this.onReadable(link, PollFlag.Readable | PollFlag.HungUp);
   }
 
   onReadable(link: LinkId, flags: number): void {
@@ -61,12 +85,15 @@ export class SocketReceiver {
     this.land(link, NO_FRAGMENT, 0);
     this.records.clear(link);
     this.ready.delete(link);
+    this.unfinished.delete(link);
     this.lowWater.detach(link);
+    this.backoff.reset(link);
     this.talker.reset();
   }
 
   /** Call it before asking the kernel which sockets are readable. */
   beforePoll(now: number): void {
+    this.backoff.retryDue(now);
     this.lowWater.lowerIfDue(now);
   }
 
@@ -75,6 +102,28 @@ export class SocketReceiver {
     this.ready.rotate();
     for (let position = this.ready.size - 1; position >= 0; position--) work += this.serve(this.ready.at(position));
     return work;
+  }
+
+  /** As `Queue.releaseStalled`. Such a link keeps a small fragment, for the bytes that cannot be reported yet. */
+  releaseStalled(): number {
+    const { records, unfinished } = this;
+    const { pool, owner, completions } = this.context;
+    let count = 0;
+    for (let position = unfinished.size - 1; position >= 0; position--) {
+      const link = unfinished.at(position);
+      const landing = records.get(link, Field.Landing);
+      if (landing === NO_FRAGMENT || pool.capacityOf(landing) === SMALL_FRAGMENT_BYTES) {
+        unfinished.delete(link);
+      } else if (!records.get(link, Field.IsStale)) {
+        records.set(link, Field.IsStale, 1);
+      } else if (!this.ready.has(link) && completions.canReceive(link)) {
+        const small = pool.allocate(Reserve.Receive, 0, owner);
+        if (small === NO_FRAGMENT) break;
+        this.moveLanding(link, small);
+        count++;
+      }
+    }
+    return count;
   }
 
   /** Whether `tryTalker` may stand in for a poll and `receive`: nothing else is ready, and no fragment is under way. */
@@ -113,6 +162,7 @@ export class SocketReceiver {
     }
     if (records.get(link, Field.Flags) & PollFlag.Readable) return 1;
     this.ready.delete(link);
+    if (records.get(link, Field.Landing) !== NO_FRAGMENT) this.unfinished.add(link);
     this.lowWater.expect(link, this.wantedBytes(link) - this.unreportedBytes(link));
     return 1;
   }
@@ -120,7 +170,7 @@ export class SocketReceiver {
   /** False if the link was lost. */
   private read(link: LinkId): boolean {
     const { records } = this;
-    const { pool, completions } = this.context;
+    const { pool } = this.context;
     const landing = records.get(link, Field.Landing);
     const filled = records.get(link, Field.Filled);
     const wanted = this.wantedBytes(link);
@@ -131,11 +181,10 @@ export class SocketReceiver {
     const room = Math.min(pool.capacityOf(landing), enough) - filled;
 
     const result = this.source.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
-    if (result <= 0 && result !== WOULD_BLOCK) {
-      completions.lost(link, this.source.lossOf?.(link) ?? Loss.HungUp);
-      return false;
-    }
+    if (result <= 0 && (result !== WOULD_BLOCK || records.get(link, Field.Failure)))
+      return this.onReadFailed(link, result);
     if (result > 0) {
+      this.backoff.reset(link);
       records.set(link, Field.Filled, filled + result);
       // One more, so that a read that filled its landing gets the next size up.
       records.set(link, Field.ExpectedBytes, filled + result + 1);
@@ -148,6 +197,20 @@ export class SocketReceiver {
       records.set(link, Field.Flags, flags & ~PollFlag.Readable);
     }
     return true;
+  }
+
+  /** False if the link was lost. */
+  private onReadFailed(link: LinkId, result: number): boolean {
+    const { records } = this;
+    this.talker.reset();
+    if (this.backoff.defer(link, result)) {
+      records.set(link, Field.Flags, records.get(link, Field.Flags) & ~PollFlag.Readable);
+      return true;
+    }
+    const isEnd = result === 0 || isHangUp(result);
+    const loss = isEnd ? (this.source.lossOf?.(link) ?? Loss.HungUp) : withErrno(Loss.CannotReceive, result);
+    this.context.completions.lost(link, records.get(link, Field.Failure) || loss);
+    return false;
   }
 
   /** False if the link was lost, or whole fragments are left. */
@@ -166,6 +229,7 @@ export class SocketReceiver {
       if (!this.report(link, landing, reported, length)) return this.reject(link);
       reported += HEADER_BYTES + length;
       records.set(link, Field.Reported, reported);
+      records.set(link, Field.IsStale, 0);
     }
     if (reported === filled) this.land(link, NO_FRAGMENT, 0);
     return true;
@@ -185,6 +249,7 @@ export class SocketReceiver {
     if (this.source.admits?.(link, pool, at) === false) return true;
     if (kind === Kind.Pulse) {
       completions.acknowledged(link, subject | 0);
+      if (subject >= PULSE_ASKS) completions.pulseDue(link);
       return true;
     }
     pool.retain(landing);
@@ -231,10 +296,18 @@ export class SocketReceiver {
       this.land(link, landing, 0);
       return true;
     }
+    return this.moveLanding(link, landing);
+  }
+
+  /** Takes the fragment that has begun to arrive along, or reports that part if the rest would not fit. False if the link was lost. */
+  private moveLanding(link: LinkId, landing: FragmentId): boolean {
+    const { pool } = this.context;
+    const old = this.records.get(link, Field.Landing);
+    const reported = this.records.get(link, Field.Reported);
+    const wanted = this.wantedBytes(link);
     const from = pool.offsetOf(old) + reported;
     const to = pool.offsetOf(landing);
     const arrived = this.unreportedBytes(link);
-    // Slow peers may hold every large fragment. Cutting this one keeps its link from waiting for them.
     const cut = wanted > pool.capacityOf(landing) ? (arrived - HEADER_BYTES) & ~7 : 0;
     addon.copy(pool.bytes, to, pool.bytes, from + cut, arrived - cut);
     if (cut > 0) {
@@ -251,5 +324,6 @@ export class SocketReceiver {
     this.records.set(link, Field.Landing, landing);
     this.records.set(link, Field.Filled, filled);
     this.records.set(link, Field.Reported, 0);
+    this.records.set(link, Field.IsStale, 0);
   }
 }

@@ -142,6 +142,19 @@ export class ReliableLinks {
     return work;
   }
 
+  /** As `Queue.releaseStalled`. */
+  releaseStalled(): number {
+    const { holders } = this.receiver;
+    let count = 0;
+    for (let position = holders.size - 1; position >= 0; position--) {
+      const link = holders.at(position);
+      if (!this.receiver.cutIfStalled(link)) continue;
+      this.isBroken(link);
+      count++;
+    }
+    return count;
+  }
+
   /** Runs the timers, and sends a batch for each link that may. Returns how many did. */
   transmit(clock: number): number {
     const { agenda } = this;
@@ -165,10 +178,11 @@ export class ReliableLinks {
       links.get(link, Field.Generation),
     );
     if (mismatch !== undefined) return this.drop(mismatch);
+    const { flags } = segment;
+    if (flags & Flag.Path) return this.carrier.takePathSegment?.(link, segment, at) ? 1 : this.drop(Drop.Malformed);
     const chunksOffset = segment.findChunks();
     if (chunksOffset < 0) return this.drop(Drop.Malformed);
 
-    const { flags } = segment;
     if (flags & Flag.Acks && !this.takeAck(link, at, now)) return this.drop(Drop.FalseAck);
     // The first answer has been lost.
     if (flags & Flag.Knock) this.receiver.arrivals.owe(link, now);
