@@ -202,12 +202,18 @@ void RetireMapping(int32_t id) {
   const std::shared_ptr<Mapping> mapping = table.Find(id);
   table.Remove(id);
   // A MAP_FIXED that fails may leave a hole under the views, so the pages are made first and then
-  // moved. Without them, the file stays until the last view has been collected.
-  const auto [data, length] = mapping->bytes;
-  void* zeros = mmap(nullptr, length, kReadWrite, kUncommitted, -1, 0);
-  if (zeros == MAP_FAILED) return;
-  if (mremap(zeros, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, data) == MAP_FAILED)
-    munmap(zeros, length);
+  // moved, in pieces that fit under a limit on address space. Without them, the file stays until
+  // the last view has been collected.
+  constexpr size_t kPiece = 64 << 20;
+  for (size_t at = 0; at < mapping->bytes.length; at += kPiece) {
+    const size_t length = std::min(kPiece, mapping->bytes.length - at);
+    void* zeros = mmap(nullptr, length, kReadWrite, kUncommitted, -1, 0);
+    if (zeros == MAP_FAILED) return;
+    if (mremap(zeros, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, mapping->bytes.data + at) ==
+        MAP_FAILED) {
+      munmap(zeros, length);
+    }
+  }
 }
 
 void ExportMemory(Napi::Object exports) {

@@ -85,6 +85,13 @@ test('a thousand moving links that stall at once leave large fragments for the n
   expect(fill(HEALTHY)[0]).toBe(LARGE);
 });
 
+test('each of a hundred moving links gets more than a small fragment', () => {
+  const { fill, hear } = startUnderPressure();
+  const links = CROWD.slice(0, 100);
+  for (const link of links) hear(link);
+  expect(links.filter((link) => fill(link)[0] === SMALL)).toEqual([]);
+});
+
 test('a link that holds a fragment waits for a large one, and cuts nothing into small ones', () => {
   const { fill, pool, lowerHalf } = startUnderPressure();
   for (const id of lowerHalf.slice(-10)) pool.release(id);

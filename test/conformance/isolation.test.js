@@ -111,6 +111,18 @@ describe.each(SETUPS)('isolation over $device, $way', (setup) => {
     expect(seen.sort()).toEqual(expected);
   });
 
+  test('what a handler enters stays out of the others, also of those that were set in no context', async () => {
+    const { peer, connection } = await connect();
+    const storage = new AsyncLocalStorage();
+    const seen = [];
+    connection.stream(1).onView(() => storage.enterWith('entered'));
+    connection.stream(2).onView(() => seen.push(storage.getStore()));
+    await peer.run(({ connection }) => [2, 1, 2, 2].forEach((id) => connection.stream(id).send('message')));
+    await until(() => seen.length === 3);
+    storage.disable();
+    expect(seen).toEqual([undefined, undefined, undefined]);
+  });
+
   test.each(['a handler', 'a handler that comes late', 'an iterator', 'onStream'])(
     'the event loop turns while a backlog goes to %s, and the close waits for it',
     async (receiver) => {

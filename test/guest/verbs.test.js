@@ -36,7 +36,8 @@ afterEach(async () => {
 });
 
 afterAll(async () => {
-  await Promise.all([client.close(), server.close()]);
+  // Many of the tests lose messages on purpose, for which `close` would answer.
+  await Promise.all([client, server].map((engine) => engine[Symbol.asyncDispose]()));
   expect(['mr', 'qp', 'cq', 'pd'].map(countResources)).toEqual([0, 0, 0, 0]);
 });
 

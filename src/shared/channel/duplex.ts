@@ -1,5 +1,5 @@
 import { Duplex } from 'node:stream';
-import { captureContext } from '../base/async-context.js';
+import { HandlerContext } from '../base/async-context.js';
 import type { ShardwireError } from '../base/errors.js';
 import { queueMicrotask } from '../base/timers.js';
 import type { Stream } from './api.js';
@@ -40,7 +40,7 @@ export class StreamDuplex extends Duplex {
     receiver.claim(
       {
         keepsMessages: true,
-        context: captureContext(),
+        context: new HandlerContext(),
         take: (message) => {
           if (message.length === 0 || this.destroyed) return;
           // Before the push, which may call `_read` and ask again.

@@ -1,4 +1,4 @@
-import type { AsyncResource } from 'node:async_hooks';
+import type { HandlerContext } from '../base/async-context.js';
 import { Deferred } from '../base/deferred.js';
 import { ShardwireError, throwLater } from '../base/errors.js';
 import { isSliceOver, SliceClock } from '../base/time-slice.js';
@@ -10,7 +10,7 @@ export interface Consumer {
   /** Whether messages must outlive the call of `take`. If so, they are Buffers. */
   readonly keepsMessages: boolean;
   /** In which `take` and `finish` run. An iterator needs none: promises keep their own. */
-  readonly context?: AsyncResource;
+  readonly context?: HandlerContext;
   /** It is the engine's own, and takes all that it asks for at once, whatever the time slice. */
   readonly isInternal?: boolean;
   readonly take: (message: Uint8Array) => void;
@@ -57,7 +57,7 @@ export class ReceiverRole {
   /** Enters the consumer's async context, once for all the messages that `deliver` has. */
   inContext(deliver: () => void): void {
     const context = this.consumer?.context;
-    if (context) context.runInAsyncScope(deliver);
+    if (context) context.run(deliver);
     else deliver();
   }
 

@@ -87,7 +87,9 @@ export class Receiver implements MessageSource, Assembler {
     const countBefore = context.traffic.messagesReceived;
     const inPlace = role.flowing && !this.backlog.first;
     if (inPlace) {
-      role.inContext(() => this.deliverInPlace(block, offset, end));
+      const deliver = (): void => this.deliverInPlace(block, offset, end);
+      if (role.consumer?.context) role.consumer.context.runFromLoop(deliver);
+      else deliver();
     } else {
       this.scanner.scan(block.words, offset, end);
       this.setAside(block, offset, length);

@@ -1,6 +1,6 @@
 import type { Duplex } from 'node:stream';
 import { isAsyncFunction } from 'node:util/types';
-import { captureContext } from '../base/async-context.js';
+import { HandlerContext } from '../base/async-context.js';
 import { checkFunction } from '../base/checks.js';
 import { checkDeadline, type Deadline } from '../base/deadline.js';
 import { invalidArgument, ShardwireError } from '../base/errors.js';
@@ -98,7 +98,7 @@ export class StreamFront implements Stream {
   onMessage(handler: (message: Buffer) => void): void {
     checkFunction('handler', handler);
     this.role.claim(
-      { keepsMessages: true, context: captureContext(), take: handler as (message: Uint8Array) => void },
+      { keepsMessages: true, context: new HandlerContext(), take: handler as (message: Uint8Array) => void },
       true,
     );
   }
@@ -109,7 +109,7 @@ export class StreamFront implements Stream {
       const expected = 'synchronous, as a view does not outlive it (onMessage has no such limit)';
       throw invalidArgument('handler', expected, handler);
     }
-    this.role.claim({ keepsMessages: false, context: captureContext(), take: handler }, true);
+    this.role.claim({ keepsMessages: false, context: new HandlerContext(), take: handler }, true);
   }
 
   [Symbol.asyncIterator](): AsyncIterableIterator<Buffer, undefined> {

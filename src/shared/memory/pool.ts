@@ -37,6 +37,7 @@ const DATA_SHELVES = [
   { fragmentBytes: MEDIUM_FRAGMENT_BYTES, count: 1024, perBlock: 16 },
   { fragmentBytes: LARGE_FRAGMENT_BYTES, count: 64, perBlock: 1 },
 ];
+export const MEDIUM_HEADROOM_COUNT = DATA_SHELVES[1].count / 2;
 const CONTROL_SHELVES = [{ fragmentBytes: 64, count: 8192, perBlock: 8192 }];
 
 /** The fragments of one size in one reserve. */

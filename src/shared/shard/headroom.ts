@@ -6,6 +6,7 @@ import {
   type HeadroomPolicy,
   isHeadroom,
   MEDIUM_FRAGMENT_BYTES,
+  MEDIUM_HEADROOM_COUNT,
   NO_FRAGMENT,
   Reserve,
   SMALL_FRAGMENT_BYTES,
@@ -81,7 +82,10 @@ export class Headroom implements HeadroomPolicy {
       links.set(link, Field.IsUnheard, 1);
       return false;
     }
-    const shareBytes = (countFree() * fragmentBytes) / (SHARE_DIVISOR * this.countAskers(link, epoch));
+    const freeCount = countFree();
+    const shareBytes = (freeCount * fragmentBytes) / (SHARE_DIVISOR * this.countAskers(link, epoch));
+    // Among dozens a share is less than a fragment, and each would be left with a small one at a time.
+    if (!holdsAny && fragmentBytes === MEDIUM_FRAGMENT_BYTES && freeCount > MEDIUM_HEADROOM_COUNT / 2) return true;
     return Atomics.load(links.words, links.indexOf(link, Field.HeldBytes)) + fragmentBytes <= shareBytes;
   }
 

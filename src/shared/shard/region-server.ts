@@ -78,7 +78,7 @@ export class RegionServer {
   constructor(
     layout: Layout,
     private readonly exposures: Exposures,
-    private readonly transmitter: Transmitter,
+    private readonly transmitter: Pick<Transmitter, 'post'>,
     private readonly memory: { readonly pool: FragmentPool; readonly headroom: Headroom },
   ) {
     this.calls = layout.words(MAX_LINKS * MOST_CALLS * CALL_WORDS);

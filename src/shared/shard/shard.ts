@@ -112,9 +112,9 @@ export class Shard implements Completions, HeartbeatActions {
     const context = { poller, alarm, drops, station, pool, owner, linger, completions: this, isOffloaded };
     this.queue = device.createQueue(layout, context);
     this.exposures = new Exposures(layout);
-    const { transmitter } = this.queue;
+    const replies = { post: (link: LinkId, fragment: FragmentId) => this.posted(link, fragment) };
     this.regionServer =
-      transmitter && new RegionServer(layout, this.exposures, transmitter, { pool, headroom: this.headroom });
+      this.queue.transmitter && new RegionServer(layout, this.exposures, replies, { pool, headroom: this.headroom });
   }
 
   /** One bounded round. Returns how much was done, which is nothing if another thread has the lock. */

@@ -15,7 +15,10 @@ export class Yielder {
   private sharesCoreWithPeer = false;
   /** How long to spin before a yield. It grows while nobody takes the core, as a message would wait for the call. */
   private patienceUs = 0;
-  /** There is no yield for this long after one that cost a time slice. It grows while they keep doing so. */
+  /**
+   * There is no yield for this long after one that cost a time slice. It grows while they keep doing so. Without
+   * it, the 64 B round trip beside busy processes is a time slice: 4 ms in place of 3 µs over shm.
+   */
   private pauseUs = 0;
   private pausedAtUs = 0;
 

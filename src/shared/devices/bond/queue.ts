@@ -1,4 +1,4 @@
-import { clearInterval, monotonicMs, setInterval } from '../../base/timers.js';
+import { clearInterval, monotonicMs, setInterval, setTimeout } from '../../base/timers.js';
 import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
 import { Bond } from '../../link/rails/bond.js';
 import { openGauges } from '../../link/rails/gauges.js';
@@ -6,7 +6,7 @@ import type { RailLink } from '../../link/rails/rail.js';
 import type { Block } from '../../memory/block.js';
 import { Layout } from '../../memory/layout.js';
 import { Lists } from '../../memory/lists.js';
-import { FRAGMENT_ID_LIMIT, type FragmentId } from '../../memory/pool.js';
+import { FRAGMENT_ID_LIMIT, type FragmentId, Reserve } from '../../memory/pool.js';
 import { NONE } from '../../memory/table.js';
 import { PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { HEADER_BYTES, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
@@ -16,6 +16,7 @@ import type { ByteSource } from '../sockets/protocol.js';
 import { SocketReceiver } from '../sockets/receiver.js';
 
 const TICK_MS = 10;
+const STALL_CHECK_MS = 100;
 
 /**
  * Links that are each a bond of rails. Only its shard's worker drives it, which also uses the rails' shards, so its
@@ -36,6 +37,7 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
   /** To the receiver, a link is its own socket. */
   private readonly sockets: Int32Array;
   private timer: NodeJS.Timeout | undefined = undefined;
+  private stallCheck: NodeJS.Timeout | undefined = undefined;
   private lastTickMs = 0;
 
   constructor(
@@ -137,6 +139,13 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
   }
 
   rest(): boolean {
+    // A bonding shard has no heartbeats, so nothing else would bring the rounds in which a stalled link lets go.
+    if (!this.stallCheck && this.receiver.mayHaveStalled && this.context.pool.isUnderPressure(Reserve.Receive)) {
+      this.stallCheck = setTimeout(() => {
+        this.stallCheck = undefined;
+        this.kick();
+      }, STALL_CHECK_MS);
+    }
     return this.awake.size === 0;
   }
 

@@ -6,12 +6,15 @@ import type { ByteSource } from './protocol.js';
 
 /** Less than this comes in one segment anyway. */
 const LOWEST_BYTES = 64 * 1024;
-/** Twice this saves wake-ups, but was measured to cost a tenth of the bandwidth on an AMD EPYC. */
+/** More would save wake-ups, but the bytes would leave the cache before they are read. */
 const HIGHEST_BYTES = 256 * 1024;
 /** Bytes below a mark are a slow link's only sign of life, so the first round after this long lowers all marks. */
 const LONGEST_US = 5000;
 
-/** Keeps a socket from waking its thread for every segment of a large fragment. */
+/**
+ * Keeps a socket from waking its thread for every segment of a large fragment (SO_RCVLOWAT). Without it, tcp's 1 MiB
+ * bandwidth is a ninth lower.
+ */
 export class LowWaterMarks {
   /** By link. 0 while any byte wakes. */
   private readonly marks: Int32Array;

@@ -104,6 +104,10 @@ export class SocketReceiver {
     return work;
   }
 
+  get mayHaveStalled(): boolean {
+    return this.unfinished.size > 0;
+  }
+
   /** As `Queue.releaseStalled`. Such a link keeps a small fragment, for the bytes that cannot be reported yet. */
   releaseStalled(): number {
     const { records, unfinished } = this;

@@ -9,7 +9,10 @@ const enum Word {
   Reads,
 }
 
-/** Finds the **talker**: a link that has brought small reads several times in a row, while no other brought any. */
+/**
+ * Finds the link to busy-poll: one that has brought small reads several times in a row, while no other brought any.
+ * Reading it without asking epoll first matters for tcp's 64 B round trip, which is a seventh longer without.
+ */
 export class Talker {
   private readonly words: Int32Array;
 

@@ -4,7 +4,10 @@ import { checkInterface, networkInterfacePorts } from '../network-interface.js';
 import type { SocketProtocol } from '../sockets/protocol.js';
 import { SocketQueue } from '../sockets/queue.js';
 
-/** More would only wait in the kernel, where it drops out of the processor's cache and delays what follows. */
+/**
+ * TCP_NOTSENT_LOWAT while the worker sends. More would only wait in the kernel, where it drops out of the processor's
+ * cache: without the limit, the 1 MiB bandwidth is a tenth lower.
+ */
 const MOST_UNSENT_BYTES = 128 * 1024;
 
 const BYTE_STREAM: SocketProtocol = {
