@@ -117,17 +117,17 @@ export class Side {
   }
 
   /** For the server: the most milliseconds between two messages, in the time to come. */
-  async longestPause(durationMs: number): Promise<number> {
+  async maxPause(durationMs: number): Promise<number> {
     const [line] = this.lines;
-    let longestMs = 0;
+    let maxMs = 0;
     let seen = line.untilReply;
     for (let now = performance.now(), since = now, end = now + durationMs; now < end;) {
       await sleep(1);
       now = performance.now();
-      longestMs = Math.max(longestMs, now - since);
+      maxMs = Math.max(maxMs, now - since);
       if (seen !== line.untilReply) [seen, since] = [line.untilReply, now];
     }
-    return longestMs;
+    return maxMs;
   }
 }
 

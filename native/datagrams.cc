@@ -10,7 +10,7 @@
 namespace shardwire {
 namespace {
 
-constexpr size_t kMostMessages = 64;
+constexpr size_t kMaxMessages = 64;
 // The kernel grants less without a word, as net.core.rmem_max and wmem_max say.
 constexpr int kWantedBufferBytes = 16 << 20;
 constexpr int kIpv4Headers = 20 + 8, kIpv6Headers = 40 + 8;
@@ -89,7 +89,7 @@ Napi::Value ReceiveBufferBytes(const Napi::CallbackInfo& info) {
   return args.Result(GetOption(args.Index(0), SOL_SOCKET, SO_RCVBUF));
 }
 
-Napi::Value LargestDatagram(const Napi::CallbackInfo& info) {
+Napi::Value MaxDatagram(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int fd = args.Index(0);
   Address peer;
@@ -161,9 +161,9 @@ struct Messages {
     headers[i].msg_hdr.msg_controllen = control_length;
     return headers[i].msg_hdr;
   }
-  mmsghdr headers[kMostMessages];
-  iovec parts[kMostMessages];
-  alignas(cmsghdr) char controls[kMostMessages][CMSG_SPACE(sizeof(int))];
+  mmsghdr headers[kMaxMessages];
+  iovec parts[kMaxMessages];
+  alignas(cmsghdr) char controls[kMaxMessages][CMSG_SPACE(sizeof(int))];
 };
 
 Napi::Value SendTrains(const Napi::CallbackInfo& info) {
@@ -172,7 +172,7 @@ Napi::Value SendTrains(const Napi::CallbackInfo& info) {
   const Span<uint8_t> bytes = args.Bytes(1);
   const Span<int32_t> trains = args.Words(2);
   const size_t first = args.Index(3), count = args.Index(4);
-  args.Require(count <= kMostMessages && first + count <= trains.length / 3, "too many trains");
+  args.Require(count <= kMaxMessages && first + count <= trains.length / 3, "too many trains");
   Messages messages;
   for (size_t i = 0; i < count; i++) {
     const int32_t* train = trains.data + 3 * (first + i);
@@ -198,7 +198,7 @@ Napi::Value ReceiveTrains(const Napi::CallbackInfo& info) {
   const Span<uint8_t> bytes = args.Bytes(1);
   const Span<int32_t> sizes = args.Words(2);
   const size_t slot = args.Index(3), most = args.Index(4);
-  args.Require(most <= kMostMessages && most <= sizes.length / 2, "too many trains");
+  args.Require(most <= kMaxMessages && most <= sizes.length / 2, "too many trains");
   Messages messages;
   for (size_t i = 0; i < most; i++) {
     messages.Prepare(i, args.Within(bytes, i * slot, slot), slot, sizeof messages.controls[i]);
@@ -223,7 +223,7 @@ void ExportDatagrams(Napi::Object exports) {
   Export<BindLike>(exports, "bindLike");
   Export<ConnectLike>(exports, "connectLike");
   Export<ReceiveBufferBytes>(exports, "receiveBufferBytes");
-  Export<LargestDatagram>(exports, "largestDatagram");
+  Export<MaxDatagram>(exports, "maxDatagram");
   Export<ReceiveFrom>(exports, "receiveFrom");
   Export<SendTo>(exports, "sendTo");
   Export<ConnectTo>(exports, "connectTo");

@@ -14,7 +14,7 @@
 namespace shardwire {
 namespace {
 
-constexpr size_t kMostEvents = 256;
+constexpr size_t kMaxEvents = 256;
 constexpr int32_t kReadable = 1, kWritable = 2, kHungUp = 4;
 
 void Close(const Napi::CallbackInfo& info) {
@@ -48,11 +48,11 @@ void ClearDoorbell(const Napi::CallbackInfo& info) {
   eventfd_read(Arguments(info).Index(0), &rings);
 }
 
-Napi::Value CreateAlarm(const Napi::CallbackInfo& info) {
+Napi::Value CreateTimer(const Napi::CallbackInfo& info) {
   return Arguments(info).NewDescriptor(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
 }
 
-Napi::Value SetAlarm(const Napi::CallbackInfo& info) {
+Napi::Value SetTimer(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int32_t us = args.Index(1);
   const itimerspec once{{0, 0}, {us / 1'000'000, us % 1'000'000 * 1000}};
@@ -88,8 +88,8 @@ Napi::Value Poll(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int poller = args.Index(0);
   const Span<int32_t> out = args.Words(1);
-  const int room = static_cast<int>(std::min(out.length / 2, kMostEvents));
-  epoll_event events[kMostEvents];
+  const int room = static_cast<int>(std::min(out.length / 2, kMaxEvents));
+  epoll_event events[kMaxEvents];
   const int count = Uninterrupted([&] { return epoll_wait(poller, events, room, 0); });
   for (int i = 0; i < count; i++) {
     const uint32_t happened = events[i].events;
@@ -112,8 +112,8 @@ void ExportDescriptors(Napi::Object exports) {
   Export<CreateDoorbell>(exports, "createDoorbell");
   Export<RingDoorbell>(exports, "ringDoorbell");
   Export<ClearDoorbell>(exports, "clearDoorbell");
-  Export<CreateAlarm>(exports, "createAlarm");
-  Export<SetAlarm>(exports, "setAlarm");
+  Export<CreateTimer>(exports, "createTimer");
+  Export<SetTimer>(exports, "setTimer");
   Export<CreatePoller>(exports, "createPoller");
   Export<AddToPoller>(exports, "addToPoller");
   Export<RemoveFromPoller>(exports, "removeFromPoller");

@@ -16,7 +16,7 @@ namespace {
 constexpr int kBufferBytes = 1 << 20;
 constexpr int kBacklog = 4096;
 // As TCP has them. The defaults wait seconds for a lost packet.
-constexpr uint32_t kFirstRtoMs = 250, kLeastRtoMs = 200, kMostRtoMs = 60000;
+constexpr uint32_t kFirstRtoMs = 250, kMinRtoMs = 200, kMaxRtoMs = 60000;
 constexpr uint16_t kDefaultRetries = 10;
 constexpr int32_t kData = 0, kUp = 1, kDown = 2;
 
@@ -49,7 +49,7 @@ Napi::Value CreateSctp(const Napi::CallbackInfo& info) {
     return failure;
   }
   // A link works without the rest.
-  Set(fd, IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, kFirstRtoMs, 0, kLeastRtoMs});
+  Set(fd, IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, kFirstRtoMs, 0, kMinRtoMs});
   Set(fd, IPPROTO_SCTP, SCTP_NODELAY, 1);
   Set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
   Set(fd, SOL_SOCKET, SO_SNDBUF, kBufferBytes);
@@ -65,8 +65,8 @@ Napi::Value ListenSctp(const Napi::CallbackInfo& info) {
 
 void LimitSctpBackOff(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const uint32_t most = std::min<uint32_t>(args.Index(1), kMostRtoMs);
-  const uint32_t least = std::min(kLeastRtoMs, most);
+  const uint32_t most = std::min<uint32_t>(args.Index(1), kMaxRtoMs);
+  const uint32_t least = std::min(kMinRtoMs, most);
   Set(args.Index(0), IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, 0, most, least});
   // What a full reader drops counts as a failed try. Heartbeats tell whether the peer is there.
   SetRetries(args.Index(0), 0, UINT16_MAX);
@@ -136,7 +136,7 @@ Napi::Value ReceiveSctp(const Napi::CallbackInfo& info) {
   return args.Result(count);
 }
 
-Napi::Value SctpPipe(const Napi::CallbackInfo& info) {
+Napi::Value SctpMetrics(const Napi::CallbackInfo& info) {
   sctp_status state{};
   socklen_t length = sizeof state;
   if (getsockopt(Arguments(info).Index(0), IPPROTO_SCTP, SCTP_STATUS, &state, &length) < 0)
@@ -149,7 +149,7 @@ Napi::Value SctpPipe(const Napi::CallbackInfo& info) {
 }  // namespace
 
 void ExportSctp(Napi::Object exports) {
-  Export<SctpPipe>(exports, "sctpPipe");
+  Export<SctpMetrics>(exports, "sctpMetrics");
   Export<CreateSctp>(exports, "createSctp");
   Export<ListenSctp>(exports, "listenSctp");
   Export<LimitSctpBackOff>(exports, "limitSctpBackOff");

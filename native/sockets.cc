@@ -14,7 +14,7 @@
 namespace shardwire {
 namespace {
 
-constexpr size_t kMostSpans = 256;
+constexpr size_t kMaxSpans = 256;
 constexpr int kSendFlags = MSG_DONTWAIT | MSG_NOSIGNAL;
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr int kBacklog = 16;
@@ -25,8 +25,8 @@ Napi::Value Send(const Napi::CallbackInfo& info) {
   const Span<uint8_t> bytes = args.Bytes(1);
   const Span<int32_t> spans = args.Words(2);
   const size_t count = args.Size(3);
-  args.Require(count <= std::min(spans.length / 2, kMostSpans), "too many spans");
-  iovec parts[kMostSpans];
+  args.Require(count <= std::min(spans.length / 2, kMaxSpans), "too many spans");
+  iovec parts[kMaxSpans];
   for (size_t i = 0; i < count; i++) {
     const size_t offset = static_cast<uint32_t>(spans.data[2 * i]);
     const size_t length = static_cast<uint32_t>(spans.data[2 * i + 1]);
@@ -64,7 +64,7 @@ Napi::Value Shutdown(const Napi::CallbackInfo& info) {
   return args.Result(shutdown(args.Index(0), args.Flag(1) ? SHUT_RDWR : SHUT_WR));
 }
 
-Napi::Value TcpPipe(const Napi::CallbackInfo& info) {
+Napi::Value TcpMetrics(const Napi::CallbackInfo& info) {
   tcp_info state{};
   socklen_t length = sizeof state;
   if (getsockopt(Arguments(info).Index(0), IPPROTO_TCP, TCP_INFO, &state, &length) < 0) return {};
@@ -77,10 +77,10 @@ Napi::Value TcpPipe(const Napi::CallbackInfo& info) {
 // node:net's own keep-alive gives up after ten seconds of silence.
 void KeepAlive(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const int fd = args.Index(0), seconds = args.Index(1), on = 1, most_probes = 127;
+  const int fd = args.Index(0), seconds = args.Index(1), on = 1, max_probes = 127;
   setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, sizeof seconds);
   setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
-  setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &most_probes, sizeof most_probes);
+  setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &max_probes, sizeof max_probes);
   setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
 }
 
@@ -183,7 +183,7 @@ void ExportSockets(Napi::Object exports) {
   Export<Shutdown>(exports, "shutdown");
   Export<SetOption<IPPROTO_TCP, TCP_USER_TIMEOUT>>(exports, "limitUnacknowledged");
   Export<SetOption<IPPROTO_TCP, TCP_NOTSENT_LOWAT>>(exports, "limitUnsent");
-  Export<TcpPipe>(exports, "tcpPipe");
+  Export<TcpMetrics>(exports, "tcpMetrics");
   Export<KeepAlive>(exports, "keepAlive");
   Export<ListenLocal>(exports, "listenLocal");
   Export<ConnectLocal>(exports, "connectLocal");

@@ -14,7 +14,7 @@ test('GIDs are ranked by RoCE version, the address of the handshake and IPv4, un
         return found.url === '${native}' ? { url: ${JSON.stringify(standIn)} } : found;
       }`),
     );
-    const [{ chooseOrigin }, { bytesOfGid }] = await Promise.all([ports, gid].map(load));
+    const [{ chooseLocalGid }, { bytesOfGid }] = await Promise.all([ports, gid].map(load));
     const GidType = { RoceV1: 1, RoceV2: 2 };
     const gids = ['fe80::1', 'fd00::1', '::ffff:192.0.2.1', '::ffff:198.51.100.1']
       .flatMap((text) => [GidType.RoceV1, GidType.RoceV2].map((type) => ({ text, type })))
@@ -23,7 +23,7 @@ test('GIDs are ranked by RoCE version, the address of the handshake and IPv4, un
       listPorts: async () => ({ ports: [{ adapter: 'mlx5_0', number: 1, isActive: true, gids }] }),
     };
     const choose = async (localAddress, deviceName, peer) =>
-      (await chooseOrigin({ localAddress, deviceName }, peer)).gidIndex;
+      (await chooseLocalGid({ localAddress, deviceName }, peer)).gidIndex;
     const chosen = {
       handshake: [await choose('198.51.100.1'), await choose('fd00::1')],
       elsewhere: await choose('127.0.0.1'),

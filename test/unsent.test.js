@@ -36,7 +36,7 @@ test('the limit follows the thread that sends, with a call only when that change
   const calls = [];
   const pool = new FragmentPool(new Layout(FragmentPool.createBuffer()));
   const context = { pool, owner: 1, linger: { reset() {} }, isOffloaded: () => isOffloaded };
-  const protocol = { keepShallow: (_, isShallow) => calls.push(isShallow), send: (_, __, spans) => spans[1] };
+  const protocol = { limitUnsent: (_, isLimited) => calls.push(isLimited), send: (_, __, spans) => spans[1] };
   const create = (layout) => new SocketTransmitter(layout, context, protocol, new Int32Array(1));
   const transmitter = create(new Layout(Layout.allocate(create)));
   for (isOffloaded of [false, true, true, false, false]) {
@@ -56,6 +56,6 @@ test.each([
   let context;
   const device = { createQueue: (_, given) => ((context = given), {}) };
   const create = (layout) => new Shard(layout, { device, spinUs: 0, thread: Reader[thread], carriesRails });
-  create(new Layout(Layout.allocate(create))).setReader(0, Reader[reader]);
+  create(new Layout(Layout.allocate(create))).setLinkThread(0, Reader[reader]);
   expect(context.isOffloaded(0)).toBe(isOffloaded);
 });

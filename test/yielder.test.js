@@ -1,10 +1,10 @@
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { addon } from '../dist/shared/native/addon.js';
-import { Yielder } from '../dist/shared/shard/yielder.js';
+import { IdleStrategy } from '../dist/shared/shard/idle-strategy.js';
 
 /** On a clock that is about to wrap, and moves only when told to. */
 function startYielder() {
-  const yielder = new Yielder();
+  const yielder = new IdleStrategy();
   let [now, yieldUs] = [2 ** 31 - 20_000, 0];
   const pass = (us) => void (now = (now + us) | 0);
   onTestFinished(() => vi.restoreAllMocks());

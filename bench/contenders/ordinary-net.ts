@@ -5,23 +5,23 @@ import type { Handler, Library, Pipe } from './contender.js';
 import { listenOn, mediumOf, targetOf } from './sockets.js';
 
 const HIGH_WATER_BYTES = 64 << 10;
-export const LARGEST_COPIED_BYTES = 8192;
+export const MAX_COPIED_BYTES = 8192;
 
 export function ordinaryNet(host: string | undefined): Library {
-  const pipeOf = (socket: Socket): Pipe => ({
+  const metricsOf = (socket: Socket): Pipe => ({
     medium: mediumOf(host),
     send: corkedWriter(socket.setNoDelay(true)),
     drain: () => once(socket, 'drain'),
   });
   return {
     listen(accept) {
-      const onSocket = (socket: Socket): Socket => socket.on('data', chunkReader(accept(pipeOf(socket))));
+      const onSocket = (socket: Socket): Socket => socket.on('data', chunkReader(accept(metricsOf(socket))));
       return listenOn(createServer({ highWaterMark: HIGH_WATER_BYTES }, onSocket), host);
     },
     async connect(address, onMessage) {
       const socket = connect({ ...targetOf(address, host), ...{ highWaterMark: HIGH_WATER_BYTES } });
       await once(socket, 'connect');
-      return pipeOf(socket.on('data', chunkReader(onMessage)));
+      return metricsOf(socket.on('data', chunkReader(onMessage)));
     },
   };
 }
@@ -38,7 +38,7 @@ export function corkedWriter(socket: Socket): Pipe['send'] {
       socket.cork();
       process.nextTick(uncork);
     }
-    const isCopied = message.length <= LARGEST_COPIED_BYTES;
+    const isCopied = message.length <= MAX_COPIED_BYTES;
     const frame = Buffer.allocUnsafe(isCopied ? 4 + message.length : 4);
     frame.writeUInt32LE(message.length);
     if (isCopied) frame.set(message, 4);

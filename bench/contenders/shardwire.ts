@@ -2,7 +2,7 @@ import { type Connection, createEngine, type Stream } from 'shardwire';
 import type { Contender, Handler, Library, Pipe, Sending } from './contender.js';
 
 /** As the manual advises: `send` would first copy what does not fit the stream's window. */
-const LARGEST_SENT_BYTES = 1 << 20;
+const MAX_SENT_BYTES = 1 << 20;
 
 export async function shardwire(contender: Contender & { library: 'shardwire' }): Promise<Library> {
   const { device, progress, rails, host, receiver = 'onView' } = contender;
@@ -10,7 +10,7 @@ export async function shardwire(contender: Contender & { library: 'shardwire' })
   return {
     async listen(accept) {
       const listener = await engine.listen({ host, insecure: true }, (connection) => {
-        const onMessage = accept(pipeOf(connection));
+        const onMessage = accept(metricsOf(connection));
         connection.stream()[receiver](onMessage);
         connection.onStream((stream) => stream[receiver](onMessage));
       });
@@ -19,12 +19,12 @@ export async function shardwire(contender: Contender & { library: 'shardwire' })
     async connect(address, onMessage: Handler) {
       const connection = await engine.connect(address);
       connection.stream()[receiver](onMessage);
-      return pipeOf(connection);
+      return metricsOf(connection);
     },
   };
 }
 
-function pipeOf(connection: Connection): Pipe {
+function metricsOf(connection: Connection): Pipe {
   return {
     ...sendingOn(connection.stream()),
     medium: connection.device,
@@ -37,7 +37,7 @@ function sendingOn(stream: Stream): Sending {
   let writing: Promise<void> | undefined;
   return {
     send(message) {
-      if (message.length <= LARGEST_SENT_BYTES) return stream.send(message);
+      if (message.length <= MAX_SENT_BYTES) return stream.send(message);
       writing = stream.write(message);
       return false;
     },

@@ -3,7 +3,7 @@
 import { once } from 'node:events';
 import { connect, createServer, type OnReadOpts, Socket } from 'node:net';
 import type { Handler, Library, Pipe } from './contender.js';
-import { corkedWriter, LARGEST_COPIED_BYTES } from './ordinary-net.js';
+import { corkedWriter, MAX_COPIED_BYTES } from './ordinary-net.js';
 import { listenOn, mediumOf, targetOf } from './sockets.js';
 
 const HIGH_WATER_BYTES = 1 << 20;
@@ -11,7 +11,7 @@ const SLAB_BYTES = 256 << 10;
 const READ_BUFFER_BYTES = 4 << 20;
 
 export function tunedNet(host: string | undefined): Library {
-  const pipeOf = (socket: Socket): Pipe => ({
+  const metricsOf = (socket: Socket): Pipe => ({
     medium: mediumOf(host),
     send: slabWriter(socket.setNoDelay(true), corkedWriter(socket)),
     drain: () => once(socket, 'drain'),
@@ -23,14 +23,14 @@ export function tunedNet(host: string | undefined): Library {
         // An accepted socket has no public way to take `onread`.
         const handle = (accepted as unknown as { _handle: unknown })._handle;
         const onMessage: Handler = (message) => handler(message);
-        const handler = accept(pipeOf(new Socket({ ...optionsFor(onMessage), handle } as object)));
+        const handler = accept(metricsOf(new Socket({ ...optionsFor(onMessage), handle } as object)));
       });
       return listenOn(server, host);
     },
     async connect(address, onMessage) {
       const socket = connect({ ...targetOf(address, host), ...optionsFor(onMessage) });
       await once(socket, 'connect');
-      return pipeOf(socket);
+      return metricsOf(socket);
     },
   };
 }
@@ -56,7 +56,7 @@ export function slabWriter(
 
   return (message) => {
     const { length } = message;
-    if (length > LARGEST_COPIED_BYTES) {
+    if (length > MAX_COPIED_BYTES) {
       flush();
       return writeLarge(message);
     }

@@ -43,14 +43,14 @@ function timeTurns(): { stop(): [stalledMs: number, heldMs: number] } {
     const now = performance.now();
     return [now, now - Number(waitedNs) / 1e6];
   };
-  const longest: [number, number] = [0, 0];
+  const maxBytes: [number, number] = [0, 0];
   let last = read();
   const timer = setInterval(() => {
     const clocks = read();
-    clocks.forEach((clock, index) => (longest[index] = Math.max(longest[index], clock - last[index])));
+    clocks.forEach((clock, index) => (maxBytes[index] = Math.max(maxBytes[index], clock - last[index])));
     last = clocks;
   }, 1);
-  return { stop: () => (clearInterval(timer), longest) };
+  return { stop: () => (clearInterval(timer), maxBytes) };
 }
 
 async function watch(who: string, heldBytes: number, transfer: () => Promise<unknown>): Promise<Footprint> {

@@ -67,7 +67,7 @@ async function compare(hosts: Hosts, device: string, rounds: number, durationMs:
 async function timeCut(hosts: Hosts, pair: Pair, cable: number, how: string): Promise<number> {
   const sending = pair.measure(STEADY, 2 * CUT_MS);
   await sleep(CUT_MS / 2);
-  const pause = pair.server.call('longestPause', CUT_MS);
+  const pause = pair.server.call('maxPause', CUT_MS);
   hosts.run('cut', cable, how);
   const pauseMs = await pause;
   hosts.run('mend', cable);

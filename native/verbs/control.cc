@@ -132,11 +132,11 @@ Napi::Object DescribePort(Napi::Env env, const Port& port) {
   result.Set("lid", facts.lid);
   result.Set("lmc", facts.lmc);
   result.Set("mtuBytes", 128 << facts.active_mtu);
-  result.Set("mostMessageBytes", facts.max_msg_sz);
-  result.Set("mostRequests", device.max_qp_wr);
-  result.Set("mostReceives", device.max_srq ? device.max_srq_wr : 0);
-  result.Set("mostCompletions", device.max_cqe);
-  result.Set("mostReads", std::min(device.max_qp_rd_atom, device.max_qp_init_rd_atom));
+  result.Set("maxMessageBytes", facts.max_msg_sz);
+  result.Set("maxRequests", device.max_qp_wr);
+  result.Set("maxReceives", device.max_srq ? device.max_srq_wr : 0);
+  result.Set("maxCompletions", device.max_cqe);
+  result.Set("maxReads", std::min(device.max_qp_rd_atom, device.max_qp_init_rd_atom));
   result.Set("hasWindows", HasWindows(device));
   result.Set("gids", gid_list);
   result.Set("pkeys", pkey_list);
@@ -163,78 +163,76 @@ struct Plan {
   bool has_windows;
 };
 
-Made<Station> BuildStation(const Plan& plan) {
-  Made<Station> made;
-  Station& station = *made.object;
+Made<HcaContext> BuildHca(const Plan& plan) {
+  Made<HcaContext> made;
+  HcaContext& hca = *made.object;
   const DeviceList devices(ibv_get_device_list(nullptr));
   errno = ENODEV;
   for (ibv_device** device = devices.get(); device && *device; device++) {
-    if (plan.adapter == (*device)->name) station.context.reset(ibv_open_device(*device));
+    if (plan.adapter == (*device)->name) hca.context.reset(ibv_open_device(*device));
   }
-  ibv_context* context = station.context.get();
+  ibv_context* context = hca.context.get();
   if (!context) return made.Failed("open the device");
-  station.domain.reset(ibv_alloc_pd(context));
-  if (!station.domain) return made.Failed("make a protection domain");
+  hca.domain.reset(ibv_alloc_pd(context));
+  if (!hca.domain) return made.Failed("make a protection domain");
 
-  station.slot_bytes = plan.slot_bytes;
-  station.receive_slots = plan.receive_slots;
-  if (plan.has_windows) station.access |= IBV_ACCESS_MW_BIND;
-  station.slots =
-      std::make_shared<Slots>(station.slot_bytes * (station.receive_slots + plan.send_slots));
-  const Span<uint8_t> bytes = station.slots->bytes;
-  if (bytes.data != MAP_FAILED) station.own_memory = station.Register(bytes.data, bytes.length);
-  if (!station.own_memory) return made.Failed("register memory");
+  hca.slot_bytes = plan.slot_bytes;
+  hca.receive_slots = plan.receive_slots;
+  if (plan.has_windows) hca.access |= IBV_ACCESS_MW_BIND;
+  hca.slots = std::make_shared<Slots>(hca.slot_bytes * (hca.receive_slots + plan.send_slots));
+  const Span<uint8_t> bytes = hca.slots->bytes;
+  if (bytes.data != MAP_FAILED) hca.own_memory = hca.Register(bytes.data, bytes.length);
+  if (!hca.own_memory) return made.Failed("register memory");
 
-  station.channel.reset(ibv_create_comp_channel(context));
-  if (!station.channel) return made.Failed("make a completion channel");
-  for (int fd : {station.channel->fd, context->async_fd}) {
+  hca.channel.reset(ibv_create_comp_channel(context));
+  if (!hca.channel) return made.Failed("make a completion channel");
+  for (int fd : {hca.channel->fd, context->async_fd}) {
     // A shard reads them until they are empty.
     const int flags = fcntl(fd, F_GETFL);
     if (flags < 0 || fcntl(fd, F_SETFL, flags | O_NONBLOCK) < 0)
       return made.Failed("make a channel non-blocking");
   }
-  station.completions.reset(
-      ibv_create_cq(context, plan.completions, nullptr, station.channel.get(), 0));
-  if (!station.completions) return made.Failed("make a completion queue");
+  hca.completions.reset(ibv_create_cq(context, plan.completions, nullptr, hca.channel.get(), 0));
+  if (!hca.completions) return made.Failed("make a completion queue");
   ibv_srq_init_attr wanted{nullptr, {static_cast<uint32_t>(plan.receive_slots), 1, 0}};
-  station.receives.reset(ibv_create_srq(station.domain.get(), &wanted));
-  if (!station.receives) return made.Failed("make a shared receive queue");
-  for (size_t slot = 0; slot < station.receive_slots; slot++) {
-    if (const int error = station.PostReceive(slot)) return made.Failed("post receives", error);
+  hca.receives.reset(ibv_create_srq(hca.domain.get(), &wanted));
+  if (!hca.receives) return made.Failed("make a shared receive queue");
+  for (size_t slot = 0; slot < hca.receive_slots; slot++) {
+    if (const int error = hca.PostReceive(slot)) return made.Failed("post receives", error);
   }
   return made;
 }
 
-Napi::Value OpenStation(const Napi::CallbackInfo& info) {
+Napi::Value OpenHca(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const Plan plan{args.Text(0),  args.Index(1), args.Index(2),
                   args.Index(3), args.Index(4), args.Flag(5)};
   return Make(
-      info.Env(), [plan] { return BuildStation(plan); },
-      [](Napi::Object result, const std::shared_ptr<Station>& station) {
-        result.Set("handle", Handles::Add(result.Env(), station));
-        result.Set("channel", station->channel->fd);
-        result.Set("events", station->context->async_fd);
+      info.Env(), [plan] { return BuildHca(plan); },
+      [](Napi::Object result, const std::shared_ptr<HcaContext>& hca) {
+        result.Set("handle", Handles::Add(result.Env(), hca));
+        result.Set("channel", hca->channel->fd);
+        result.Set("events", hca->context->async_fd);
       });
 }
 
 Napi::Value CreateQueuePair(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const auto station = Handles::Find<Station>(args, args.Index(0));
+  const auto hca = Handles::Find<HcaContext>(args, args.Index(0));
   const auto wanted = std::make_shared<ibv_qp_init_attr>();
   wanted->qp_type = args.Flag(1) ? IBV_QPT_RC : IBV_QPT_UD;
-  wanted->send_cq = wanted->recv_cq = station->completions.get();
-  wanted->srq = station->receives.get();
+  wanted->send_cq = wanted->recv_cq = hca->completions.get();
+  wanted->srq = hca->receives.get();
   wanted->cap.max_send_wr = args.Index(2);
   wanted->cap.max_send_sge = 1;
   wanted->cap.max_inline_data = args.Index(3);
-  const auto build = [station, wanted, windows = args.Index(4)] {
+  const auto build = [hca, wanted, windows = args.Index(4)] {
     Made<QueuePair> made;
-    made.object->station = station;
-    made.object->pair.reset(ibv_create_qp(station->domain.get(), wanted.get()));
+    made.object->hca = hca;
+    made.object->pair.reset(ibv_create_qp(hca->domain.get(), wanted.get()));
     if (!made.object->pair) return made.Failed("make a queue pair");
     for (int count = 0; count < windows; count++) {
-      Window window(ibv_alloc_mw(station->domain.get(), IBV_MW_TYPE_2));
+      Window window(ibv_alloc_mw(hca->domain.get(), IBV_MW_TYPE_2));
       if (window) made.object->windows.push_back(std::move(window));
     }
     return made;
@@ -308,11 +306,11 @@ Napi::Value ModifyQueuePair(const Napi::CallbackInfo& info) {
 
 Napi::Value CreateAddress(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const auto build = [station = Handles::Find<Station>(args, args.Index(0)),
+  const auto build = [hca = Handles::Find<HcaContext>(args, args.Index(0)),
                       route = ReadRoute(args, info[1])]() mutable {
     Made<Address> made;
-    made.object->station = station;
-    made.object->handle.reset(ibv_create_ah(station->domain.get(), &route));
+    made.object->hca = hca;
+    made.object->handle.reset(ibv_create_ah(hca->domain.get(), &route));
     return made.object->handle ? made : made.Failed("make an address handle");
   };
   return Make(info.Env(), build, [](Napi::Object result, const auto& address) {
@@ -337,7 +335,7 @@ Napi::Value Destroy(const Napi::CallbackInfo& info) {
 void ExportVerbsControl(Napi::Object exports) {
   Export<ListPorts>(exports, "listPorts");
   Export<LockedMemoryLimit>(exports, "lockedMemoryLimit");
-  Export<OpenStation>(exports, "openStation");
+  Export<OpenHca>(exports, "openHca");
   Export<CreateQueuePair>(exports, "createQueuePair");
   Export<ModifyQueuePair>(exports, "modifyQueuePair");
   Export<CreateAddress>(exports, "createAddress");

@@ -9,7 +9,7 @@
 namespace shardwire {
 namespace {
 
-constexpr size_t kMostAtOnce = 64;
+constexpr size_t kMaxAtOnce = 64;
 
 // As src/shared/native/verbs.ts lays them out.
 struct Request {
@@ -19,8 +19,8 @@ struct Completion {
   int32_t id, status, length, pair, flags, key;
 };
 
-std::shared_ptr<Station> StationOf(const Arguments& args) {
-  return Handles::Find<Station>(args, args.Index(0));
+std::shared_ptr<HcaContext> HcaOf(const Arguments& args) {
+  return Handles::Find<HcaContext>(args, args.Index(0));
 }
 
 Napi::Value Status(const Napi::CallbackInfo& info, int error) {
@@ -28,31 +28,31 @@ Napi::Value Status(const Napi::CallbackInfo& info, int error) {
 }
 
 Napi::Value ViewSlots(const Napi::CallbackInfo& info) {
-  const std::shared_ptr<Slots> slots = StationOf(Arguments(info))->slots;
+  const std::shared_ptr<Slots> slots = HcaOf(Arguments(info))->slots;
   return Napi::ArrayBuffer::New(info.Env(), slots->bytes.data, slots->bytes.length,
                                 [slots](Napi::Env, void*) {});
 }
 
 Napi::Value RegisterPiece(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const auto station = StationOf(args);
+  const auto hca = HcaOf(args);
   const Span<uint8_t> pool = args.Bytes(1);
   const size_t page = sysconf(_SC_PAGESIZE), length = args.Size(3);
   uint8_t* start = args.Within(pool, args.Size(2), length);
   const auto address = reinterpret_cast<uintptr_t>(start);
-  std::lock_guard lock(station->mutex);
-  if (!station->pieces.count(address) && station->pieces.size() < args.Size(4)) {
+  std::lock_guard lock(hca->mutex);
+  if (!hca->pieces.count(address) && hca->pieces.size() < args.Size(4)) {
     const size_t lead = address % page, rounded = (lead + length + page - 1) / page * page;
-    auto piece = station->Register(args.Within(pool, args.Size(2) - lead, rounded), rounded);
-    if (piece) station->pieces[address] = std::move(piece);
+    auto piece = hca->Register(args.Within(pool, args.Size(2) - lead, rounded), rounded);
+    if (piece) hca->pieces[address] = std::move(piece);
   }
-  return Napi::Number::New(info.Env(), station->pieces.count(address) ? address : 0);
+  return Napi::Number::New(info.Env(), hca->pieces.count(address) ? address : 0);
 }
 
 void ForgetPieces(const Napi::CallbackInfo& info) {
-  const auto station = StationOf(Arguments(info));
-  std::lock_guard lock(station->mutex);
-  station->pieces.clear();
+  const auto hca = HcaOf(Arguments(info));
+  std::lock_guard lock(hca->mutex);
+  hca->pieces.clear();
 }
 
 uint64_t Whole(const Arguments& args, double value) {
@@ -60,14 +60,14 @@ uint64_t Whole(const Arguments& args, double value) {
   return static_cast<uint64_t>(value);
 }
 
-// `piece` is the address of a registered piece of the pool, or 0 for the station's slots.
-ibv_mr* Locate(const Arguments& args, Station& station, const Request& given, ibv_sge& part) {
-  ibv_mr* memory = station.own_memory.get();
+// `piece` is the address of a registered piece of the pool, or 0 for the hca's slots.
+ibv_mr* Locate(const Arguments& args, HcaContext& hca, const Request& given, ibv_sge& part) {
+  ibv_mr* memory = hca.own_memory.get();
   size_t offset = Whole(args, given.offset);
   if (const uintptr_t piece = Whole(args, given.piece)) {
-    std::lock_guard lock(station.mutex);
-    const auto found = station.pieces.find(piece);
-    args.Require(found != station.pieces.end(), "not registered");
+    std::lock_guard lock(hca.mutex);
+    const auto found = hca.pieces.find(piece);
+    args.Require(found != hca.pieces.end(), "not registered");
     memory = found->second.get();
     offset += piece - reinterpret_cast<uintptr_t>(memory->addr);
   }
@@ -80,7 +80,7 @@ ibv_mr* Locate(const Arguments& args, Station& station, const Request& given, ib
 
 void Translate(const Arguments& args, const QueuePair& pair, const Request& given,
                ibv_send_wr& request, ibv_sge& part) {
-  ibv_mr* memory = Locate(args, *pair.station, given, part);
+  ibv_mr* memory = Locate(args, *pair.hca, given, part);
   const uint32_t key = Whole(args, given.key);
   const uint64_t target = Whole(args, given.target), remote = Whole(args, given.remote);
   request = {};
@@ -112,9 +112,9 @@ Napi::Value Post(const Napi::CallbackInfo& info) {
   const auto pair = Handles::Find<QueuePair>(args, args.Index(0));
   const Span<double> given = args.Doubles(1);
   const size_t count = args.Size(2), room = given.length * sizeof(double) / sizeof(Request);
-  args.Require(count > 0 && count <= std::min(room, kMostAtOnce), "too many requests");
-  ibv_send_wr requests[kMostAtOnce], *bad;
-  ibv_sge parts[kMostAtOnce];
+  args.Require(count > 0 && count <= std::min(room, kMaxAtOnce), "too many requests");
+  ibv_send_wr requests[kMaxAtOnce], *bad;
+  ibv_sge parts[kMaxAtOnce];
   for (size_t i = 0; i < count; i++) {
     Translate(args, *pair, reinterpret_cast<Request*>(given.data)[i], requests[i], parts[i]);
     if (i > 0) requests[i - 1].next = &requests[i];
@@ -130,17 +130,17 @@ Napi::Value Post(const Napi::CallbackInfo& info) {
 
 Napi::Value PostReceive(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const auto station = StationOf(args);
-  args.Require(args.Size(1) < station->receive_slots, "no such slot");
-  return Status(info, station->PostReceive(args.Size(1)));
+  const auto hca = HcaOf(args);
+  args.Require(args.Size(1) < hca->receive_slots, "no such slot");
+  return Status(info, hca->PostReceive(args.Size(1)));
 }
 
 Napi::Value Poll(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const Span<int32_t> out = args.Words(1);
-  const size_t room = std::min(out.length * sizeof(int32_t) / sizeof(Completion), kMostAtOnce);
-  ibv_wc done[kMostAtOnce];
-  const int count = ibv_poll_cq(StationOf(args)->completions.get(), room, done);
+  const size_t room = std::min(out.length * sizeof(int32_t) / sizeof(Completion), kMaxAtOnce);
+  ibv_wc done[kMaxAtOnce];
+  const int count = ibv_poll_cq(HcaOf(args)->completions.get(), room, done);
   for (int i = 0; i < count; i++) {
     const ibv_wc& each = done[i];
     const uint32_t key = each.wc_flags & IBV_WC_WITH_IMM ? be32toh(each.imm_data) : each.imm_data;
@@ -153,26 +153,26 @@ Napi::Value Poll(const Napi::CallbackInfo& info) {
 }
 
 Napi::Value Arm(const Napi::CallbackInfo& info) {
-  return Status(info, ibv_req_notify_cq(StationOf(Arguments(info))->completions.get(), 0));
+  return Status(info, ibv_req_notify_cq(HcaOf(Arguments(info))->completions.get(), 0));
 }
 
 // Destroying a queue waits for every event of it to be acknowledged, so none is left that is not.
 void TakeWakeUps(const Napi::CallbackInfo& info) {
-  const auto station = StationOf(Arguments(info));
+  const auto hca = HcaOf(Arguments(info));
   ibv_cq* queue;
   void* context;
-  while (ibv_get_cq_event(station->channel.get(), &queue, &context) == 0) {
+  while (ibv_get_cq_event(hca->channel.get(), &queue, &context) == 0) {
     ibv_ack_cq_events(queue, 1);
   }
 }
 
 Napi::Value TakeEvent(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const auto station = StationOf(args);
+  const auto hca = HcaOf(args);
   const Span<int32_t> out = args.Words(1);
   args.Require(out.length >= 2, "no room for an event");
   ibv_async_event event;
-  if (ibv_get_async_event(station->context.get(), &event) != 0) {
+  if (ibv_get_async_event(hca->context.get(), &event) != 0) {
     return Napi::Boolean::New(info.Env(), false);
   }
   switch (out.data[0] = event.event_type) {

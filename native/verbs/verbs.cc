@@ -46,13 +46,13 @@ std::shared_ptr<void> Handles::Take(Napi::Env env, int32_t handle) {
   return env.GetInstanceData<Handles>()->own_.erase(handle) ? Remove(handle) : nullptr;
 }
 
-Registration Station::Register(uint8_t* start, size_t length) const {
+Registration HcaContext::Register(uint8_t* start, size_t length) const {
   // Before Linux 5.9 a fork could leave the adapter with the child's copy of a page.
   madvise(start, length, MADV_DONTFORK);
   return Registration(ibv_reg_mr(domain.get(), start, length, access));
 }
 
-int Station::PostReceive(size_t slot) const {
+int HcaContext::PostReceive(size_t slot) const {
   const auto address = reinterpret_cast<uintptr_t>(slots->bytes.data + slot * slot_bytes);
   ibv_sge piece{address, static_cast<uint32_t>(slot_bytes), own_memory->lkey};
   ibv_recv_wr request{slot, nullptr, &piece, 1}, *bad;

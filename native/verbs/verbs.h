@@ -37,7 +37,7 @@ struct Slots {
 };
 
 // What the links of one shard share. Members are destroyed from the last to the first.
-struct Station {
+struct HcaContext {
   // Of whole pages, which a forked child does not get.
   Registration Register(uint8_t* start, size_t length) const;
   int PostReceive(size_t slot) const;
@@ -58,14 +58,14 @@ struct Station {
 };
 
 struct QueuePair {
-  std::shared_ptr<Station> station;
+  std::shared_ptr<HcaContext> hca;
   Own<ibv_qp, ibv_destroy_qp> pair;
   // They go first: one that is still bound can keep its queue pair from being destroyed.
   std::vector<Window> windows;
 };
 
 struct Address {
-  std::shared_ptr<Station> station;
+  std::shared_ptr<HcaContext> hca;
   Own<ibv_ah, ibv_destroy_ah> handle;
 };
 

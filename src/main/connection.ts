@@ -3,23 +3,23 @@ import { invalidArgument, ShardwireError } from '../shared/base/errors.js';
 import { queueMicrotask } from '../shared/base/timers.js';
 import type { RemoteRegion, Stream } from '../shared/channel/api.js';
 import { StreamChannel } from '../shared/channel/channel.js';
-import type { LossReport } from '../shared/channel/losses.js';
+import type { DeliveryReport } from '../shared/channel/delivery-failures.js';
 import { LAST_NUMBERED_STREAM } from '../shared/channel/stream-ids.js';
 import type { SharedChannel } from '../shared/sharing/shared-channel.js';
 import { CloseKind } from '../shared/wire/abort.js';
 import { KEY_BYTES } from '../shared/wire/one-sided.js';
 import type { ChannelHandle, Connection, ConnectionStats, DeviceKind, Exposure, Region } from './api.js';
-import type { Agreement } from './cm/agreement.js';
+import type { HandshakeResult } from './cm/transport-parameters.js';
 import type { EngineLink } from './shards/engine-link.js';
-import { RegionExposure } from './exposure.js';
+import { RegionExposure } from './regions/exposure.js';
 import type { RailSet } from './rails/rail-set.js';
-import { OwnedRegion } from './region.js';
-import { finishSharing, Sharing } from './sharing.js';
+import { OwnedRegion } from './regions/region.js';
+import { finishSharing, Sharing } from './threads/sharing.js';
 
 export const CLOSE_TIMEOUT_MS = 30_000;
 
 /** The error of a close that answers for messages which were dropped before it. */
-export function explainLoss({ unreported: cause }: LossReport): ShardwireError | undefined {
+export function explainUndelivered({ unreported: cause }: DeliveryReport): ShardwireError | undefined {
   return (
     cause &&
     new ShardwireError(cause.code, `Not all that was sent is known to have arrived. ${cause.message}`, { cause })
@@ -29,7 +29,7 @@ export function explainLoss({ unreported: cause }: LossReport): ShardwireError |
 /** What an engine's close answers for. The report does not hold on to its connection. */
 export interface CloseResult {
   readonly failure: Error | undefined;
-  readonly losses: LossReport;
+  readonly deliveryFailures: DeliveryReport;
 }
 
 export class EngineConnection implements Connection {
@@ -50,14 +50,18 @@ export class EngineConnection implements Connection {
   #isNew = true;
 
   /** `onClosed` is called before `closed` resolves. */
-  constructor(agreement: Agreement, maxQueuedBytes: number, onClosed: (cause: ShardwireError | undefined) => void) {
-    const { link, maxMessageBytes, isConnectingSide } = agreement;
-    this.remoteAddress = agreement.remoteAddress;
-    this.privateData = agreement.privateData;
-    this.device = agreement.device;
-    this.skipped = agreement.skipped;
+  constructor(
+    established: HandshakeResult,
+    maxQueuedBytes: number,
+    onClosed: (cause: ShardwireError | undefined) => void,
+  ) {
+    const { link, maxMessageBytes, isConnectingSide } = established;
+    this.remoteAddress = established.remoteAddress;
+    this.privateData = established.privateData;
+    this.device = established.device;
+    this.skipped = established.skipped;
     this.#link = link;
-    this.#rails = agreement.rails;
+    this.#rails = established.rails;
     this.#isConnectingSide = isConnectingSide;
     this.#channel = new StreamChannel(link, { maxMessageBytes, maxQueuedBytes }, isConnectingSide);
     queueMicrotask(() => (this.#isNew = false));
@@ -105,9 +109,9 @@ export class EngineConnection implements Connection {
 
   share(): ChannelHandle {
     if (this.#closedHere && !this.#sharing) throw new ShardwireError('ERR_CLOSED', 'Cannot share after close().');
-    const facts = { isConnectingSide: this.#isConnectingSide, deviceKind: this.device };
+    const info = { isConnectingSide: this.#isConnectingSide, deviceKind: this.device };
     if (!this.#sharing) {
-      const sharing = (this.#sharing = new Sharing(this.#channel, this.#link, facts, this.#isNew));
+      const sharing = (this.#sharing = new Sharing(this.#channel, this.#link, info, this.#isNew));
       // In case it has closed already.
       void this.closed.then((cause) => sharing.finish(cause));
     }
@@ -116,21 +120,21 @@ export class EngineConnection implements Connection {
 
   stats(): ConnectionStats {
     const stats = EngineConnection.counts(this);
-    return { ...stats, links: this.#rails?.stats() ?? [{ ...stats.links[0], ...this.#link.pipe }] };
+    return { ...stats, links: this.#rails?.stats() ?? [{ ...stats.links[0], ...this.#link.metrics }] };
   }
 
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
     const { failure } = await this.#shutDown(options);
-    const error = failure ?? explainLoss(this.#losses);
-    this.#losses.clear();
+    const error = failure ?? explainUndelivered(this.#deliveryFailures);
+    this.#deliveryFailures.clear();
     if (error) throw error;
   }
 
   destroy(): void {
     this.#isDestroyed = true;
     // Also for one that is lost already: the application has given up what it carried.
-    this.#losses.clear();
+    this.#deliveryFailures.clear();
     EngineConnection.fail(this, new ShardwireError('ERR_CLOSED', 'The connection was destroyed by this side.'));
   }
 
@@ -174,13 +178,13 @@ export class EngineConnection implements Connection {
     const { hasFailed } = connection.#streams;
     const { failure, isExpiry } = await connection.#shutDown(deadline);
     if (connection.#isDestroyed || (hasFailed && !connection.#isConnectingSide)) return undefined;
-    const losses = connection.#losses;
-    return { failure: isExpiry || losses.unreported ? failure : undefined, losses };
+    const deliveryFailures = connection.#deliveryFailures;
+    return { failure: isExpiry || deliveryFailures.unreported ? failure : undefined, deliveryFailures };
   }
 
   /** For one that has closed: what its engine's close is still to answer for. */
-  static lossesForEngine(connection: EngineConnection): LossReport | undefined {
-    return connection.#isConnectingSide && !connection.#isDestroyed ? connection.#losses : undefined;
+  static reportForEngine(connection: EngineConnection): DeliveryReport | undefined {
+    return connection.#isConnectingSide && !connection.#isDestroyed ? connection.#deliveryFailures : undefined;
   }
 
   /** For a disposal: a close from now on delivers what was sent, but leaves every stream unfinished. */
@@ -189,8 +193,8 @@ export class EngineConnection implements Connection {
   }
 
   static fail(connection: EngineConnection, cause: ShardwireError): void {
-    connection.#channel.pacer.stopWaiting();
-    connection.#sharing?.channel.post.pacer.stopWaiting();
+    connection.#channel.deferred.stopWaiting();
+    connection.#sharing?.channel.post.deferred.stopWaiting();
     (connection.#sharing ?? connection.#channel).fail(cause);
   }
 
@@ -228,8 +232,8 @@ export class EngineConnection implements Connection {
     return connection.#sharing !== undefined || connection.#channel.queuedBytes > 0;
   }
 
-  get #losses(): LossReport {
-    return this.#sharing?.channel.state ?? this.#channel.losses;
+  get #deliveryFailures(): DeliveryReport {
+    return this.#sharing?.channel.state ?? this.#channel.deliveryFailures;
   }
 
   get #streams(): StreamChannel | SharedChannel {

@@ -11,7 +11,7 @@ function publish<Name extends keyof DiagnosticEvents>(name: Name, message: Diagn
   (channels[name] ??= channel(name)).publish(message);
 }
 
-export function announceDial(address: string, outcome: Promise<unknown>): void {
+export function publishConnect(address: string, outcome: Promise<unknown>): void {
   debug('connecting to %s', address);
   publish('shardwire:connect:start', { address });
   outcome.catch((thrown: unknown) => {
@@ -21,19 +21,19 @@ export function announceDial(address: string, outcome: Promise<unknown>): void {
   });
 }
 
-export function announceRefusal(remoteAddress: string, error: ShardwireError): void {
+export function publishRefusal(remoteAddress: string, error: ShardwireError): void {
   debug('turned %s away with %s: %j', remoteAddress, error.code, error.message);
   publish('shardwire:accept:error', { remoteAddress, error });
 }
 
-export function announceOpen(connection: Connection, isConnectingSide: boolean): void {
+export function publishOpen(connection: Connection, isConnectingSide: boolean): void {
   const { remoteAddress, device, skipped } = connection;
   for (const skip of skipped) debug('passed over %s: %j', skip.device, skip.reason);
   debug('%s %s over %s', isConnectingSide ? 'connected to' : 'accepted', remoteAddress, device);
   publish('shardwire:connection:open', { connection, isConnectingSide });
 }
 
-export function announceClose(connection: Connection, error: ShardwireError | undefined): void {
+export function publishClose(connection: Connection, error: ShardwireError | undefined): void {
   const outcome = error ? `failed with ${error.code}: ${error.message}` : 'closed cleanly';
   debug('the %s connection with %s has %s', connection.device, connection.remoteAddress, outcome);
   publish('shardwire:connection:close', { connection, error });

@@ -1,7 +1,7 @@
 import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../shared/base/deadline.js';
 import { ShardwireError } from '../shared/base/errors.js';
 import { noTraffic } from '../shared/channel/context.js';
-import type { LossReport } from '../shared/channel/losses.js';
+import type { DeliveryReport } from '../shared/channel/delivery-failures.js';
 import type {
   Connection,
   ConnectOptions,
@@ -13,19 +13,19 @@ import type {
   Region,
   Totals,
 } from './api.js';
-import type { Agreement, Manager } from './cm/agreement.js';
-import { Dial } from './cm/dial.js';
+import type { HandshakeResult, HandshakeContext } from './cm/transport-parameters.js';
+import { PendingConnect } from './cm/pending-connect.js';
 import { SocketListener } from './cm/listener.js';
-import { CLOSE_TIMEOUT_MS, type CloseResult, EngineConnection, explainLoss } from './connection.js';
-import { announceClose, announceOpen } from './diagnostics.js';
-import type { Premises, Tenant } from './group/premises.js';
+import { CLOSE_TIMEOUT_MS, type CloseResult, EngineConnection, explainUndelivered } from './connection.js';
+import { publishClose, publishOpen } from './diagnostics.js';
+import type { GroupContext, EngineMember } from './group/context.js';
 import { Paths } from './paths/cache.js';
-import { OwnedRegion } from './region.js';
+import { OwnedRegion } from './regions/region.js';
 import { readSettings, type Settings } from './settings.js';
 import { ShardSet } from './shards/shard-set.js';
 
 /** Past this many, a loss is kept in a form that no call on its connection reports. */
-const MAX_PAST_LOSSES = 1024;
+const MAX_PAST_REPORTS = 1024;
 
 /**
  * Shard workers start when a device is first used. Listeners, open connections and pending operations keep the
@@ -37,17 +37,17 @@ export async function createEngine(options?: EngineOptions): Promise<Engine> {
 }
 
 export class ShardedEngine implements Engine {
-  readonly #manager: Manager;
+  readonly #manager: HandshakeContext;
   readonly #listeners = new Set<SocketListener>();
-  readonly #dials = new Set<Dial>();
+  readonly #pendingConnects = new Set<PendingConnect>();
   readonly #connections = new Set<EngineConnection>();
-  readonly #tenants = new Set<Tenant>();
+  readonly #groups = new Set<EngineMember>();
   /** Those that a tenant closes itself, once it has sent what it still holds. */
-  readonly #tenantsConnections = new WeakSet<Connection>();
+  readonly #groupConnections = new WeakSet<Connection>();
   readonly #regions = new Set<OwnedRegion>();
   readonly #pastTotals: Totals = { ...noTraffic(), creditStalls: 0 };
   /** Of connections that it dialled, and that have closed. A call on one of their streams may yet report a loss. */
-  #pastLosses: LossReport[] = [];
+  #pastReports: DeliveryReport[] = [];
   #isDisposed = false;
   /** Set by the first `close`. It resolves when the workers have stopped, with the results of late connections. */
   #stopped: Promise<(CloseResult | undefined)[]> | undefined;
@@ -56,7 +56,12 @@ export class ShardedEngine implements Engine {
     settings: Settings,
     readonly paths: Paths,
   ) {
-    this.#manager = { settings, shards: new ShardSet(settings), paths, adopt: (agreement) => this.#adopt(agreement) };
+    this.#manager = {
+      settings,
+      shards: new ShardSet(settings),
+      paths,
+      adopt: (established) => this.#adopt(established),
+    };
   }
 
   async listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener> {
@@ -69,10 +74,10 @@ export class ShardedEngine implements Engine {
 
   async connect(address: string, options?: ConnectOptions): Promise<Connection> {
     this.#checkOpen('connect');
-    const dial = new Dial(this.#manager, address, options);
-    this.#dials.add(dial);
-    void dial.finished.then(() => this.#dials.delete(dial));
-    return await dial.connection;
+    const attempt = new PendingConnect(this.#manager, address, options);
+    this.#pendingConnects.add(attempt);
+    void attempt.finished.then(() => this.#pendingConnects.delete(attempt));
+    return await attempt.connection;
   }
 
   allocate(byteLength: number): Region {
@@ -98,9 +103,9 @@ export class ShardedEngine implements Engine {
   async close(options?: Deadline): Promise<void> {
     checkDeadline(options);
     const { failures, reports } = await this.#shutDown(options);
-    const failure = [...failures, ...reports.map(explainLoss)].find(Boolean);
+    const failure = [...failures, ...reports.map(explainUndelivered)].find(Boolean);
     for (const report of reports) report.clear();
-    this.#pastLosses = [];
+    this.#pastReports = [];
     if (failure) throw failure;
   }
 
@@ -111,12 +116,14 @@ export class ShardedEngine implements Engine {
     await this.#shutDown(undefined);
   }
 
-  async #shutDown(options: Deadline | undefined): Promise<{ failures: (Error | undefined)[]; reports: LossReport[] }> {
+  async #shutDown(
+    options: Deadline | undefined,
+  ): Promise<{ failures: (Error | undefined)[]; reports: DeliveryReport[] }> {
     const deadline = withDefaultTimeout(options, CLOSE_TIMEOUT_MS);
-    const own = [...this.#connections].filter((connection) => !this.#tenantsConnections.has(connection));
+    const own = [...this.#connections].filter((connection) => !this.#groupConnections.has(connection));
     const closes = own.map((connection) => EngineConnection.closeWithEngine(connection, deadline));
-    const leaves = [...this.#tenants].map((tenant) =>
-      tenant.close(deadline).then(
+    const leaves = [...this.#groups].map((group) =>
+      group.close(deadline).then(
         () => undefined,
         (error: unknown) => error as Error,
       ),
@@ -133,43 +140,43 @@ export class ShardedEngine implements Engine {
     const results = [...early, ...late.splice(0)].filter((result) => result !== undefined);
     return {
       failures: [...results.map(({ failure }) => failure), ...groupFailures],
-      reports: [...results.map(({ losses }) => losses), ...this.#pastLosses],
+      reports: [...results.map(({ deliveryFailures }) => deliveryFailures), ...this.#pastReports],
     };
   }
 
   /** What a group needs of the engine. */
-  static premises(engine: ShardedEngine): Premises {
+  static groupContext(engine: ShardedEngine): GroupContext {
     return {
       manager: {
         ...engine.#manager,
-        adopt: (agreement) => {
-          const connection = engine.#adopt(agreement);
-          engine.#tenantsConnections.add(connection);
+        adopt: (established) => {
+          const connection = engine.#adopt(established);
+          engine.#groupConnections.add(connection);
           return connection;
         },
       },
-      admit: (tenant) => {
+      admit: (group) => {
         engine.#checkOpen('form a group');
-        engine.#tenants.add(tenant);
-        void tenant.finished.then(() => engine.#tenants.delete(tenant));
+        engine.#groups.add(group);
+        void group.finished.then(() => engine.#groups.delete(group));
       },
     };
   }
 
   async #stop(closing: ReadonlySet<Connection>): Promise<(CloseResult | undefined)[]> {
     const cause = new ShardwireError('ERR_CLOSED', 'The engine was closed.');
-    for (const dial of this.#dials) dial.abort(cause);
+    for (const attempt of this.#pendingConnects) attempt.abort(cause);
     await Promise.all([
       this.paths.close(),
       ...[...this.#listeners].map((each) => each.close()),
-      ...[...this.#dials, ...this.#tenants].map((each) => each.finished),
+      ...[...this.#pendingConnects, ...this.#groups].map((each) => each.finished),
     ]);
     // These include any whose handshake was too far along to be stopped.
     const late = [...this.#connections].filter((connection) => !closing.has(connection));
     const results = await Promise.all(
       late.map(async (connection) => {
         const result = await EngineConnection.closeWithEngine(connection, { timeoutMs: Infinity });
-        return this.#tenantsConnections.has(connection) ? undefined : result;
+        return this.#groupConnections.has(connection) ? undefined : result;
       }),
     );
     await Promise.all([...closing].map(({ closed }) => closed));
@@ -184,25 +191,25 @@ export class ShardedEngine implements Engine {
     for (const connection of this.#connections) EngineConnection.fail(connection, cause);
   }
 
-  #adopt(agreement: Agreement): Connection {
+  #adopt(established: HandshakeResult): Connection {
     const { settings } = this.#manager;
-    const connection = new EngineConnection(agreement, settings.maxQueuedBytes, (cause) => {
+    const connection = new EngineConnection(established, settings.maxQueuedBytes, (cause) => {
       this.#connections.delete(connection);
       addTotals(this.#pastTotals, EngineConnection.counts(connection));
-      if (!this.#tenantsConnections.has(connection)) this.#keepLosses(EngineConnection.lossesForEngine(connection));
-      announceClose(connection, cause);
+      if (!this.#groupConnections.has(connection)) this.#keepReport(EngineConnection.reportForEngine(connection));
+      publishClose(connection, cause);
     });
     this.#connections.add(connection);
     if (this.#isDisposed) EngineConnection.finishNothing(connection);
-    announceOpen(connection, agreement.isConnectingSide);
+    publishOpen(connection, established.isConnectingSide);
     return connection;
   }
 
-  #keepLosses(losses: LossReport | undefined): void {
-    if (!losses?.unreported) return;
-    this.#pastLosses = this.#pastLosses.filter(({ unreported }) => unreported);
-    if (this.#pastLosses.length < MAX_PAST_LOSSES) this.#pastLosses.push(losses);
-    else this.#pastLosses[0] = { unreported: losses.unreported, clear: () => undefined };
+  #keepReport(deliveryFailures: DeliveryReport | undefined): void {
+    if (!deliveryFailures?.unreported) return;
+    this.#pastReports = this.#pastReports.filter(({ unreported }) => unreported);
+    if (this.#pastReports.length < MAX_PAST_REPORTS) this.#pastReports.push(deliveryFailures);
+    else this.#pastReports[0] = { unreported: deliveryFailures.unreported, clear: () => undefined };
   }
 
   #checkOpen(verb: string): void {

@@ -6,5 +6,5 @@ export type * from './api.js';
 export type * from './group/api.js';
 export type * from './paths/api.js';
 export { createEngine } from './engine.js';
-export { attach } from './attach.js';
+export { attach } from './threads/attach.js';
 export { joinGroup } from './group/join.js';

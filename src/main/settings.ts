@@ -1,18 +1,18 @@
 import { checkInteger, checkOptions } from '../shared/base/checks.js';
-import { LONGEST_TIMER_MS } from '../shared/base/deadline.js';
+import { MAX_TIMER_MS } from '../shared/base/deadline.js';
 import { invalidArgument } from '../shared/base/errors.js';
 import type { Device } from '../shared/devices/device.js';
 import { DEFAULT_DEVICES, DEVICE_KINDS, findDevice } from '../shared/devices/index.js';
 import { MIN_PEER_TIMEOUT_MS } from '../shared/wire/handshake.js';
-import { LONGEST_MESSAGE_BYTES } from '../shared/wire/record.js';
+import { MAX_MESSAGE_BYTES } from '../shared/wire/record.js';
 import type { EngineOptions } from './api.js';
 import type { PathOptions } from './paths/api.js';
 import { readSecret } from './secret.js';
 
-const MOST_DEVICES = 32;
-export const MOST_RAILS = 64;
-const MOST_SHARDS_PER_DEVICE = 64;
-const LONGEST_SPIN_US = 60_000_000;
+const MAX_DEVICES = 32;
+export const MAX_RAILS = 64;
+const MAX_SHARDS_PER_DEVICE = 64;
+const MAX_SPIN_US = 60_000_000;
 const ENGINE_KEYS = [
   'devices',
   'rails',
@@ -55,13 +55,13 @@ export function readSettings(options: EngineOptions = {}): Settings {
   const { maxMessageBytes = 2 ** 30, maxQueuedBytes = 2 ** 28 } = options;
   return {
     devices: readDevices(options.devices),
-    rails: checkInteger('rails', rails, 1, MOST_RAILS),
-    shardsPerDevice: checkInteger('shardsPerDevice', shardsPerDevice, 1, MOST_SHARDS_PER_DEVICE),
+    rails: checkInteger('rails', rails, 1, MAX_RAILS),
+    shardsPerDevice: checkInteger('shardsPerDevice', shardsPerDevice, 1, MAX_SHARDS_PER_DEVICE),
     progress: readProgress(options.progress),
     secret: readSecret(options.secret),
-    spinUs: checkInteger('spinUs', spinUs, 0, LONGEST_SPIN_US),
-    peerTimeoutMs: checkInteger('peerTimeoutMs', peerTimeoutMs, MIN_PEER_TIMEOUT_MS, LONGEST_TIMER_MS),
-    maxMessageBytes: checkInteger('maxMessageBytes', maxMessageBytes, 1, LONGEST_MESSAGE_BYTES),
+    spinUs: checkInteger('spinUs', spinUs, 0, MAX_SPIN_US),
+    peerTimeoutMs: checkInteger('peerTimeoutMs', peerTimeoutMs, MIN_PEER_TIMEOUT_MS, MAX_TIMER_MS),
+    maxMessageBytes: checkInteger('maxMessageBytes', maxMessageBytes, 1, MAX_MESSAGE_BYTES),
     maxQueuedBytes: checkInteger('maxQueuedBytes', maxQueuedBytes, 0, Number.MAX_SAFE_INTEGER),
     paths: readPathSettings(options.paths),
   };
@@ -89,8 +89,8 @@ function readDevices(given: unknown): DeviceChoice[] {
 }
 
 function parseDevices(source: string, labels: unknown): DeviceChoice[] {
-  if (!Array.isArray(labels) || labels.length === 0 || labels.length > MOST_DEVICES) {
-    throw invalidArgument(source, `a list of 1 to ${MOST_DEVICES} devices`, labels);
+  if (!Array.isArray(labels) || labels.length === 0 || labels.length > MAX_DEVICES) {
+    throw invalidArgument(source, `a list of 1 to ${MAX_DEVICES} devices`, labels);
   }
   return Array.from(labels, (label: unknown) => {
     const match = typeof label === 'string' ? /^([^:]+)(?::(.{1,64}))?$/.exec(label) : null;

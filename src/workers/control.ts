@@ -1,8 +1,8 @@
 import type { MessagePort } from 'node:worker_threads';
-import type { Endpoint, StationFacts } from '../shared/devices/device.js';
-import type { Patience } from '../shared/link/heartbeat.js';
+import type { Endpoint, HcaInfo } from '../shared/devices/device.js';
+import type { Timeouts } from '../shared/link/heartbeat.js';
 import type { LinkId } from '../shared/link/link.js';
-import type { Reader } from '../shared/shard/inbox.js';
+import type { ThreadRole } from '../shared/shard/inbox.js';
 import type { LinkPosition } from '../shared/shard/link-end.js';
 import type { HubOrder } from '../shared/sharing/hub.js';
 
@@ -18,8 +18,8 @@ export interface ShardPlan {
   /** It also names the shard. */
   readonly owner: number;
   readonly poller: number;
-  readonly alarm: number;
-  readonly station: StationFacts | undefined;
+  readonly timer: number;
+  readonly hca: HcaInfo | undefined;
   readonly spinUs: number;
   readonly workerGateFd: number;
   readonly readerGateFd: number;
@@ -44,7 +44,7 @@ export interface RailId {
   readonly link: LinkId;
 }
 
-export interface RailOrder {
+export interface RailSpec {
   readonly bond: LinkId;
   readonly index: number;
   readonly endpoint: Endpoint;
@@ -66,7 +66,7 @@ export interface RailControl {
   /** Afterwards this thread touches nothing of that shard's. */
   closeRailShard(owner: number, cause: Failure): void;
   /** For a link that has no reader yet. Resolves with nothing once it has passed its path test and joined the bond. */
-  proveRail(rail: RailId, order: RailOrder): Promise<Failure | undefined>;
+  proveRail(rail: RailId, order: RailSpec): Promise<Failure | undefined>;
   /** Resolves when the bond has let go of the rail. */
   awaitRailEnd(rail: RailId): Promise<Failure>;
   /** Has `proveRail` fail, unless it has succeeded. */
@@ -80,7 +80,7 @@ export interface ShardControl extends RailControl {
   /** Its answer shows that the worker has started. */
   ping(): void;
   /** Returns -errno on failure. */
-  addLink(link: LinkId, endpoint: Endpoint, patience: Patience, reader: Reader): number;
+  addLink(link: LinkId, endpoint: Endpoint, timeouts: Timeouts, reader: ThreadRole): number;
   finishLink(link: LinkId): void;
   startHub(link: MovedLink, order: HubOrder): void;
   dropLink(link: LinkId): Promise<void>;

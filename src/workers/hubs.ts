@@ -2,9 +2,9 @@ import { throwLater } from '../shared/base/errors.js';
 import type { LinkId } from '../shared/link/link.js';
 import { addon } from '../shared/native/addon.js';
 import type { Driver } from '../shared/shard/driver.js';
-import { Reader } from '../shared/shard/inbox.js';
+import { ThreadRole } from '../shared/shard/inbox.js';
 import { LinkEnd } from '../shared/shard/link-end.js';
-import { Port } from '../shared/shard/port.js';
+import { ShardClient } from '../shared/shard/shard-client.js';
 import type { Shard } from '../shared/shard/shard.js';
 import { Hub, type HubOrder } from '../shared/sharing/hub.js';
 import type { MovedLink } from './control.js';
@@ -12,7 +12,7 @@ import type { MovedLink } from './control.js';
 /** The shard's shared connections. For their links this worker is the application thread too. */
 export class Hubs {
   private readonly hubs = new Map<LinkId, Hub>();
-  private port: Port | undefined = undefined;
+  private client: ShardClient | undefined = undefined;
 
   constructor(
     private readonly shard: Shard,
@@ -21,7 +21,11 @@ export class Hubs {
 
   start({ link, endpoint, peerTimeoutMs, position }: MovedLink, order: HubOrder): void {
     const { shard, driver } = this;
-    const port = (this.port ??= new Port(shard, { reader: Reader.Worker, driver, workerDoorbell: driver.doorbell }));
+    const client = (this.client ??= new ShardClient(shard, {
+      reader: ThreadRole.Worker,
+      driver,
+      workerDoorbell: driver.doorbell,
+    }));
     const finish = (): void => {
       shard.finishLink(link);
       driver.cycle.kick();
@@ -30,13 +34,13 @@ export class Hubs {
       // Not from within a delivery.
       await Promise.resolve();
       shard.dropLink(link);
-      port.deliverAll();
-      port.readers[link] = undefined;
+      client.deliverAll();
+      client.readers[link] = undefined;
     };
-    const end = new LinkEnd(port, link, endpoint, { peerTimeoutMs, finish, drop }, position);
-    port.readers[link] = end;
+    const end = new LinkEnd(client, link, endpoint, { peerTimeoutMs, finish, drop }, position);
+    client.readers[link] = end;
     this.hubs.set(link, new Hub(end, order, () => this.runRound()));
-    shard.setReader(link, Reader.Worker);
+    shard.setLinkThread(link, ThreadRole.Worker);
   }
 
   /** Resolves when the link has no hub any more. */

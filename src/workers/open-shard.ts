@@ -3,13 +3,13 @@ import { Drops } from '../shared/link/drops.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
 import { Layout } from '../shared/memory/layout.js';
 import { FragmentPool } from '../shared/memory/pool.js';
-import { Reader } from '../shared/shard/inbox.js';
+import { ThreadRole } from '../shared/shard/inbox.js';
 import { Shard } from '../shared/shard/shard.js';
 import type { ShardPlan } from './control.js';
 
 /** This thread's view of the shard. */
 export function openShard(plan: ShardPlan): Shard {
-  const { deviceKind, owner, poller, alarm, station, spinUs, carriesRails } = plan;
+  const { deviceKind, owner, poller, timer, hca, spinUs, carriesRails } = plan;
   const device = findDevice(deviceKind);
   if (!device) throw new Error(`There is no ${deviceKind} device.`);
   return new Shard(new Layout(plan.shardBuffer), {
@@ -17,12 +17,12 @@ export function openShard(plan: ShardPlan): Shard {
     pool: new FragmentPool(new Layout(plan.poolBuffer)),
     owner,
     poller,
-    alarm,
-    station,
+    timer,
+    hca,
     drops: new Drops(plan.dropsBuffer),
     spinUs,
     carriesRails,
-    thread: Reader.Worker,
+    thread: ThreadRole.Worker,
     readerDoorbell: new Doorbell(plan.readerDoorbell.fd, plan.readerDoorbell.armed),
   });
 }

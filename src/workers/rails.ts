@@ -5,11 +5,11 @@ import { BondQueue } from '../shared/devices/index.js';
 import type { LinkId } from '../shared/link/link.js';
 import { Doorbell } from '../shared/memory/doorbell.js';
 import type { Driver } from '../shared/shard/driver.js';
-import { Reader } from '../shared/shard/inbox.js';
+import { ThreadRole } from '../shared/shard/inbox.js';
 import { LinkEnd } from '../shared/shard/link-end.js';
-import { Port } from '../shared/shard/port.js';
+import { ShardClient } from '../shared/shard/shard-client.js';
 import type { Shard } from '../shared/shard/shard.js';
-import type { Failure, RailControl, RailOrder, ShardPlan } from './control.js';
+import type { Failure, RailControl, RailSpec, ShardPlan } from './control.js';
 import { openShard } from './open-shard.js';
 
 const LET_GO = new ShardwireError('ERR_CLOSED', 'The connection no longer uses this link.');
@@ -40,7 +40,7 @@ function failureOf(error: unknown): Failure {
 }
 
 class RailShard {
-  private readonly port: Port;
+  private readonly client: ShardClient;
   private readonly workerDoorbell: Doorbell;
   private readonly rails = new Map<LinkId, { proof: PathTest<void>; ended: Promise<ShardwireError | undefined> }>();
 
@@ -51,27 +51,24 @@ class RailShard {
   ) {
     const shard = openShard(plan);
     const workerDoorbell = (this.workerDoorbell = new Doorbell(plan.workerDoorbellFd, shard.workerArmed));
-    this.port = new Port(shard, {
-      reader: Reader.Engine,
+    this.client = new ShardClient(shard, {
+      reader: ThreadRole.Engine,
       driver,
       workerDoorbell,
       inline: { gateFd: plan.readerGateFd, onCrash: throwLater },
     });
   }
 
-  async prove(
-    link: LinkId,
-    { bond, index, endpoint, peerTimeoutMs, ...test }: RailOrder,
-  ): Promise<Failure | undefined> {
-    const { port } = this;
+  async prove(link: LinkId, { bond, index, endpoint, peerTimeoutMs, ...test }: RailSpec): Promise<Failure | undefined> {
+    const { client } = this;
     const ending = new Deferred<ShardwireError | undefined>();
     // The engine thread drops the link, when it hears of the end.
     const drop = (): Promise<void> => {
       ending.resolve(end.failure);
       return Promise.resolve();
     };
-    const end: LinkEnd = new LinkEnd(port, link, endpoint, { peerTimeoutMs, finish: () => undefined, drop });
-    port.readers[link] = end;
+    const end: LinkEnd = new LinkEnd(client, link, endpoint, { peerTimeoutMs, finish: () => undefined, drop });
+    client.readers[link] = end;
     const proof = new PathTest(end, {
       ...test,
       token: Buffer.from(test.token),
@@ -81,8 +78,8 @@ class RailShard {
       },
     });
     this.rails.set(link, { proof, ended: ending.promise });
-    port.shard.setReader(link, Reader.Engine);
-    port.driver.cycle.kick();
+    client.shard.setLinkThread(link, ThreadRole.Engine);
+    client.driver.cycle.kick();
     this.workerDoorbell.ring();
     return proof.result.then(() => undefined, failureOf);
   }
@@ -97,10 +94,10 @@ class RailShard {
 
   forget(link: LinkId): void {
     this.rails.delete(link);
-    this.port.forget(link);
+    this.client.forget(link);
   }
 
   close(cause: ShardwireError): void {
-    this.port.close(cause);
+    this.client.close(cause);
   }
 }

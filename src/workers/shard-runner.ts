@@ -39,7 +39,7 @@ export class ShardRunner implements Driven {
   /** Makes a change to the shard, and sees to the work that it causes. */
   change<T>(makeChange: () => T): T {
     const result = makeChange();
-    if (this.followHandoff()) this.cycle.kick();
+    if (this.followLease()) this.cycle.kick();
     else this.standIn();
     this.setTimer();
     return result;
@@ -51,13 +51,13 @@ export class ShardRunner implements Driven {
   }
 
   work(now: number): number {
-    const work = this.followHandoff() ? this.shard.progress(now, this.signalled) : 0;
+    const work = this.followLease() ? this.shard.progress(now, this.signalled) : 0;
     this.signalled = false;
     return work;
   }
 
   rest(now: number): boolean {
-    const mayRest = !this.followHandoff() || this.shard.rest(now);
+    const mayRest = !this.followLease() || this.shard.rest(now);
     this.setTimer();
     return mayRest;
   }
@@ -65,9 +65,9 @@ export class ShardRunner implements Driven {
   private tick(): void {
     const { shard } = this;
     const now = addon.nowUs();
-    if (this.followHandoff()) {
+    if (this.followLease()) {
       if (!shard.rest(now)) this.cycle.kick();
-    } else if (shard.handoff.leaseHasLapsed(now)) {
+    } else if (shard.lease.leaseHasLapsed(now)) {
       this.standIn();
     }
     if (this.ticksLeft > 0) this.ticksLeft--;
@@ -78,21 +78,21 @@ export class ShardRunner implements Driven {
   private standIn(): void {
     const { shard } = this;
     if (shard.rest(addon.nowUs()) && !shard.outbox.hasUnsent) return;
-    shard.handoff.workerDrives = true;
+    shard.lease.workerDrives = true;
     this.cycle.kick();
   }
 
   private setTimer(): void {
-    const { handoff, outbox, heartbeat } = this.shard;
+    const { lease, outbox, heartbeats } = this.shard;
     if (this.driving) this.ticksLeft = 0;
     if (this.ticksLeft === 0) {
       // A sender posts and then reads this flag, so one of the two threads sees the other's write.
-      handoff.workerTicks = false;
+      lease.workerTicks = false;
       if (!this.driving && outbox.hasUnsent) this.ticksLeft = QUIET_TICKS;
     }
-    if (this.ticksLeft > 0) handoff.workerTicks = true;
+    if (this.ticksLeft > 0) lease.workerTicks = true;
 
-    const timerMs = this.ticksLeft > 0 ? Math.min(TICK_MS, heartbeat.periodMs) : heartbeat.periodMs;
+    const timerMs = this.ticksLeft > 0 ? Math.min(TICK_MS, heartbeats.periodMs) : heartbeats.periodMs;
     if (timerMs === this.timerMs) return;
     this.timerMs = timerMs;
     clearInterval(this.timer);
@@ -100,8 +100,8 @@ export class ShardRunner implements Driven {
   }
 
   /** Is woken by the poller if and only if this thread is the one to drive, and returns which. */
-  private followHandoff(): boolean {
-    this.driving = this.shard.handoff.workerDrives;
+  private followLease(): boolean {
+    this.driving = this.shard.lease.workerDrives;
     this.gate.setOpen(this.driving);
     return this.driving;
   }

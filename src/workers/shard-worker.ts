@@ -21,7 +21,7 @@ export default function startShard(task: ShardTask): void {
   const control: ShardControl = {
     ...controlRails(shard, driver),
     ping: () => undefined,
-    addLink: (link, endpoint, patience, reader) => runner.change(() => shard.addLink(link, endpoint, patience, reader)),
+    addLink: (link, endpoint, timeouts, reader) => runner.change(() => shard.addLink(link, endpoint, timeouts, reader)),
     finishLink: (link) => runner.change(() => shard.finishLink(link)),
     startHub: (link, order) => runner.change(() => hubs.start(link, order)),
     async dropLink(link) {

@@ -190,22 +190,22 @@ describe.each(SETUPS)('flow control over $device, $way', (setup) => {
     { tags: 'huge' },
     async () => {
       const { peer, connection } = await connect(({ state }, connection) => {
-        Object.assign(state, { count: 0, mostBytes: 0, before: process.memoryUsage().rss });
+        Object.assign(state, { count: 0, maxBytes: 0, before: process.memoryUsage().rss });
         connection.onStream((stream) =>
           stream.onView(() => {
             state.count++;
-            state.mostBytes = Math.max(state.mostBytes, process.memoryUsage().rss - state.before);
+            state.maxBytes = Math.max(state.maxBytes, process.memoryUsage().rss - state.before);
           }),
         );
       });
       const message = pattern(16 * MiB);
       await Promise.all(Array.from({ length: 100 }, () => connection.openStream().write(message)));
       await connection.close({ timeoutMs: 50_000 });
-      const { count, mostBytes } = await peer.run(
-        async ({ state, connection }) => (await connection.closed, { count: state.count, mostBytes: state.mostBytes }),
+      const { count, maxBytes } = await peer.run(
+        async ({ state, connection }) => (await connection.closed, { count: state.count, maxBytes: state.maxBytes }),
       );
       expect(count).toBe(100);
-      expect(mostBytes).toBeLessThan(800 * MiB);
+      expect(maxBytes).toBeLessThan(800 * MiB);
     },
   );
 

@@ -7,7 +7,7 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { Duplex } from 'node:stream';
 import { createEngine, joinGroup } from 'shardwire';
-import { converseInPmi } from '../../dist/main/group/forming/pmi.js';
+import { converseInPmi } from '../../dist/main/group/bootstrap/pmi.js';
 import { AcmServer } from '../../dist/main/paths/acm-server.js';
 import { Paths } from '../../dist/main/paths/cache.js';
 import { readPortName } from '../../dist/shared/wire/port-name.js';

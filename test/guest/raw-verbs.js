@@ -2,9 +2,9 @@
 import { randomBytes } from 'node:crypto';
 import { onTestFinished } from 'vitest';
 import { connectPair } from '../../dist/shared/devices/verbs/bring-up.js';
-import { chooseOrigin } from '../../dist/shared/devices/verbs/ports.js';
+import { chooseLocalGid } from '../../dist/shared/devices/verbs/ports.js';
 import { Requests } from '../../dist/shared/devices/verbs/requests.js';
-import { describePort, findWay } from '../../dist/shared/devices/verbs/route.js';
+import { describePort, resolvePath } from '../../dist/shared/devices/verbs/path.js';
 import { verbs } from '../../dist/shared/native/verbs.js';
 import { fragment, hello, KIND, RawSocket, TERMS, u32 } from '../support/raw-peer.js';
 import { sleep } from '../support/tools.js';
@@ -34,8 +34,8 @@ export class RawPair {
 
   static async open(deviceName, receiveSlots) {
     const raw = new RawPair();
-    raw.origin = await chooseOrigin({ deviceName, localAddress: '' });
-    const { handle } = await verbs().openStation(raw.origin.port.adapter, SLOT_BYTES, receiveSlots, 1, 256, true);
+    raw.origin = await chooseLocalGid({ deviceName, localAddress: '' });
+    const { handle } = await verbs().openHca(raw.origin.port.adapter, SLOT_BYTES, receiveSlots, 1, 256, true);
     raw.station = handle;
     raw.sendAt = receiveSlots * SLOT_BYTES;
     raw.bytes = Buffer.from(verbs().viewSlots(handle));
@@ -50,7 +50,7 @@ export class RawPair {
   }
 
   async connect({ gid, mtuBytes, pair, psn }) {
-    const way = await findWay({ findPath: async () => PLAIN_PATH }, this.origin, { gid, mtuBytes, lid: 0 });
+    const way = await resolvePath({ findPath: async () => PLAIN_PATH }, this.origin, { gid, mtuBytes, lid: 0 });
     await connectPair(this.pair, 'raw', way, {
       sendPsn: this.psn,
       receivePsn: psn,

@@ -107,7 +107,7 @@ test('small messages take the quicker rail', async () => {
     setInterval(fill, 10);
   });
   await sleep(300);
-  // Receipts go on both rails by the clock, so the messages are counted, and large enough to outweigh them.
+  // StripeAcks go on both rails by the clock, so the messages are counted, and large enough to outweigh them.
   const chat = (count) =>
     client.run(async ({ connection, first }, count) => {
       for (let sent = 0; sent < count; sent++, await first(connection.stream()))

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { Arrivals } from '../../dist/shared/link/reliable/arrivals.js';
+import { AckTracker } from '../../dist/shared/link/reliable/ack-tracker.js';
 import { Layout } from '../../dist/shared/memory/layout.js';
 import { Acknowledgement, unwrap } from '../../dist/shared/wire/segment.js';
 import { SEEDED } from '../support/seed.js';
@@ -210,7 +210,7 @@ test('after an outage of 30 s, an acknowledgement of what was never sent is drop
 });
 
 test('an old gap leaves the acknowledgements before the numbers have wrapped', () => {
-  const build = (layout) => new Arrivals(layout);
+  const build = (layout) => new AckTracker(layout);
   const arrivals = build(new Layout(Layout.allocate(build)));
   const ack = new Acknowledgement(new Int32Array(300)).moveTo(0);
   let next = 2 ** 32;
@@ -284,7 +284,7 @@ test("pings that one peer never acknowledges do not hold up the host's other lin
   const [deaf] = simulation.addPair({ intercept: () => true });
   const { host } = deaf;
   const [sender] = simulation.connect(host, simulation.addHost(), simulation.addPath(), simulation.addPath());
-  // Each Mark from the peer asks for one.
+  // Each FlushRequest from the peer asks for one.
   for (let count = 0; count < 2 ** 18; count++) {
     host.links.ping(deaf.link);
     host.links.transmit(simulation.reading);

@@ -18,10 +18,10 @@ class End {
   queue = [];
   loss = 0;
   retransmits = 0;
-  mostBytes = Infinity;
+  maxBytes = Infinity;
 
   claim(payloadBytes) {
-    const capacity = Math.min(payloadBytes, this.mostBytes);
+    const capacity = Math.min(payloadBytes, this.maxBytes);
     return (this.claimed = new Claim(new Block(new ArrayBuffer(16 + capacity)), false, 0, capacity));
   }
 
@@ -32,11 +32,11 @@ class End {
   async drop() {}
 
   /** A stripe may arrive in pieces. */
-  deliverTo({ listener }, mostBytes) {
+  deliverTo({ listener }, maxBytes) {
     const next = this.queue[0];
     if (!next) return;
     const { block, at } = next;
-    const length = next.length > 24 && mostBytes < next.length ? mostBytes : next.length;
+    const length = next.length > 24 && maxBytes < next.length ? maxBytes : next.length;
     next.at += length;
     if ((next.length -= length) === 0) this.queue.shift();
     listener.onFragment(kindOf(block.words, 0), subjectOf(block.words, 0), block, at, length);
@@ -126,7 +126,7 @@ test('a bond delivers each byte once and in order, whatever its rails do', () =>
           sender.backlog.add(ends.length, ends.at(-1), length);
           ends.push(ends.at(-1) + length);
         },
-        forward: (index, mostBytes) => cables[index][0].deliverTo(cables[index][1], mostBytes),
+        forward: (index, maxBytes) => cables[index][0].deliverTo(cables[index][1], maxBytes),
         back: (index) => cables[index][1].deliverTo(cables[index][0]),
         read: (length) => (readBytes += receiver.reorder.read(arrived, readBytes, length)),
         wait(ms) {
@@ -141,7 +141,7 @@ test('a bond delivers each byte once and in order, whatever its rails do', () =>
           sender.addRail(index, cables[index][0]);
           receiver.addRail(index, cables[index][1]);
         },
-        shortOfMemory: (index, mostBytes) => (cables[index][0].mostBytes = Math.max(mostBytes, 24)),
+        shortOfMemory: (index, maxBytes) => (cables[index][0].maxBytes = Math.max(maxBytes, 24)),
       };
       const play = ([name, ...args]) => {
         actions[name](...args);
@@ -156,7 +156,7 @@ test('a bond delivers each byte once and in order, whatever its rails do', () =>
       for (let index = 0; index < RAILS; index++) play(['replace', index]);
       for (const each of steps) play(each);
       // Only one rail works from here on.
-      cables[1][0].mostBytes = Infinity;
+      cables[1][0].maxBytes = Infinity;
       for (let round = 0; round < 1000 && !sender.backlog.isEmpty; round++) {
         while (cables[1][0].queue.length > 0) play(['forward', 1, Infinity]);
         play(['read', SOURCE.length]);

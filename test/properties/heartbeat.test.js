@@ -24,7 +24,7 @@ function joinShards() {
     for (const endMs = world.nowMs + durationMs; world.nowMs < endMs; world.nowMs += 100) {
       sides.forEach((side, index) =>
         side.sweep((world.nowMs * 1000) | 0, {
-          pulseDue(link) {
+          heartbeatDue(link) {
             world.pulses++;
             if (!world.isCut(link)) sides[1 - index].heard(link);
           },

@@ -34,7 +34,7 @@ function openLink() {
   const context = { poller: addon.createPoller(), completions, linger: { reset() {} } };
   const queue = shm.createQueue(new Layout(Layout.allocate((layout) => shm.createQueue(layout, context))), context);
   queue.attach(0, ends[1], { ownMs: 1000, peerMs: 1000 });
-  const requests = { wantRoom() {}, wantPulse: () => expect.unreachable('A bell has failed.') };
+  const requests = { wantRoom() {}, wantHeartbeat: () => expect.unreachable('A bell has failed.') };
   return {
     outlet: shm.openMemory(ends[0], requests).outlet,
     inlet: shm.openMemory(ends[1], requests).inlet,

@@ -119,10 +119,10 @@ class End {
   }
 
   onAcknowledged(mark) {
-    if (mark !== ++this.marksAcknowledged) throw new Error(`Mark ${mark} is acknowledged out of turn.`);
+    if (mark !== ++this.marksAcknowledged) throw new Error(`FlushRequest ${mark} is acknowledged out of turn.`);
     // A host whose reader has stopped holds what it cannot deliver.
     if (!this.peer.host.hasEverStalled && !this.#isHeld(this.marksSent[mark - 1])) {
-      throw new Error(`Mark ${mark} is acknowledged before all that it follows has arrived.`);
+      throw new Error(`FlushRequest ${mark} is acknowledged before all that it follows has arrived.`);
     }
   }
 
@@ -213,7 +213,7 @@ class Host {
     return count;
   }
 
-  largestSegmentBytes = () => this.simulation.interfaceMtu - 28;
+  maxSegmentBytes = () => this.simulation.interfaceMtu - 28;
   isSealed = () => true;
   finished = (link) => (this.ends[link].isFinished = true);
   canReceive = () => this.isReading;
@@ -221,7 +221,7 @@ class Host {
   heard() {}
   spoke() {}
   acknowledged = (link, mark) => this.ends[link].onAcknowledged(mark);
-  pipeHolds = (link, byteCount) => this.outbox.fitBudget(link, byteCount);
+  onBdpEstimate = (link, byteCount) => this.outbox.fitBudget(link, byteCount);
 
   received(link, kind, subject, fragment, _offset, length) {
     const at = this.pool.offsetOf(fragment);

@@ -3,11 +3,8 @@ import { expect } from 'vitest';
 import { sleep } from './tools.js';
 
 /** Each side sends numbered messages of many sizes on two streams, and adds to a word of the other's. */
-async function startTraffic(
-  { connection, engine, state, pattern, isPattern, first, sleep },
-  { largestBytes, pauseMs },
-) {
-  const sizeOf = (id, index) => (id === 1 ? (Math.imul(index + 1, 0x9e3779b1) >>> 0) % largestBytes : index % 200);
+async function startTraffic({ connection, engine, state, pattern, isPattern, first, sleep }, { maxBytes, pauseMs }) {
+  const sizeOf = (id, index) => (id === 1 ? (Math.imul(index + 1, 0x9e3779b1) >>> 0) % maxBytes : index % 200);
   Object.assign(state, { stops: false, pauseMs });
   const region = engine.allocate(8);
   connection.stream(0).send(connection.expose(region, 'readwrite').key);
@@ -42,8 +39,8 @@ async function startTraffic(
 
 export class Traffic {
   /** `pauseMs` follows each message and addition. */
-  static async start(client, server, largestBytes, pauseMs) {
-    await Promise.all([client, server].map((side) => side.run(startTraffic, { largestBytes, pauseMs })));
+  static async start(client, server, maxBytes, pauseMs) {
+    await Promise.all([client, server].map((side) => side.run(startTraffic, { maxBytes, pauseMs })));
     return Object.assign(new Traffic(), { sides: [client, server] });
   }
 

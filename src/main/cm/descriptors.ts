@@ -3,7 +3,7 @@ import type { Socket } from 'node:net';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { addon } from '../../shared/native/addon.js';
 import { encodeFrame } from '../../shared/wire/handshake.js';
-import { descriptorOf } from './conversation.js';
+import { descriptorOf } from './control-channel.js';
 
 /** More than one answer takes. */
 const SPARE_DESCRIPTORS = 8;

@@ -1,16 +1,16 @@
 import type { Socket } from 'node:net';
 import { PathTest } from '../../shared/channel/path-test.js';
-import { closeEndpoint, type Device, type Endpoint, type Meeting } from '../../shared/devices/device.js';
-import type { Patience } from '../../shared/link/heartbeat.js';
+import { closeEndpoint, type Device, type Endpoint, type LinkSetup } from '../../shared/devices/device.js';
+import type { Timeouts } from '../../shared/link/heartbeat.js';
 import type { FieldValues } from '../../shared/wire/handshake.js';
 import type { Connection } from '../api.js';
 import type { PlannedRail } from '../rails/plan.js';
 import { RailSet } from '../rails/rail-set.js';
 import type { DeviceChoice } from '../settings.js';
-import type { NewLink } from '../shards/engine-host.js';
-import type { NewRail, RailSeat } from '../shards/rail-host.js';
-import { type Manager, type Skip, type Terms, writeTerms } from './agreement.js';
-import { Conversation } from './conversation.js';
+import type { NewLink } from '../shards/engine-shard.js';
+import type { NewRail, RailSlot } from '../shards/rail-shard-handle.js';
+import { type HandshakeContext, type Skip, type TransportParameters, writeParameters } from './transport-parameters.js';
+import { ControlChannel } from './control-channel.js';
 import { PeerPath } from './peer-path.js';
 
 export const NOT_LISTED_BY_PEER = 'the peer does not list it in its devices';
@@ -27,13 +27,13 @@ export abstract class Handshake {
   /** Settles when the shard has the latest link. */
   protected attaching: Promise<unknown> | undefined = undefined;
   /** The connecting side has none until an address has answered. */
-  private opened: Conversation | undefined = undefined;
+  private opened: ControlChannel | undefined = undefined;
   private ownBundle: string | undefined = undefined;
   /** Of the latest meeting. */
   private peerPath: PeerPath | undefined = undefined;
 
   constructor(
-    protected readonly manager: Manager,
+    protected readonly manager: HandshakeContext,
     private readonly isConnectingSide: boolean,
   ) {}
 
@@ -45,31 +45,31 @@ export abstract class Handshake {
 
   protected abstract explainHangUp(error: NodeJS.ErrnoException | undefined): Error;
 
-  protected get conversation(): Conversation {
+  protected get control(): ControlChannel {
     if (!this.opened) throw new Error('The handshake has no socket yet.');
     return this.opened;
   }
 
   protected begin(socket: Socket): void {
-    this.opened = new Conversation(socket, (error) => this.explainHangUp(error));
+    this.opened = new ControlChannel(socket, (error) => this.explainHangUp(error));
     this.remoteAddress = socket.remoteAddress ?? '';
   }
 
   /** The connecting side names the addresses, so that a NAT between the two cannot make them count differently. */
-  protected writeTerms(privateData: Buffer): FieldValues {
+  protected writeParameters(privateData: Buffer): FieldValues {
     const { settings, shards } = this.manager;
-    const route = this.isConnectingSide ? ` ${this.conversation.socket.localAddress ?? ''} ${this.remoteAddress}` : '';
+    const route = this.isConnectingSide ? ` ${this.control.socket.localAddress ?? ''} ${this.remoteAddress}` : '';
     this.ownBundle = settings.shardsPerDevice === 1 ? shards.id + route : undefined;
-    return writeTerms(settings, privateData, this.ownBundle);
+    return writeParameters(settings, privateData, this.ownBundle);
   }
 
-  protected meeting(
+  protected setup(
     { name, device }: Omit<DeviceChoice, 'label'>,
     token: Buffer,
     signal: AbortSignal,
-    seat?: RailSeat,
-  ): Meeting {
-    const { fd, socket } = this.conversation;
+    slot?: RailSlot,
+  ): LinkSetup {
+    const { fd, socket } = this.control;
     const path = (this.peerPath = new PeerPath(this.manager.paths));
     return {
       socket: fd,
@@ -78,13 +78,13 @@ export abstract class Handshake {
       token,
       signal,
       findPath: (own, peer, pkey) => path.find(own, peer, signal, pkey),
-      findStation: (stationName, open) => this.manager.shards.findStation({ device, seat }, stationName, open),
+      findHca: (hcaName, open) => this.manager.shards.findHca({ device, slot }, hcaName, open),
     };
   }
 
-  protected railMeeting(rails: RailSet, index: number, token: Buffer, signal: AbortSignal): Meeting {
+  protected railSetup(rails: RailSet, index: number, token: Buffer, signal: AbortSignal): LinkSetup {
     const { device, plan } = rails.terms;
-    return this.meeting({ device, name: plan[index].portName }, token, signal, rails.seatOf(index));
+    return this.setup({ device, name: plan[index].portName }, token, signal, rails.slotOf(index));
   }
 
   /** Makes the connection, if the link passes. This and `testRail` own the endpoint, also if they throw. */
@@ -92,34 +92,39 @@ export abstract class Handshake {
     device: Device,
     endpoint: Endpoint,
     token: Buffer,
-    terms: Terms,
+    parameters: TransportParameters,
     onConnected: OnConnected,
   ): Promise<Connection> {
     this.commitTo(device, endpoint);
-    const bundleName = this.ownBundle && terms.bundle && `${this.ownBundle}/${terms.bundle}`;
-    const link = this.manager.shards.addLink(device, endpoint, this.patienceFor(device, terms), bundleName);
-    const result = this.test(link, { device, token }, terms, onConnected);
+    const bundleName = this.ownBundle && parameters.bundle && `${this.ownBundle}/${parameters.bundle}`;
+    const link = this.manager.shards.addLink(device, endpoint, this.timeoutsFor(device, parameters), bundleName);
+    const result = this.test(link, { device, token }, parameters, onConnected);
     this.peerPath?.follow(result);
     return result;
   }
 
   /** `testRails` must follow at once. */
-  protected openRails(device: Device, plan: readonly PlannedRail[], token: Buffer, terms: Terms): RailSet {
+  protected openRails(
+    device: Device,
+    plan: readonly PlannedRail[],
+    token: Buffer,
+    parameters: TransportParameters,
+  ): RailSet {
     if (this.abortion) throw this.abortion;
     const { manager, isConnectingSide } = this;
     const { secret } = manager.settings;
-    const patience = this.patienceFor(device, terms);
-    return new RailSet(manager.shards, { device, plan, token, secret, patience, isConnectingSide });
+    const timeouts = this.timeoutsFor(device, parameters);
+    return new RailSet(manager.shards, { device, plan, token, secret, timeouts, isConnectingSide });
   }
 
   /** As `testLink`, through the bond. */
   protected testRails(
     rails: RailSet,
     attached: Promise<unknown>,
-    terms: Terms,
+    parameters: TransportParameters,
     onConnected: OnConnected,
   ): Promise<Connection> {
-    return this.test({ ...rails.link, attached }, { ...rails.terms, rails }, terms, onConnected);
+    return this.test({ ...rails.link, attached }, { ...rails.terms, rails }, parameters, onConnected);
   }
 
   protected testRail(rails: RailSet, index: number, endpoint: Endpoint, token: Buffer): NewRail['result'] {
@@ -130,9 +135,9 @@ export abstract class Handshake {
     return rail.result;
   }
 
-  private patienceFor({ firstAnswerMs }: Device, terms: Terms): Patience {
+  private timeoutsFor({ firstAnswerMs }: Device, parameters: TransportParameters): Timeouts {
     const firstMs = this.isConnectingSide ? firstAnswerMs : undefined;
-    return { ownMs: this.manager.settings.peerTimeoutMs, peerMs: terms.peerTimeoutMs, firstMs };
+    return { ownMs: this.manager.settings.peerTimeoutMs, peerMs: parameters.peerTimeoutMs, firstMs };
   }
 
   private commitTo(device: Device, endpoint: Endpoint): void {
@@ -141,13 +146,13 @@ export abstract class Handshake {
       throw this.abortion;
     }
     // From here on node:net must not read ahead into the link's bytes.
-    if (device.takesSocket) this.conversation.socket.destroy();
+    if (device.takesSocket) this.control.socket.destroy();
   }
 
   private test(
     { end: link, attached }: NewLink,
     { device, token, rails }: { device: Device; token: Buffer; rails?: RailSet },
-    { privateData, maxMessageBytes }: Terms,
+    { privateData, maxMessageBytes }: TransportParameters,
     onConnected: OnConnected,
   ): Promise<Connection> {
     const { manager, isConnectingSide, remoteAddress, skipped } = this;

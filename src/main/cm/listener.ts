@@ -7,14 +7,14 @@ import { invalidArgument, messageOf, ShardwireError } from '../../shared/base/er
 import { addon, systemError } from '../../shared/native/addon.js';
 import type { Connection, Listener, ListenOptions } from '../api.js';
 import { formatAddress, isLoopback, LAST_PORT } from './address.js';
-import { Admission, type Host } from './admission.js';
-import type { Manager } from './agreement.js';
+import { ServerHandshake, type ListenerContext } from './server-handshake.js';
+import type { HandshakeContext } from './transport-parameters.js';
 import { refuseIfShort } from './descriptors.js';
-import { Entrance } from './entrance.js';
+import { ListenSocket } from './listen-socket.js';
 import { requireOwnUser } from './peer-user.js';
 
 /** Clients that have not got as far as a request. Beyond this the oldest makes way, so they cannot keep one out. */
-const MOST_STRANGERS = 4096;
+const MAX_STRANGERS = 4096;
 const WILDCARDS = ['0.0.0.0', '::'];
 
 const LISTEN_CODES: Record<string, string | undefined> = { EADDRINUSE: 'ERR_ADDRESS_IN_USE', EACCES: 'ERR_ACCESS' };
@@ -24,21 +24,21 @@ export class SocketListener {
   private readonly ending = new Deferred<undefined>();
   /** Resolves when the port is free and every handshake has ended. */
   readonly finished: Promise<void> = this.ending.promise;
-  private readonly entrance: Entrance;
+  private readonly listenSocket: ListenSocket;
   /** By address. Undefined if it could not be opened. */
-  private readonly railEntrances = new Map<string, Promise<Entrance | undefined>>();
-  private readonly admissions = new Set<Admission>();
+  private readonly railListenSockets = new Map<string, Promise<ListenSocket | undefined>>();
+  private readonly handshakes = new Set<ServerHandshake>();
   /** Oldest first. */
-  private readonly strangers = new Set<Admission>();
-  private readonly mostStrangers = Math.min(MOST_STRANGERS, Math.floor(addon.descriptorLimit() / 2));
-  private readonly host: Host;
+  private readonly strangers = new Set<ServerHandshake>();
+  private readonly maxStrangers = Math.min(MAX_STRANGERS, Math.floor(addon.descriptorLimit() / 2));
+  private readonly host: ListenerContext;
   private readonly where: { host: string; port: number; insecure: boolean };
   /** Until it has succeeded. */
   private opening: Promise<unknown> | undefined = undefined;
   private closing = false;
 
   constructor(
-    private readonly manager: Manager,
+    private readonly manager: HandshakeContext,
     options: ListenOptions,
     onConnection: (connection: Connection) => void,
   ) {
@@ -52,7 +52,7 @@ export class SocketListener {
     if (decide !== undefined) checkFunction('decide', decide);
     checkFunction('onConnection', onConnection);
     this.where = { host: host.replace(/^\[(.*)\]$/, '$1'), port, insecure };
-    this.entrance = this.createEntrance(false);
+    this.listenSocket = this.createListenSocket(false);
     this.host = {
       bonds: new Map(),
       checkUser: insecure ? () => undefined : requireOwnUser,
@@ -71,7 +71,7 @@ export class SocketListener {
       await this.close();
       throw error;
     }
-    const { address: host, port } = this.entrance.address;
+    const { address: host, port } = this.listenSocket.address;
     const close = (): Promise<void> => this.close();
     return { host, port, address: formatAddress(host, port), close, [Symbol.asyncDispose]: close };
   }
@@ -81,9 +81,9 @@ export class SocketListener {
     return this.finished;
   }
 
-  abortHandshakes(which: (admission: Admission) => boolean = () => true): void {
+  abortHandshakes(which: (handshake: ServerHandshake) => boolean = () => true): void {
     const cause = new ShardwireError('ERR_CLOSED', 'The listener was closed.');
-    for (const admission of this.admissions) if (which(admission)) admission.abort(cause);
+    for (const handshake of this.handshakes) if (which(handshake)) handshake.abort(cause);
   }
 
   private async bind(): Promise<void> {
@@ -97,7 +97,7 @@ export class SocketListener {
           `"host" ${host} is beyond loopback, where anyone could connect. ${advice}.`,
         );
       }
-      await this.entrance.open(address, port);
+      await this.listenSocket.open(address, port);
     } catch (error) {
       if (error instanceof ShardwireError) throw error;
       const name = (error as NodeJS.ErrnoException).code ?? messageOf(error);
@@ -108,52 +108,52 @@ export class SocketListener {
 
   private async listenOn(address: string): Promise<boolean> {
     if (this.closing) return false;
-    const { address: bound, port } = this.entrance.address;
+    const { address: bound, port } = this.listenSocket.address;
     if (address === bound || WILDCARDS.includes(bound)) return true;
-    let opening = this.railEntrances.get(address);
+    let opening = this.railListenSockets.get(address);
     if (!opening) {
-      const entrance = this.createEntrance(true);
-      opening = entrance.open(address, port).then(
-        () => entrance,
-        () => void this.railEntrances.delete(address),
+      const listenSocket = this.createListenSocket(true);
+      opening = listenSocket.open(address, port).then(
+        () => listenSocket,
+        () => void this.railListenSockets.delete(address),
       );
-      this.railEntrances.set(address, opening);
+      this.railListenSockets.set(address, opening);
     }
     return (await opening) !== undefined;
   }
 
-  private createEntrance(isForRails: boolean): Entrance {
-    return new Entrance(this.manager, isForRails, (socket, entrance) => this.admit(socket, entrance));
+  private createListenSocket(isForRails: boolean): ListenSocket {
+    return new ListenSocket(this.manager, isForRails, (socket, listenSocket) => this.admit(socket, listenSocket));
   }
 
   private async stop(): Promise<void> {
     this.closing = true;
     if (this.opening) await this.opening.catch(() => undefined);
-    this.entrance.stopAccepting();
-    const others = this.railEntrances.size > 0 ? await Promise.all(this.railEntrances.values()) : [];
-    for (const entrance of others) entrance?.stopAccepting();
-    this.abortHandshakes((admission) => !admission.isTestingPath);
-    await Promise.all([...this.admissions].map((admission) => admission.finished));
-    for (const entrance of [this.entrance, ...others]) entrance?.closeReceptions();
+    this.listenSocket.stopAccepting();
+    const others = this.railListenSockets.size > 0 ? await Promise.all(this.railListenSockets.values()) : [];
+    for (const listenSocket of others) listenSocket?.stopAccepting();
+    this.abortHandshakes((handshake) => !handshake.isTestingPath);
+    await Promise.all([...this.handshakes].map((handshake) => handshake.finished));
+    for (const listenSocket of [this.listenSocket, ...others]) listenSocket?.closeAcceptors();
     this.ending.resolve(undefined);
   }
 
-  private admit(socket: Socket, entrance: Entrance): void {
-    const { admissions, strangers } = this;
-    if (strangers.size >= this.mostStrangers) {
+  private admit(socket: Socket, listenSocket: ListenSocket): void {
+    const { handshakes, strangers } = this;
+    if (strangers.size >= this.maxStrangers) {
       const [oldest] = strangers;
       strangers.delete(oldest);
       oldest.abort(new ShardwireError('ERR_NO_RESOURCES', 'Too many handshakes are waiting.'));
     }
     if (refuseIfShort(socket)) return;
-    const admission: Admission = new Admission(this.manager, socket, entrance, this.host, () =>
-      strangers.delete(admission),
+    const handshake: ServerHandshake = new ServerHandshake(this.manager, socket, listenSocket, this.host, () =>
+      strangers.delete(handshake),
     );
-    admissions.add(admission);
-    strangers.add(admission);
-    void admission.finished.then(() => {
-      admissions.delete(admission);
-      strangers.delete(admission);
+    handshakes.add(handshake);
+    strangers.add(handshake);
+    void handshake.finished.then(() => {
+      handshakes.delete(handshake);
+      strangers.delete(handshake);
     });
   }
 }

@@ -52,8 +52,8 @@ export class Rounds {
     private readonly mesh: Mesh,
     private readonly tag: number,
   ) {
-    this.rank = mesh.roll.own;
-    this.size = mesh.roll.size;
+    this.rank = mesh.rankMap.own;
+    this.size = mesh.rankMap.size;
   }
 
   /** Dissemination: after each round a rank has heard, through others, from twice as many. */
@@ -111,7 +111,7 @@ export class Rounds {
     this.awaitedRank = undefined;
     if (tag === this.tag) return data;
     const [theirs, ours] = [tag, this.tag].map(describeCollective);
-    throw this.mesh.roll.blame('ERR_PROTOCOL', from, `called ${theirs}, where rank ${this.rank} called ${ours}.`);
+    throw this.mesh.rankMap.blame('ERR_PROTOCOL', from, `called ${theirs}, where rank ${this.rank} called ${ours}.`);
   }
 
   /** The others would wait for ever for a rank that stops halfway. */

@@ -5,25 +5,25 @@ import type { Data } from '../../shared/channel/api.js';
 import type { Connection } from '../api.js';
 import type { Group, Ranks } from './api.js';
 import { Collectives } from './collectives.js';
-import type { Formed } from './forming/form.js';
-import { Ports } from './forming/ports.js';
+import type { Formed } from './bootstrap/form.js';
+import { JobConnector } from './bootstrap/job-connector.js';
 import type { Mesh } from './mesh.js';
-import type { Premises } from './premises.js';
+import type { GroupContext } from './context.js';
 import { MeshRanks, partsOf } from './ranks.js';
 
 export class MeshGroup extends MeshRanks implements Group {
   readonly rank: number;
   readonly #mesh: Mesh;
   readonly #collectives: Collectives;
-  readonly #ports: Ports;
+  readonly #ports: JobConnector;
 
   /** `isGuarded`: the job has a secret, so its ports may face the network. */
-  constructor(premises: Premises, formed: Formed, isGuarded: boolean) {
+  constructor(groupContext: GroupContext, formed: Formed, isGuarded: boolean) {
     super(formed.mesh);
-    this.rank = formed.mesh.roll.own;
+    this.rank = formed.mesh.rankMap.own;
     this.#mesh = formed.mesh;
     this.#collectives = new Collectives(formed.mesh);
-    this.#ports = new Ports(premises, formed, this.#collectives, isGuarded);
+    this.#ports = new JobConnector(groupContext, formed, this.#collectives, isGuarded);
   }
 
   async peer(rank: number, options?: Deadline): Promise<Connection> {
@@ -31,11 +31,15 @@ export class MeshGroup extends MeshRanks implements Group {
     checkInteger('rank', rank, 0, this.size - 1);
     checkDeadline(options);
     mesh.checkOpen();
-    const { pairing } = mesh.peerOf(rank);
-    if (!pairing) throw invalidArgument('rank', "another rank than this one's own", rank);
+    const { rankConnection } = mesh.peerOf(rank);
+    if (!rankConnection) throw invalidArgument('rank', "another rank than this one's own", rank);
     for (;;) {
-      await within(options, () => `a connection to rank ${rank}`, unlessAborted(mesh.signal, pairing.prepareClaim()));
-      const connection = pairing.claim();
+      await within(
+        options,
+        () => `a connection to rank ${rank}`,
+        unlessAborted(mesh.signal, rankConnection.prepareClaim()),
+      );
+      const connection = rankConnection.claim();
       if (connection) return connection;
     }
   }

@@ -16,23 +16,23 @@ import type { Engine } from '../api.js';
 import { isLoopback } from '../cm/address.js';
 import { ShardedEngine } from '../engine.js';
 import type { Group } from './api.js';
-import { Attendance } from './forming/attendance.js';
-import { type Council, form, type Formed } from './forming/form.js';
-import { Gathering } from './forming/gathering.js';
-import { LOOPBACK, ownHosts, placeOf } from './forming/hosts.js';
-import { type Launch, readLaunch } from './forming/launcher.js';
-import { shareOverPmi } from './forming/pmi.js';
+import { BootstrapClient } from './bootstrap/client.js';
+import { type Bootstrap, form, type Formed } from './bootstrap/form.js';
+import { BootstrapServer } from './bootstrap/server.js';
+import { LOOPBACK, ownHosts, placeOf } from './bootstrap/hosts.js';
+import { type Launch, readLaunch } from './bootstrap/launcher.js';
+import { shareOverPmi } from './bootstrap/pmi.js';
 import { MeshGroup } from './group.js';
 import { Mesh } from './mesh.js';
-import { deriveSecret, type Premises } from './premises.js';
-import { Roll } from './roll.js';
+import { deriveSecret, type GroupContext } from './context.js';
+import { RankMap } from './rank-map.js';
 
 const JOIN_TIMEOUT_MS = 120_000;
 
 /** What PMI gave. Later joins meet at the same place, as it cannot be asked twice. */
 let pmiPort: PortName | undefined;
 /** Of this process's latest join as rank 0, by port. The next one needs that port. */
-const gatherings = new Map<number, Gathering>();
+const bootstrapServers = new Map<number, BootstrapServer>();
 
 /**
  * Joins the ranks that a launcher started (mpiexec, srun, RANK/WORLD_SIZE/MASTER_ADDR); alone, a group of one.
@@ -41,14 +41,18 @@ const gatherings = new Map<number, Gathering>();
 export async function joinGroup(engine: Engine, options?: Deadline): Promise<Group> {
   if (!(engine instanceof ShardedEngine)) throw invalidArgument('engine', 'the result of createEngine()', engine);
   checkDeadline(options);
-  const premises = ShardedEngine.premises(engine);
+  const groupContext = ShardedEngine.groupContext(engine);
   const launch = readLaunch(process.env);
-  const formed = launch.size === 1 ? standAlone(premises) : await new Join(premises, launch).run(options);
-  return new MeshGroup(premises, formed, launch.pmiFd !== undefined || premises.manager.settings.secret !== undefined);
+  const formed = launch.size === 1 ? standAlone(groupContext) : await new Join(groupContext, launch).run(options);
+  return new MeshGroup(
+    groupContext,
+    formed,
+    launch.pmiFd !== undefined || groupContext.manager.settings.secret !== undefined,
+  );
 }
 
-function standAlone(premises: Premises): Formed {
-  const mesh = new Mesh(premises, Roll.ofGroup(0, 1), randomBytes(PORT_TOKEN_BYTES));
+function standAlone(groupContext: GroupContext): Formed {
+  const mesh = new Mesh(groupContext, RankMap.ofGroup(0, 1), randomBytes(PORT_TOKEN_BYTES));
   return { mesh, listenHost: LOOPBACK, ownHost: LOOPBACK, rootHost: LOOPBACK };
 }
 
@@ -56,16 +60,16 @@ function standAlone(premises: Premises): Formed {
 class Join {
   private readonly joining = new AbortController();
   private readonly secret: Buffer | undefined;
-  private side: Gathering | Attendance | undefined = undefined;
+  private side: BootstrapServer | BootstrapClient | undefined = undefined;
   private isInPmi = false;
   /** Of rank 0's door. */
   private port = 0;
 
   constructor(
-    private readonly premises: Premises,
+    private readonly groupContext: GroupContext,
     private readonly launch: Launch,
   ) {
-    this.secret = premises.manager.settings.secret;
+    this.secret = groupContext.manager.settings.secret;
   }
 
   async run(deadline: Deadline | undefined): Promise<Formed> {
@@ -75,23 +79,23 @@ class Join {
       joining.abort(new ShardwireError('ERR_CLOSED', `Rank ${launch.rank}'s engine was closed.`));
       return ending.promise;
     };
-    this.premises.admit({ close, finished: ending.promise });
+    this.groupContext.admit({ close, finished: ending.promise });
     const stopWatching = watchDeadline(
       withDefaultTimeout(deadline, JOIN_TIMEOUT_MS),
       () => (this.isInPmi || !this.side ? `all ${launch.size} ranks to call joinGroup` : this.side.waitingFor),
       (error) => joining.abort(error),
     );
     try {
-      const council = await unlessAborted(
+      const bootstrap = await unlessAborted(
         joining.signal,
         launch.master ? this.atMaster(launch.master) : this.overPmi(),
       );
-      const mesh = await form(this.premises, council);
+      const mesh = await form(this.groupContext, bootstrap);
       const { side } = this;
-      side?.dismiss();
-      if (side instanceof Gathering) this.keepDoor(side, mesh);
-      const { listenHost, ownHost } = council;
-      return { mesh, listenHost, ownHost, rootHost: council.locate(0, LOOPBACK) };
+      side?.close();
+      if (side instanceof BootstrapServer) this.keepServer(side, mesh);
+      const { listenHost, ownHost } = bootstrap;
+      return { mesh, listenHost, ownHost, rootHost: bootstrap.locate(0, LOOPBACK) };
     } catch (error) {
       joining.abort(error);
       throw error;
@@ -101,25 +105,25 @@ class Join {
     }
   }
 
-  private async atMaster({ host, port }: { host: string; port: number }): Promise<Council> {
+  private async atMaster({ host, port }: { host: string; port: number }): Promise<Bootstrap> {
     const { secret, launch } = this;
     const resolve = (): Promise<string[]> => (secret ? Promise.resolve([host]) : resolveToLoopback(host));
-    if (launch.rank > 0) return await this.attend(secret).convene(async () => ({ hosts: await resolve(), port }));
+    if (launch.rank > 0) return await this.attend(secret).join(async () => ({ hosts: await resolve(), port }));
     // A name may be loopback here and not elsewhere, and an address may be a translation that this host does not have.
     const isWide = secret !== undefined && host !== 'localhost' && !(isIP(host) && isLoopback(host));
-    const gathering = await this.gather(secret, isWide ? undefined : (await resolve())[0], port);
-    return await gathering.convene();
+    const bootstrapServer = await this.gather(secret, isWide ? undefined : (await resolve())[0], port);
+    return await bootstrapServer.join();
   }
 
-  private async overPmi(): Promise<Council> {
+  private async overPmi(): Promise<Bootstrap> {
     if (this.launch.rank > 0) {
       const name = (pmiPort ??= await this.share(undefined));
-      return await this.attend(deriveSecret(this.secret, name.token)).convene(() => Promise.resolve(placeOf(name)));
+      return await this.attend(deriveSecret(this.secret, name.token)).join(() => Promise.resolve(placeOf(name)));
     }
     const token = pmiPort?.token ?? randomBytes(PORT_TOKEN_BYTES);
-    const gathering = await this.gather(deriveSecret(this.secret, token), undefined, pmiPort?.port ?? 0);
+    const bootstrapServer = await this.gather(deriveSecret(this.secret, token), undefined, pmiPort?.port ?? 0);
     pmiPort ??= await this.share(writePortName({ hosts: ownHosts(), port: this.port, token }));
-    return await gathering.convene();
+    return await bootstrapServer.join();
   }
 
   private async share(value: string | undefined): Promise<PortName> {
@@ -130,36 +134,36 @@ class Join {
     return name;
   }
 
-  private attend(secret: Buffer | undefined): Attendance {
-    return (this.side = new Attendance(this.launch, secret, this.joining));
+  private attend(secret: Buffer | undefined): BootstrapClient {
+    return (this.side = new BootstrapClient(this.launch, secret, this.joining));
   }
 
-  private async gather(secret: Buffer | undefined, host: string | undefined, port: number): Promise<Gathering> {
+  private async gather(secret: Buffer | undefined, host: string | undefined, port: number): Promise<BootstrapServer> {
     const { signal } = this.joining;
     signal.throwIfAborted();
-    gatherings.get(port)?.door.close();
-    const gathering = (this.side = new Gathering(this.launch.size, secret, this.joining));
+    bootstrapServers.get(port)?.server.close();
+    const bootstrapServer = (this.side = new BootstrapServer(this.launch.size, secret, this.joining));
     try {
-      this.port = await gathering.door.open(host, port);
+      this.port = await bootstrapServer.server.open(host, port);
     } catch (error) {
       if (!(error instanceof ShardwireError) || error.code !== 'ERR_ADDRESS_IN_USE') throw error;
       const advice = 'Either rank 0 was claimed twice, or the job needs another SHARDWIRE_PORT.';
       throw new ShardwireError(error.code, `${error.message} ${advice}`, { rank: 0, cause: error });
     }
-    if (signal.aborted) gathering.door.close();
+    if (signal.aborted) bootstrapServer.server.close();
     signal.throwIfAborted();
-    return gathering;
+    return bootstrapServer;
   }
 
-  private keepDoor(gathering: Gathering, mesh: Mesh): void {
+  private keepServer(bootstrapServer: BootstrapServer, mesh: Mesh): void {
     const { port } = this;
     const close = (): void => {
-      gathering.door.close();
-      if (gatherings.get(port) === gathering) gatherings.delete(port);
+      bootstrapServer.server.close();
+      if (bootstrapServers.get(port) === bootstrapServer) bootstrapServers.delete(port);
     };
     // A launcher that speaks PMI gives out each rank once.
     if (!this.launch.master || mesh.signal.aborted) return close();
-    gatherings.set(port, gathering);
+    bootstrapServers.set(port, bootstrapServer);
     mesh.signal.addEventListener('abort', close);
   }
 }

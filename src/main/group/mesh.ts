@@ -1,5 +1,5 @@
 import { setMaxListeners } from 'node:events';
-import { type Deadline, LONGEST_TIMER_MS, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
+import { type Deadline, MAX_TIMER_MS, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
 import { Deferred } from '../../shared/base/deferred.js';
 import { messageOf, protocolError, ShardwireError } from '../../shared/base/errors.js';
 import { clearInterval, setInterval } from '../../shared/base/timers.js';
@@ -8,30 +8,30 @@ import { COLLECTIVE_STREAM, ENVELOPE_BYTES, streamOfTag } from '../../shared/wir
 import type { Frame } from '../../shared/wire/handshake.js';
 import { CLOSE_TIMEOUT_MS } from '../connection.js';
 import type { TaggedMessage } from './api.js';
-import { type Address, Lifelines, type News } from './lifelines.js';
-import { Correspondent } from './messaging/correspondent.js';
+import { type Address, Membership, type MembershipListener } from './membership.js';
+import { RankMessenger } from './messaging/rank-messenger.js';
 import { ANY, Matcher } from './messaging/matcher.js';
-import { Pairing } from './messaging/pairing.js';
-import { loopback, type OnMessage } from './messaging/route.js';
-import { Switchboard } from './messaging/switchboard.js';
-import type { Premises } from './premises.js';
-import type { Roll } from './roll.js';
+import { RankConnection } from './messaging/rank-connection.js';
+import { loopback, type OnMessage } from './messaging/rank-transport.js';
+import { RankConnector } from './messaging/rank-connector.js';
+import type { GroupContext } from './context.js';
+import type { RankMap } from './rank-map.js';
 
 /** Where a member is found. */
-export interface Card {
+export interface RankAddress {
   readonly host: string;
   readonly port: number;
-  readonly lifelinePort: number;
+  readonly membershipPort: number;
 }
 
 interface Peer {
-  readonly correspondent: Correspondent;
+  readonly messenger: RankMessenger;
   /** A rank has none with itself. */
-  readonly pairing: Pairing | undefined;
+  readonly rankConnection: RankConnection | undefined;
 }
 
 /** One member's part in a group, or in two jobs that have met: its peers, and its life until it leaves or one is lost. */
-export class Mesh implements News {
+export class Mesh implements MembershipListener {
   readonly tagged = new Matcher((message) => this.onMatched(streamOfTag(message.tag), message));
   readonly collective = new Matcher((message) => this.onMatched(COLLECTIVE_STREAM, message));
   private readonly ending = new Deferred<undefined>();
@@ -40,9 +40,9 @@ export class Mesh implements News {
   private readonly refusing = new AbortController();
   /** Aborts when it takes no more calls. */
   readonly signal: AbortSignal = this.refusing.signal;
-  private readonly switchboard: Switchboard;
-  private readonly lifelines: Lifelines;
-  private readonly longestBodyBytes: number;
+  private readonly connector: RankConnector;
+  private readonly membership: Membership;
+  private readonly maxBodyBytes: number;
   /** By rank, from first use. */
   private readonly peers = new Map<number, Peer>();
   /** Ranks that have left, and whether all that they sent has been delivered. */
@@ -50,43 +50,44 @@ export class Mesh implements News {
   private addresses: readonly Address[] = [];
   private loss: ShardwireError | undefined = undefined;
   /** Set once a closing rank has sent everything, and makes no more connections. */
-  private farewell: ShardwireError | undefined = undefined;
+  private finalCause: ShardwireError | undefined = undefined;
   private isEnding = false;
 
   constructor(
-    premises: Premises,
-    readonly roll: Roll,
+    groupContext: GroupContext,
+    readonly rankMap: RankMap,
     secret: Buffer,
   ) {
     setMaxListeners(0, this.signal);
-    this.switchboard = new Switchboard(premises.manager, secret);
-    this.lifelines = new Lifelines(roll, secret, this);
-    this.longestBodyBytes = premises.manager.settings.maxMessageBytes - ENVELOPE_BYTES;
+    this.connector = new RankConnector(groupContext.manager, secret);
+    this.membership = new Membership(rankMap, secret, this);
+    this.maxBodyBytes = groupContext.manager.settings.maxMessageBytes - ENVELOPE_BYTES;
     // A loss has been reported to the group's own callers, and is no failure of the engine's close.
-    premises.admit({ finished: this.finished, close: (deadline) => this.leave(deadline) });
+    groupContext.admit({ finished: this.finished, close: (deadline) => this.leave(deadline) });
   }
 
-  async listen(host: string): Promise<Omit<Card, 'host'>> {
-    const pairingFor = (request: Frame): Pairing => {
-      const { first, size } = this.roll;
-      const { pairing } = this.peerOf(request.integer('member', first, first + size - 1) - first);
-      if (!pairing) throw protocolError("it claims this rank's own place");
-      return pairing;
+  async listen(host: string): Promise<Omit<RankAddress, 'host'>> {
+    const rankConnectionFor = (request: Frame): RankConnection => {
+      const { first, size } = this.rankMap;
+      const { rankConnection } = this.peerOf(request.integer('member', first, first + size - 1) - first);
+      if (!rankConnection) throw protocolError("it claims this rank's own place");
+      return rankConnection;
     };
     this.checkOpen();
-    const [port, lifelinePort] = await Promise.all([
-      this.switchboard.listen(host, {
-        decide: (request) => pairingFor(request).decide(request),
-        onConnection: (connection, request) => pairingFor(request).adopt(connection, request.integer('generation', 0)),
+    const [port, membershipPort] = await Promise.all([
+      this.connector.listen(host, {
+        decide: (request) => rankConnectionFor(request).decide(request),
+        onConnection: (connection, request) =>
+          rankConnectionFor(request).adopt(connection, request.integer('generation', 0)),
       }),
-      this.lifelines.listen(host),
+      this.membership.listen(host),
     ]);
-    return { port, lifelinePort };
+    return { port, membershipPort };
   }
 
-  link(cards: readonly Card[]): Promise<void> {
+  link(cards: readonly RankAddress[]): Promise<void> {
     this.addresses = cards;
-    return this.lifelines.connect(cards.map(({ host, lifelinePort }) => ({ host, port: lifelinePort })));
+    return this.membership.connect(cards.map(({ host, membershipPort }) => ({ host, port: membershipPort })));
   }
 
   checkOpen(): void {
@@ -96,8 +97,8 @@ export class Mesh implements News {
 
   checkSize(body: readonly Uint8Array[]): void {
     const bodyBytes = byteLengthOf(body);
-    if (bodyBytes <= this.longestBodyBytes) return;
-    const limit = `maxMessageBytes leaves ${this.longestBodyBytes} for a message in a group`;
+    if (bodyBytes <= this.maxBodyBytes) return;
+    const limit = `maxMessageBytes leaves ${this.maxBodyBytes} for a message in a group`;
     throw new ShardwireError('ERR_TOO_LARGE', `Cannot send a message of ${bodyBytes} bytes: ${limit}.`);
   }
 
@@ -112,7 +113,7 @@ export class Mesh implements News {
     this.checkSize(body);
     const departure = this.departed.get(rank);
     if (departure) throw departure.cause;
-    await this.keepingAlive(this.peerOf(rank).correspondent.send(stream, tag, body, deadline));
+    await this.keepingAlive(this.peerOf(rank).messenger.send(stream, tag, body, deadline));
   }
 
   async receive(matcher: Matcher, from: number, tag: number, deadline?: Deadline): Promise<TaggedMessage> {
@@ -139,7 +140,7 @@ export class Mesh implements News {
       (error) => {
         if (this.isEnding || this.leaveBusyRanks()) return;
         expiry = error;
-        this.onLost(this.roll.own, 'it gave up closing the group before its messages were delivered.');
+        this.onLost(this.rankMap.own, 'it gave up closing the group before its messages were delivered.');
       },
     );
     if (!this.signal.aborted) void this.depart();
@@ -157,18 +158,18 @@ export class Mesh implements News {
   /** For a disposal, which may follow a throw: leaving then finishes none of the application's streams. */
   finishNothing(): void {
     if (this.signal.aborted) return;
-    for (const { pairing } of this.peers.values()) pairing?.finishNothing();
+    for (const { rankConnection } of this.peers.values()) rankConnection?.finishNothing();
   }
 
   onLeft(member: number): void {
-    const rank = member - this.roll.first;
-    if (!this.roll.isAddressable(member) || this.departed.has(rank)) return;
-    const departure = { cause: this.roll.blame('ERR_CLOSED', member, 'has closed the group.'), isDrained: false };
+    const rank = member - this.rankMap.first;
+    if (!this.rankMap.isAddressable(member) || this.departed.has(rank)) return;
+    const departure = { cause: this.rankMap.blame('ERR_CLOSED', member, 'has closed the group.'), isDrained: false };
     this.departed.set(rank, departure);
     const peer = this.peers.get(rank);
-    peer?.pairing?.refuse(departure.cause);
-    peer?.correspondent.rejectWaiting(departure.cause);
-    void Promise.resolve(peer?.pairing?.drained).then(() => {
+    peer?.rankConnection?.refuse(departure.cause);
+    peer?.messenger.rejectWaiting(departure.cause);
+    void Promise.resolve(peer?.rankConnection?.drained).then(() => {
       departure.isDrained = true;
       for (const matcher of [this.tagged, this.collective]) matcher.reject((from) => this.whySilent(from));
     });
@@ -176,20 +177,20 @@ export class Mesh implements News {
 
   onLost(member: number, reason: string): void {
     if (this.isEnding) return;
-    const loss = (this.loss = this.roll.blame('ERR_PEER_LOST', member, `was lost: ${reason}`));
-    this.end(this.lifelines.announceLoss(member, reason), loss);
-    for (const { pairing, correspondent } of this.peers.values()) {
-      pairing?.refuse(loss);
-      pairing?.destroy();
-      correspondent.rejectWaiting(loss);
+    const loss = (this.loss = this.rankMap.blame('ERR_PEER_LOST', member, `was lost: ${reason}`));
+    this.end(this.membership.announceLoss(member, reason), loss);
+    for (const { rankConnection, messenger } of this.peers.values()) {
+      rankConnection?.refuse(loss);
+      rankConnection?.destroy();
+      messenger.rejectWaiting(loss);
     }
     this.refuseCalls(loss);
   }
 
   private keepingAlive<T>(pending: Promise<T>): Promise<T> {
     // Only a group of one has no socket to do that.
-    if (this.roll.size > 1) return pending;
-    const timer = setInterval(() => undefined, LONGEST_TIMER_MS);
+    if (this.rankMap.size > 1) return pending;
+    const timer = setInterval(() => undefined, MAX_TIMER_MS);
     return pending.finally(() => clearInterval(timer));
   }
 
@@ -197,21 +198,21 @@ export class Mesh implements News {
     const cause = new ShardwireError('ERR_CLOSED', 'This rank has closed the group.');
     // Dropping what is unmatched returns its credit, so ranks that close together do not wait for each other.
     this.refuseCalls(cause);
-    await Promise.all([...this.peers.values()].map(({ correspondent }) => correspondent.idle));
-    this.farewell = cause;
-    await Promise.all([...this.peers.values()].map(async ({ pairing }) => pairing?.close(cause)));
-    if (!this.isEnding) this.end(this.lifelines.leave(), cause);
+    await Promise.all([...this.peers.values()].map(({ messenger }) => messenger.idle));
+    this.finalCause = cause;
+    await Promise.all([...this.peers.values()].map(async ({ rankConnection }) => rankConnection?.close(cause)));
+    if (!this.isEnding) this.end(this.membership.leave(), cause);
   }
 
   /** A clean close needs the other rank's event loop. If its engine has everything, this rank can do without. */
   private leaveBusyRanks(): boolean {
-    const { farewell } = this;
-    const pairings = [...this.peers.values()].flatMap(({ pairing }) => pairing ?? []);
-    if (!farewell || !pairings.every((pairing) => pairing.hasDelivered)) return false;
-    this.end(this.lifelines.leave(), farewell);
-    for (const pairing of pairings) {
-      pairing.refuse(farewell);
-      pairing.destroy();
+    const { finalCause } = this;
+    const rankConnections = [...this.peers.values()].flatMap(({ rankConnection }) => rankConnection ?? []);
+    if (!finalCause || !rankConnections.every((rankConnection) => rankConnection.hasDelivered)) return false;
+    this.end(this.membership.leave(), finalCause);
+    for (const rankConnection of rankConnections) {
+      rankConnection.refuse(finalCause);
+      rankConnection.destroy();
     }
     return true;
   }
@@ -224,52 +225,53 @@ export class Mesh implements News {
 
   private end(parting: Promise<unknown>, cause: ShardwireError): void {
     this.isEnding = true;
-    const drained = [...this.peers.values()].map(async ({ pairing }) => pairing?.drained);
-    void Promise.all([parting, this.switchboard.close(cause), ...drained]).then(() => this.ending.resolve(undefined));
+    const drained = [...this.peers.values()].map(async ({ rankConnection }) => rankConnection?.drained);
+    void Promise.all([parting, this.connector.close(cause), ...drained]).then(() => this.ending.resolve(undefined));
   }
 
   /** Why nothing more can come from that rank. Of a group, a rank can always hear from itself. */
   private whySilent(from: number): ShardwireError | undefined {
     const { departed } = this;
     if (from !== ANY) return departed.get(from)?.isDrained ? departed.get(from)?.cause : undefined;
-    if (departed.size < this.roll.size || [...departed.values()].some(({ isDrained }) => !isDrained)) return undefined;
+    if (departed.size < this.rankMap.size || [...departed.values()].some(({ isDrained }) => !isDrained))
+      return undefined;
     return new ShardwireError('ERR_CLOSED', 'Every rank of the other job has closed the group.');
   }
 
   private onMatched(stream: number, message: TaggedMessage): void {
     if (this.isEnding || this.departed.has(message.from)) return;
     this.peerOf(message.from)
-      .correspondent.onMatched(stream, message)
+      .messenger.onMatched(stream, message)
       .catch((error: unknown) => {
         if (this.signal.aborted || this.departed.has(message.from)) return;
-        this.onLost(this.roll.own, `it could not return credit. ${messageOf(error)}`);
+        this.onLost(this.rankMap.own, `it could not return credit. ${messageOf(error)}`);
       });
   }
 
   private createPeer(rank: number): Peer {
-    const { roll } = this;
-    const member = roll.first + rank;
+    const { rankMap } = this;
+    const member = rankMap.first + rank;
     const onMessage: OnMessage = (stream, bytes) => {
       try {
-        const message = correspondent.read(stream, bytes);
+        const message = messenger.read(stream, bytes);
         if (message) (stream === COLLECTIVE_STREAM ? this.collective : this.tagged).arrive(message);
       } catch (error) {
         this.onLost(member, messageOf(error));
       }
     };
-    const pairing =
-      member === roll.own
+    const rankConnection =
+      member === rankMap.own
         ? undefined
-        : new Pairing({
-            isCaller: roll.own < member,
+        : new RankConnection({
+            isCaller: rankMap.own < member,
             onMessage,
-            call: (request) => this.switchboard.call(this.addresses[member], { ...request, member: roll.own }),
+            call: (request) => this.connector.call(this.addresses[member], { ...request, member: rankMap.own }),
             onLeft: () => this.onLeft(member),
             onLost: (reason) => this.onLost(member, reason),
           });
-    const refusal = this.loss ?? this.farewell ?? this.departed.get(rank)?.cause;
-    if (refusal) pairing?.refuse(refusal);
-    const correspondent = new Correspondent(rank, pairing ?? loopback(onMessage));
-    return { correspondent, pairing };
+    const refusal = this.loss ?? this.finalCause ?? this.departed.get(rank)?.cause;
+    if (refusal) rankConnection?.refuse(refusal);
+    const messenger = new RankMessenger(rank, rankConnection ?? loopback(onMessage));
+    return { messenger, rankConnection };
   }
 }

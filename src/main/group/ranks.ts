@@ -17,7 +17,7 @@ export class MeshRanks implements Ranks {
 
   constructor(mesh: Mesh) {
     this.#mesh = mesh;
-    this.size = mesh.roll.size;
+    this.size = mesh.rankMap.size;
   }
 
   async send(rank: number, tag: number, data: Data, options?: Deadline): Promise<void> {

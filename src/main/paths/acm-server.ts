@@ -11,9 +11,9 @@ import type { Paths } from './cache.js';
 
 /** For the rest of a request that has begun. A client may stay connected between requests, as librdmacm does. */
 const REQUEST_TIMEOUT_MS = 5000;
-const MOST_CLIENTS = 16_384;
+const MAX_CLIENTS = 16_384;
 /** The kernel's limit. Node cuts a longer one short without a word. */
-const LONGEST_PATH_BYTES = 107;
+const MAX_PATH_BYTES = 107;
 const CODES: Record<string, string | undefined> = { EADDRINUSE: 'ERR_ADDRESS_IN_USE', EACCES: 'ERR_ACCESS' };
 
 /** Offers a cache to the programs of all users, over ibacm's protocol on a Unix socket. */
@@ -22,22 +22,22 @@ export class AcmServer {
   private readonly server = createServer({ allowHalfOpen: true }, (socket) => void this.serve(socket));
 
   constructor(private readonly paths: Paths) {
-    this.server.maxConnections = Math.min(MOST_CLIENTS, Math.floor(addon.descriptorLimit() * 0.9));
+    this.server.maxConnections = Math.min(MAX_CLIENTS, Math.floor(addon.descriptorLimit() * 0.9));
   }
 
   async listen(path: string): Promise<void> {
     // Node takes a bare number for a port.
     const file = path.includes('/') ? path : `./${path}`;
-    const mostBytes = LONGEST_PATH_BYTES - (file.length - path.length);
-    if (path === '' || Buffer.byteLength(path) > mostBytes) {
-      throw invalidArgument('socket', `a path of at most ${mostBytes} bytes`, path);
+    const maxBytes = MAX_PATH_BYTES - (file.length - path.length);
+    if (path === '' || Buffer.byteLength(path) > maxBytes) {
+      throw invalidArgument('socket', `a path of at most ${maxBytes} bytes`, path);
     }
     try {
       // libuv would report a missing folder as EACCES.
       await access(dirname(file));
       if (await isAbandoned(file)) await unlink(file);
       await once(
-        this.server.listen({ path: file, backlog: MOST_CLIENTS, readableAll: true, writableAll: true }),
+        this.server.listen({ path: file, backlog: MAX_CLIENTS, readableAll: true, writableAll: true }),
         'listening',
       );
     } catch (error) {

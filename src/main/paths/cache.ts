@@ -17,7 +17,7 @@ import type { Destination, PathSource } from './source.js';
 import { SubnetAdministrator } from './subnet-administrator.js';
 
 /** A peek waits for nothing, so nothing else would keep peeks from filling the line ahead of those who do. */
-const MOST_QUERIES_FOR_A_PEEK = 1024;
+const MAX_QUERIES_FOR_A_PEEK = 1024;
 const RESOLVE_KEYS = [...DEADLINE_KEYS, 'fresh'] as const;
 
 const ignore = (): void => undefined;
@@ -80,8 +80,8 @@ export class Paths implements PathCache {
     const looking = this.watch.refresh(nowMs);
     this.counts.resolves++;
     try {
-      const found = this.watch.ports && this.lookUp(asked, false, nowMs, MOST_QUERIES_FOR_A_PEEK);
-      if (!found) looking?.then(() => this.lookUp(asked, false, monotonicMs(), MOST_QUERIES_FOR_A_PEEK)).catch(ignore);
+      const found = this.watch.ports && this.lookUp(asked, false, nowMs, MAX_QUERIES_FOR_A_PEEK);
+      if (!found) looking?.then(() => this.lookUp(asked, false, monotonicMs(), MAX_QUERIES_FOR_A_PEEK)).catch(ignore);
       else if (!isPromise(found)) return found;
     } catch {
       // `resolve` gives the cause.
@@ -110,7 +110,7 @@ export class Paths implements PathCache {
     query: PathQuery,
     fresh: boolean,
     nowMs: number,
-    mostQueries = Infinity,
+    maxQueries = Infinity,
   ): PathRecord | Promise<PathRecord> {
     if (this.isClosed) throw new ShardwireError('ERR_CLOSED', 'Cannot look up a path: the engine was closed.');
     const ports = this.watch.candidates(fresh);
@@ -127,7 +127,7 @@ export class Paths implements PathCache {
       this.counts.routeCacheHits++;
       return known;
     }
-    if (this.queries.size >= mostQueries)
+    if (this.queries.size >= maxQueries)
       throw new ShardwireError('ERR_NO_RESOURCES', 'Too many queries are under way.');
     for (const source of this.sources) {
       const found = source.find(port, fields, fresh);

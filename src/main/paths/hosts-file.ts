@@ -2,7 +2,7 @@ import { isIPv6 } from 'node:net';
 import { NO_GID, parseGid } from '../../shared/wire/gid.js';
 import { BadLine, quoted, readLines } from './lines.js';
 
-const MOST_HOSTS = 1_000_000;
+const MAX_HOSTS = 1_000_000;
 
 /** The GIDs of names and IP addresses. */
 export class Hosts {
@@ -32,7 +32,7 @@ export class Hosts {
     const earlier = this.gids.get(address);
     if (earlier === gid) return;
     if (earlier) throw new BadLine(`an earlier line gives ${quoted(words[0])} another GID, ${earlier}`);
-    if (this.gids.size === MOST_HOSTS) throw new BadLine(`there are more than ${MOST_HOSTS} hosts`);
+    if (this.gids.size === MAX_HOSTS) throw new BadLine(`there are more than ${MAX_HOSTS} hosts`);
     this.gids.set(address, gid);
     if (!this.addresses.get(gid)?.push(address)) this.addresses.set(gid, [address]);
   }

@@ -2,7 +2,7 @@ import { createReadStream } from 'node:fs';
 import { TextDecoder } from 'node:util';
 import { messageOf, ShardwireError } from '../../shared/base/errors.js';
 
-const LONGEST_LINE = 4096;
+const MAX_LINE_LENGTH = 4096;
 
 /** What is wrong with a line. `readLines` adds where that is. */
 export class BadLine extends Error {}
@@ -16,7 +16,7 @@ export async function readLines(
   let number = 0;
   const takeLine = (line: string): void => {
     number++;
-    if (line.length > LONGEST_LINE) throw new BadLine(`it is longer than ${LONGEST_LINE} characters`);
+    if (line.length > MAX_LINE_LENGTH) throw new BadLine(`it is longer than ${MAX_LINE_LENGTH} characters`);
     const content = line.split('#', 1)[0].trim();
     if (content) take(content, number);
   };
@@ -29,7 +29,7 @@ export async function readLines(
       const lines = (rest + decoder.decode(piece, { stream: true })).split(/\r\n|\n|\r(?!$)/);
       rest = lines.pop() ?? '';
       for (const line of lines) takeLine(line);
-      if (rest.length > LONGEST_LINE) break;
+      if (rest.length > MAX_LINE_LENGTH) break;
     }
     takeLine(rest);
   } catch (cause) {

@@ -1,7 +1,7 @@
 import { ShardwireError } from '../../shared/base/errors.js';
 import { monotonicMs } from '../../shared/base/timers.js';
 import { fingerprintOf, type LocalPort } from './local-port.js';
-import { type Survey, survey } from './survey.js';
+import { type PortInventory, listLocalPorts } from './port-inventory.js';
 
 /** Ports are looked at again when a lookup finds the last look older than this, so an idle engine does nothing. */
 const TRUSTED_MS = 1000;
@@ -10,7 +10,7 @@ const TRUSTED_MS = 1000;
 export class PortWatch {
   /** They stand in on a host without InfiniBand. */
   listed: readonly LocalPort[] = [];
-  private latest: Survey | undefined = undefined;
+  private latest: PortInventory | undefined = undefined;
   private trustedUntilMs = -Infinity;
   private looking: Promise<void> | undefined = undefined;
 
@@ -40,7 +40,7 @@ export class PortWatch {
 
   private async look(): Promise<void> {
     const earlier = this.latest;
-    this.latest = await survey();
+    this.latest = await listLocalPorts();
     this.trustedUntilMs = monotonicMs() + TRUSTED_MS;
     this.looking = undefined;
     if (earlier && fingerprintOf(earlier.ports) !== fingerprintOf(this.latest.ports)) this.onChange();

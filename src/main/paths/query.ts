@@ -15,7 +15,7 @@ import {
 import type { PathQuery } from './api.js';
 
 export const LAST_UNICAST_LID = 0xbfff;
-const LONGEST_ADDRESS = 255;
+const MAX_ADDRESS_LENGTH = 255;
 /** The rest of a partition key says whether its holder is a full member. */
 export const PARTITION_MASK = 0x7fff;
 
@@ -54,7 +54,7 @@ const CHECKS = new Map<string, Check>([
   [
     'address',
     (name, value) => {
-      if (typeof value === 'string' && value.length > 0 && value.length <= LONGEST_ADDRESS) return value;
+      if (typeof value === 'string' && value.length > 0 && value.length <= MAX_ADDRESS_LENGTH) return value;
       throw invalidArgument(name, 'a host name or IP address', value);
     },
   ],

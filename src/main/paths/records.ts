@@ -2,7 +2,7 @@ import { NO_GID } from '../../shared/wire/gid.js';
 import type { PathRecord } from '../../shared/wire/path-record.js';
 import type { Destination } from './source.js';
 
-const MOST_RECORDS = 65_536;
+const MAX_RECORDS = 65_536;
 const MADE_ROOM = 1024;
 
 /** The records that are ready, by their queries' keys. The oldest make way. */
@@ -26,10 +26,10 @@ export class RecordStore {
     this.entries.delete(key);
     // A whole number lies in the entry itself.
     this.entries.set(key, { record, expiresMs: Math.floor(nowMs + this.ttlMs) });
-    if (this.entries.size <= MOST_RECORDS) return;
+    if (this.entries.size <= MAX_RECORDS) return;
     // Many at once, as finding the oldest means passing all that were deleted before.
     for (const oldest of this.entries.keys()) {
-      if (this.entries.size === MOST_RECORDS - MADE_ROOM) break;
+      if (this.entries.size === MAX_RECORDS - MADE_ROOM) break;
       this.entries.delete(oldest);
     }
   }

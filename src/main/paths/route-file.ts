@@ -10,7 +10,7 @@ import { BadLine, quoted, readLines } from './lines.js';
 import { LAST_UNICAST_LID } from './query.js';
 
 /** Of those that are kept. */
-const MOST_ROUTES = 1_000_000;
+const MAX_ROUTES = 1_000_000;
 const HEADING =
   /^(?:channel\s+adapter|switch|router)\s+(?:0x)?([\da-f]{1,16})\s*,.*?\bbase\s+lid\s+([^\s,]+)(?:.*?\blmc\s+([^\s,]+))?/i;
 
@@ -53,7 +53,7 @@ export async function readRouteFile(file: string, isWanted: (guid: bigint) => bo
     if (!section) throw new BadLine('a row comes before the first heading');
     if (!keeps || !route) return;
     if (section.routes.has(dlid)) throw new BadLine(`this port has an earlier row for LID ${dlid}`);
-    if (++count > MOST_ROUTES) throw new BadLine(`there are more than ${MOST_ROUTES} routes to keep`);
+    if (++count > MAX_ROUTES) throw new BadLine(`there are more than ${MAX_ROUTES} routes to keep`);
     kinds.set(kind, route);
     section.routes.set(dlid, route);
   });
@@ -92,10 +92,10 @@ function readCode(what: string, text: string, values: readonly (number | undefin
   );
 }
 
-function readNumber(what: string, text: string, least: number, most: number): number {
+function readNumber(what: string, text: string, min: number, max: number): number {
   const value = /^(0x[\da-f]+|\d+)$/i.test(text) ? Number(text) : NaN;
-  if (!(value >= least && value <= most))
-    throw new BadLine(`the ${what} ${quoted(text)} is not a number from ${least} to ${most}`);
+  if (!(value >= min && value <= max))
+    throw new BadLine(`the ${what} ${quoted(text)} is not a number from ${min} to ${max}`);
   if (/^0\d/.test(text) && value > 9)
     throw new BadLine(`ibacm would read the ${what} ${text} as octal: write ${value}, or 0x and hex digits`);
   return value;

@@ -10,8 +10,8 @@ import type { PathSource } from './source.js';
 
 const TRIES = 3;
 /** For each port. */
-const MOST_IN_FLIGHT = 8;
-const MOST_WAITING = 65_536;
+const MAX_IN_FLIGHT = 8;
+const MAX_WAITING = 65_536;
 
 /** Asks the fabric, through each InfiniBand port. */
 export class SubnetAdministrator implements PathSource {
@@ -38,7 +38,7 @@ class QueryQueue {
   private answers = 0;
 
   async ask(port: UmadPort, query: PathFields): Promise<PathRecord> {
-    if (this.inFlight < MOST_IN_FLIGHT) this.inFlight++;
+    if (this.inFlight < MAX_IN_FLIGHT) this.inFlight++;
     else await this.awaitTurn();
     try {
       return read(await this.insist(port, query), query);
@@ -50,8 +50,8 @@ class QueryQueue {
   }
 
   private async awaitTurn(): Promise<void> {
-    if (this.waiting.size === MOST_WAITING) {
-      throw new ShardwireError('ERR_NO_RESOURCES', `${MOST_WAITING} queries are waiting for the subnet administrator.`);
+    if (this.waiting.size === MAX_WAITING) {
+      throw new ShardwireError('ERR_NO_RESOURCES', `${MAX_WAITING} queries are waiting for the subnet administrator.`);
     }
     const turn = new Deferred<ShardwireError | undefined>();
     this.waiting.add(turn);

@@ -3,11 +3,11 @@ import { protocolError } from '../../shared/base/errors.js';
 import type { Device } from '../../shared/devices/device.js';
 import type { DevicePort, Match } from '../../shared/devices/ports.js';
 import type { FieldValues, Frame } from '../../shared/wire/handshake.js';
-import { MOST_RAILS, type Settings } from '../settings.js';
+import { MAX_RAILS, type Settings } from '../settings.js';
 
 /** With these, the list of ports fits a handshake frame. */
-const MOST_PORTS = MOST_RAILS;
-const MOST_ADDRESSES = 4;
+const MAX_PORTS = MAX_RAILS;
+const MAX_ADDRESSES = 4;
 
 /** One side's view of a rail. */
 export interface PlannedRail {
@@ -28,11 +28,11 @@ export async function listPorts({ devices }: Settings, device: Device, localAddr
     const found = (await device.ports?.list(name, localAddress)) ?? [];
     ports.push(...found.filter((port) => name !== undefined || !ports.some((known) => known.name === port.name)));
   }
-  return { ports: ports.slice(0, MOST_PORTS), isNamed: !names.includes(undefined) };
+  return { ports: ports.slice(0, MAX_PORTS), isNamed: !names.includes(undefined) };
 }
 
 export function writePorts({ ports, isNamed }: OwnPorts, localAddress: string): FieldValues {
-  const listed = ports.map(({ addresses }) => ({ addresses: addresses.slice(0, MOST_ADDRESSES) }));
+  const listed = ports.map(({ addresses }) => ({ addresses: addresses.slice(0, MAX_ADDRESSES) }));
   return { ports: listed, isNamed, localAddress };
 }
 
@@ -44,8 +44,8 @@ export function pairPorts(
   ownAddress: string,
 ): (PlannedRail & { readonly peerPort: number })[] {
   const peers = offer
-    .frames('ports', MOST_PORTS)
-    .map((port) => ({ addresses: port.texts('addresses').slice(0, MOST_ADDRESSES) }));
+    .frames('ports', MAX_PORTS)
+    .map((port) => ({ addresses: port.texts('addresses').slice(0, MAX_ADDRESSES) }));
   const route = { ownAddress, peerAddress: offer.text('localAddress'), isNamed: own.isNamed && offer.flag('isNamed') };
   const pairs = own.ports.flatMap((port) =>
     peers.flatMap((peer, peerPort) => {
@@ -54,7 +54,7 @@ export function pairPorts(
     }),
   );
   const taken: typeof pairs = [];
-  for (const pair of pairs.sort((a, b) => b.merit - a.merit)) {
+  for (const pair of pairs.sort((a, b) => b.affinity - a.affinity)) {
     if (!taken.some(({ port, peerPort }) => port === pair.port || peerPort === pair.peerPort)) taken.push(pair);
   }
   return taken.map(({ port, between, peerPort }) => ({ portName: port.name, between, peerPort }));
@@ -65,8 +65,8 @@ export function writePlan(plan: ReturnType<typeof pairPorts>): FieldValues {
 }
 
 /** For the connecting side, which does not let the listener send it anywhere it likes. */
-export function readPlan(device: Device, answer: Frame, own: OwnPorts, mostRails: number): PlannedRail[] {
-  const plan = answer.frames('rails', mostRails).map((rail) => {
+export function readPlan(device: Device, answer: Frame, own: OwnPorts, maxRails: number): PlannedRail[] {
+  const plan = answer.frames('rails', maxRails).map((rail) => {
     const port = own.ports[rail.integer('port', 0, own.ports.length - 1)];
     const between = rail.has('to') ? { from: rail.text('from'), to: rail.text('to') } : undefined;
     if (between && !device.ports?.allows?.(port, between, own.isNamed))

@@ -9,25 +9,25 @@ import {
   type Endpoint,
   NO_SOCKET,
 } from '../../shared/devices/device.js';
-import type { Patience } from '../../shared/link/heartbeat.js';
+import type { Timeouts } from '../../shared/link/heartbeat.js';
 import { Gauge, type Gauges, openGauges } from '../../shared/link/rails/gauges.js';
 import { Layout } from '../../shared/memory/layout.js';
 import type { LinkStats } from '../api.js';
-import type { EngineHost, NewLink } from '../shards/engine-host.js';
-import type { NewRail, RailSeat } from '../shards/rail-host.js';
+import type { EngineShard, NewLink } from '../shards/engine-shard.js';
+import type { NewRail, RailSlot } from '../shards/rail-shard-handle.js';
 import type { ShardSet } from '../shards/shard-set.js';
 import type { PlannedRail } from './plan.js';
 
 export const BOND_ID_BYTES = 16;
 
-export interface RailTerms {
+export interface RailParameters {
   readonly device: Device;
   readonly plan: readonly PlannedRail[];
   /** Of the offer. */
   readonly token: Buffer;
   readonly secret: Buffer | undefined;
   /** For each rail. */
-  readonly patience: Patience;
+  readonly timeouts: Timeouts;
   readonly isConnectingSide: boolean;
 }
 
@@ -39,7 +39,7 @@ export class RailSet {
   readonly link: NewLink;
   hasHadRail = false;
   private readonly aborter = new AbortController();
-  private readonly host: EngineHost;
+  private readonly host: EngineShard;
   private readonly gauges: Gauges;
   private readonly work = new Set<Promise<unknown>>();
   /** Why each rail last failed. */
@@ -47,9 +47,9 @@ export class RailSet {
 
   constructor(
     private readonly shards: ShardSet,
-    readonly terms: RailTerms,
+    readonly terms: RailParameters,
   ) {
-    const { device, plan, token, secret, patience } = terms;
+    const { device, plan, token, secret, timeouts } = terms;
     this.id = createHash('sha256').update(token).digest().subarray(0, BOND_ID_BYTES);
     this.key = createHmac('sha256', token)
       .update('shardwire rails')
@@ -61,8 +61,8 @@ export class RailSet {
     this.gauges = openGauges(new Layout(gaugeBuffer), railCount);
     const release = (): Promise<void> => this.close();
     const endpoint: BondEndpoint = { socket: NO_SOCKET, mappings: [], railCount, gaugeBuffer, release };
-    this.host = shards.findBondHost(device);
-    this.link = this.host.addLink(endpoint, patience);
+    this.host = shards.findBondShard(device);
+    this.link = this.host.addLink(endpoint, timeouts);
   }
 
   /** Aborted when the bond is over. */
@@ -70,18 +70,18 @@ export class RailSet {
     return this.aborter.signal;
   }
 
-  seatOf(index: number): RailSeat {
-    return { bondHost: this.host, index };
+  slotOf(index: number): RailSlot {
+    return { bondShard: this.host, index };
   }
 
   /** Owns the endpoint, also if it throws. */
   addRail(index: number, endpoint: Endpoint, token: Buffer): NewRail {
-    const { device, patience, isConnectingSide } = this.terms;
+    const { device, timeouts, isConnectingSide } = this.terms;
     if (this.signal.aborted) void closeEndpoint(endpoint);
     this.signal.throwIfAborted();
     this.hasHadRail = true;
     const order = { bond: this.link.id, index, isConnectingSide, token, probeBytes: device.probeBytes };
-    const rail = this.shards.addRail({ device, seat: this.seatOf(index) }, endpoint, hastened(patience), order);
+    const rail = this.shards.addRail({ device, slot: this.slotOf(index) }, endpoint, hastened(timeouts), order);
     const abort = (): void => rail.abort(this.signal.reason as Error);
     this.signal.addEventListener('abort', abort);
     this.keepUntil(
@@ -128,6 +128,6 @@ export class RailSet {
 }
 
 /** Silence is counted in steps, and a bond that has lost every rail is to say so before `peerTimeoutMs` is over. */
-function hastened(patience: Patience): Patience {
-  return { ...patience, ownMs: Math.ceil(patience.ownMs - Math.min(patience.ownMs / 5, 300)) };
+function hastened(timeouts: Timeouts): Timeouts {
+  return { ...timeouts, ownMs: Math.ceil(timeouts.ownMs - Math.min(timeouts.ownMs / 5, 300)) };
 }

@@ -1,7 +1,7 @@
 import type { Endpoint, RegionGrant } from '../../shared/devices/device.js';
 import type { LinkId } from '../../shared/link/link.js';
 import { type LinkControl, LinkEnd, type LinkPosition } from '../../shared/shard/link-end.js';
-import type { Port } from '../../shared/shard/port.js';
+import type { ShardClient } from '../../shared/shard/shard-client.js';
 import type { HubOrder } from '../../shared/sharing/hub.js';
 
 /** An exposure's place in its shard. */
@@ -13,7 +13,7 @@ export interface ExposureSlot {
   tryDrop(patient: boolean): Promise<boolean>;
 }
 
-export interface HostControl extends LinkControl {
+export interface EngineLinkControl extends LinkControl {
   expose(grant: RegionGrant): ExposureSlot;
   /** For a suspended link: a hub in the shard's worker goes on with it. */
   startHub(position: LinkPosition, order: HubOrder): void;
@@ -22,11 +22,11 @@ export interface HostControl extends LinkControl {
 /** A link in the thread that owns it, which can do more with it than send and receive. */
 export class EngineLink extends LinkEnd {
   constructor(
-    port: Port,
+    client: ShardClient,
     link: LinkId,
     endpoint: Endpoint,
-    readonly host: HostControl,
+    readonly host: EngineLinkControl,
   ) {
-    super(port, link, endpoint, host);
+    super(client, link, endpoint, host);
   }
 }

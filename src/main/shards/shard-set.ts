@@ -1,17 +1,17 @@
 import { randomUUID } from 'node:crypto';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
-import { closeEndpoint, type Device, type Endpoint, type Station } from '../../shared/devices/device.js';
+import { closeEndpoint, type Device, type Endpoint, type HcaContext } from '../../shared/devices/device.js';
 import { Drops } from '../../shared/link/drops.js';
 import { Layout } from '../../shared/memory/layout.js';
 import { FragmentPool } from '../../shared/memory/pool.js';
 import { Driver } from '../../shared/shard/driver.js';
 import type { ShardStats } from '../api.js';
 import type { Settings } from '../settings.js';
-import { EngineHost, type NewLink } from './engine-host.js';
+import { EngineShard, type NewLink } from './engine-shard.js';
 import { requireRoomForShard, reservePool } from './footprint.js';
-import { type NewRail, RailHost, type RailSeat } from './rail-host.js';
-import type { HostParts, ShardHost } from './shard-host.js';
+import { type NewRail, RailShardHandle, type RailSlot } from './rail-shard-handle.js';
+import type { ShardResources, ShardHandle } from './shard-handle.js';
 
 /** How long after the last link the pool's pages go back to the system. */
 const TRIM_DELAY_MS = 500;
@@ -20,7 +20,7 @@ const TRIM_DELAY_MS = 500;
 interface Purpose {
   readonly device: Device;
   readonly isBonding?: boolean;
-  readonly seat?: RailSeat;
+  readonly slot?: RailSlot;
 }
 
 /** An engine's shards and the pool that they share. A shard starts when its device is first used. */
@@ -29,10 +29,10 @@ export class ShardSet {
   readonly id = randomUUID();
   readonly drops = new Drops();
   /** Until it has stopped, so that whoever keeps a closed engine does not keep its address space. */
-  private memory: Pick<HostParts, 'pool' | 'poolBuffer'> | undefined = openPool();
+  private memory: Pick<ShardResources, 'pool' | 'poolBuffer'> | undefined = openPool();
   private fragmentsLeft = 0;
   private readonly driver = Driver.acquire();
-  private readonly hosts = new Set<ShardHost>();
+  private readonly hosts = new Set<ShardHandle>();
   /** Stations are looked for one at a time, so that those who come together share a new one. */
   private latestSearch: Promise<unknown> = Promise.resolve();
   private trimTimer: NodeJS.Timeout | undefined = undefined;
@@ -58,35 +58,38 @@ export class ShardSet {
     throw new ShardwireError('ERR_NO_RESOURCES', problem);
   }
 
-  findStation<S extends Station>(purpose: Purpose, name: string, open: () => Promise<S>): Promise<S> {
+  findHca<S extends HcaContext>(purpose: Purpose, name: string, open: () => Promise<S>): Promise<S> {
     const search = this.latestSearch.then(async () => {
-      const known = this.reusableHost(purpose, name)?.parts.station;
+      const known = this.reusableHost(purpose, name)?.parts.hca;
       if (known) return known as S;
-      const station = await open();
+      const hca = await open();
       try {
-        this.startHost(purpose, station);
+        this.startHost(purpose, hca);
       } catch (error) {
-        await station.close();
+        await hca.close();
         throw error;
       }
-      return station;
+      return hca;
     });
     this.latestSearch = search.catch(() => undefined);
     return search;
   }
 
   /** This and `addRail` own the endpoint, also if they throw. */
-  addLink(device: Device, ...link: Parameters<EngineHost['addLink']>): NewLink {
-    return this.place({ device }, link[0], (host) => ofClass(EngineHost, host).addLink(...link));
+  addLink(device: Device, ...link: Parameters<EngineShard['addLink']>): NewLink {
+    return this.place({ device }, link[0], (host) => ofClass(EngineShard, host).addLink(...link));
   }
 
-  addRail(purpose: Required<Pick<Purpose, 'device' | 'seat'>>, ...rail: Parameters<RailHost['addRail']>): NewRail {
-    return this.place(purpose, rail[0], (host) => ofClass(RailHost, host).addRail(...rail));
+  addRail(
+    purpose: Required<Pick<Purpose, 'device' | 'slot'>>,
+    ...rail: Parameters<RailShardHandle['addRail']>
+  ): NewRail {
+    return this.place(purpose, rail[0], (host) => ofClass(RailShardHandle, host).addRail(...rail));
   }
 
   /** For a new bond. */
-  findBondHost(device: Device): EngineHost {
-    return ofClass(EngineHost, this.hostFor({ device, isBonding: true }, undefined));
+  findBondShard(device: Device): EngineShard {
+    return ofClass(EngineShard, this.hostFor({ device, isBonding: true }, undefined));
   }
 
   async stop(): Promise<void> {
@@ -106,55 +109,55 @@ export class ShardSet {
   /** Without links no thread touches the pool, so the pages that traffic has touched can go back. */
   private trimIfIdle(): void {
     if ([...this.hosts].some((host) => host.linkCount > 0 || host.isStopping)) return;
-    for (const host of this.hosts) host.parts.station?.letGoOfPool();
+    for (const host of this.hosts) host.parts.hca?.letGoOfPool();
     this.memory?.pool.trim();
   }
 
-  private place<T>(purpose: Purpose, endpoint: Endpoint, add: (host: ShardHost) => T): T {
+  private place<T>(purpose: Purpose, endpoint: Endpoint, add: (host: ShardHandle) => T): T {
     try {
-      return add(this.hostFor(purpose, endpoint.station));
+      return add(this.hostFor(purpose, endpoint.hca));
     } catch (error) {
       void closeEndpoint(endpoint);
       throw error;
     }
   }
 
-  private hostFor(purpose: Purpose, station: number | undefined): ShardHost {
-    if (station === undefined) return this.reusableHost(purpose) ?? this.startHost(purpose);
-    const host = [...this.hosts].find(({ parts, isStopping }) => parts.station?.facts.id === station && !isStopping);
+  private hostFor(purpose: Purpose, hca: number | undefined): ShardHandle {
+    if (hca === undefined) return this.reusableHost(purpose) ?? this.startHost(purpose);
+    const host = [...this.hosts].find(({ parts, isStopping }) => parts.hca?.info.id === hca && !isStopping);
     if (host) return host;
     throw shardHasStopped(purpose);
   }
 
   /** Undefined if a new one is due. */
-  private reusableHost(purpose: Purpose, stationName?: string): ShardHost | undefined {
-    const alike = [...this.hosts].filter((host) => serves(host, purpose) && host.parts.station?.name === stationName);
+  private reusableHost(purpose: Purpose, hcaName?: string): ShardHandle | undefined {
+    const alike = [...this.hosts].filter((host) => serves(host, purpose) && host.parts.hca?.name === hcaName);
     // A station breaks all its links as it breaks.
-    for (const host of alike) if (host.parts.station?.facts.isBroken[0] && !host.isStopping) void host.stop();
+    for (const host of alike) if (host.parts.hca?.info.isBroken[0] && !host.isStopping) void host.stop();
     const running = alike.filter((host) => !host.isStopping);
-    const leastUsed = running.sort((a, b) => a.linkCount - b.linkCount).at(0);
+    const leastLoaded = running.sort((a, b) => a.linkCount - b.linkCount).at(0);
     // Rails are spread by their bonds, since each bonding shard has rail shards of its own.
-    const mostHosts = purpose.seat ? 1 : this.settings.shardsPerDevice;
-    return leastUsed?.linkCount === 0 || running.length >= mostHosts ? leastUsed : undefined;
+    const maxHosts = purpose.slot ? 1 : this.settings.shardsPerDevice;
+    return leastLoaded?.linkCount === 0 || running.length >= maxHosts ? leastLoaded : undefined;
   }
 
-  private startHost(purpose: Purpose, station?: Station): ShardHost {
-    const { device, isBonding = false, seat } = purpose;
+  private startHost(purpose: Purpose, hca?: HcaContext): ShardHandle {
+    const { device, isBonding = false, slot } = purpose;
     const { settings, driver, memory, drops } = this;
-    if (!memory || seat?.bondHost.isStopping) throw shardHasStopped(purpose);
-    const parts: HostParts = {
+    if (!memory || slot?.bondShard.isStopping) throw shardHasStopped(purpose);
+    const parts: ShardResources = {
       device,
       isBonding,
-      carriesRails: seat !== undefined,
+      carriesRails: slot !== undefined,
       settings,
       driver,
       ...memory,
       drops,
-      station,
+      hca,
       owner: this.nextOwner(),
       onIdle: () => this.trimLater(),
     };
-    const host = seat ? new RailHost(parts, seat) : new EngineHost(parts);
+    const host = slot ? new RailShardHandle(parts, slot) : new EngineShard(parts);
     this.hosts.add(host);
     void host.finished.then(() => {
       this.hosts.delete(host);
@@ -171,22 +174,22 @@ export class ShardSet {
   }
 }
 
-function openPool(): Pick<HostParts, 'pool' | 'poolBuffer'> {
+function openPool(): Pick<ShardResources, 'pool' | 'poolBuffer'> {
   const poolBuffer = reservePool();
   return { poolBuffer, pool: new FragmentPool(new Layout(poolBuffer)) };
 }
 
-function serves(host: ShardHost, { device, isBonding = false, seat }: Purpose): boolean {
-  const taken = host instanceof RailHost ? host.seat : undefined;
-  const isAtSeat = taken?.bondHost === seat?.bondHost && taken?.index === seat?.index;
-  return host.parts.device === device && host.parts.isBonding === isBonding && isAtSeat;
+function serves(host: ShardHandle, { device, isBonding = false, slot }: Purpose): boolean {
+  const taken = host instanceof RailShardHandle ? host.slot : undefined;
+  const isInSlot = taken?.bondShard === slot?.bondShard && taken?.index === slot?.index;
+  return host.parts.device === device && host.parts.isBonding === isBonding && isInSlot;
 }
 
 function shardHasStopped({ device }: Purpose): ShardwireError {
   return new ShardwireError('ERR_UNREACHABLE', `The ${device.kind} shard has stopped.`);
 }
 
-function ofClass<H extends ShardHost>(Host: new (...parts: never[]) => H, host: ShardHost): H {
+function ofClass<H extends ShardHandle>(Host: new (...parts: never[]) => H, host: ShardHandle): H {
   if (host instanceof Host) return host;
   throw new Error('A link has come to the wrong kind of shard.');
 }

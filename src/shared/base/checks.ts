@@ -1,8 +1,8 @@
 import { invalidArgument, unknownKey } from './errors.js';
 
-export function checkInteger(name: string, value: unknown, least: number, most: number): number {
-  if (typeof value === 'number' && Number.isInteger(value) && value >= least && value <= most) return value;
-  throw invalidArgument(name, `an integer from ${least} to ${most}`, value);
+export function checkInteger(name: string, value: unknown, min: number, max: number): number {
+  if (typeof value === 'number' && Number.isInteger(value) && value >= min && value <= max) return value;
+  throw invalidArgument(name, `an integer from ${min} to ${max}`, value);
 }
 
 export function checkFunction(name: string, value: unknown): void {

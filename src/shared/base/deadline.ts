@@ -12,7 +12,7 @@ export interface Deadline {
 export const DEADLINE_KEYS: readonly (keyof Deadline)[] = ['timeoutMs', 'signal'];
 
 /** About 25 days. `setTimeout` fires at once for more, so a longer deadline counts as none. */
-export const LONGEST_TIMER_MS = 2 ** 31 - 1;
+export const MAX_TIMER_MS = 2 ** 31 - 1;
 
 /** Has the shape of Node's own, which is not exported. */
 class AbortError extends Error {
@@ -66,7 +66,7 @@ export function watchDeadline(
     stop();
     expire(new ShardwireError('ERR_TIMEOUT', `Timed out after ${timeoutMs} ms waiting for ${waitingFor()}.`));
   };
-  const timer = timeoutMs <= LONGEST_TIMER_MS ? setTimeout(timeOut, timeoutMs) : undefined;
+  const timer = timeoutMs <= MAX_TIMER_MS ? setTimeout(timeOut, timeoutMs) : undefined;
   const stopListening = signal && onAbort(signal, abort);
   return stop;
 }

@@ -9,7 +9,7 @@ const NOT_STARTED = -1;
 
 class Slice {
   isOver = false;
-  readonly waiting = new Set<Pacer>();
+  readonly waiting = new Set<DeferredDeliveries>();
   /** How many fragments a slice has ended in the middle of. */
   unfinishedCount = 0;
   /** Taken at the first reading of the clock. */
@@ -90,7 +90,7 @@ export class SliceClock {
 }
 
 /** One connection's deliveries that wait for the next slice. */
-export class Pacer implements Deferrable {
+export class DeferredDeliveries implements Deferrable {
   private readonly deferred = new Set<Deferrable>();
   private isAwaited = true;
 

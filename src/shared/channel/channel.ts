@@ -2,7 +2,7 @@ import { checkFunction, checkInteger } from '../base/checks.js';
 import type { Deadline } from '../base/deadline.js';
 import { Deferred } from '../base/deferred.js';
 import { asShardwireError, protocolError, ShardwireError } from '../base/errors.js';
-import { Pacer } from '../base/time-slice.js';
+import { DeferredDeliveries } from '../base/time-slice.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Transport, TransportListener } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
@@ -16,12 +16,12 @@ import { AssemblyBudget } from './assembly-budget.js';
 import { type ChannelContext, type Limits, noTraffic } from './context.js';
 import type { ChannelHandover, StreamHandover } from './handover.js';
 import { InboundCredit } from './inbound-credit.js';
-import { Losses, WHOLE_CONNECTION } from './losses.js';
-import { Marks } from './marks.js';
+import { DeliveryFailures, WHOLE_CONNECTION } from './delivery-failures.js';
+import { FlushTracker } from './flush-tracker.js';
 import { MessageMemory } from './message-memory.js';
 import { Outbound } from './outbound.js';
 import { Pull, Pulls } from './pull.js';
-import { RegionCalls, type SuccessorPort } from './regions/calls.js';
+import { RegionClient, type SuccessorRequester } from './regions/region-client.js';
 import { OneSided } from './regions/one-sided.js';
 import type { ChannelStream } from './stream.js';
 import { closedByPeer } from './stream-errors.js';
@@ -46,17 +46,17 @@ export interface ChannelObserver extends Omit<TableEvents, 'onAllSent'> {
 export class StreamChannel implements Channel, ChannelContext, TransportListener, TableEvents {
   readonly traffic = noTraffic();
   readonly outbound: Outbound;
-  readonly marks: Marks;
+  readonly flushTracker: FlushTracker;
   readonly credit: InboundCredit;
   readonly pulls: Pulls;
   readonly peerMemory: PeerMemory | undefined;
   readonly streams: StreamTable;
-  readonly calls: RegionCalls;
+  readonly calls: RegionClient;
   readonly oneSided: OneSided;
   readonly memory = new MessageMemory();
   readonly assemblyBudget = new AssemblyBudget();
-  readonly pacer = new Pacer();
-  readonly losses = new Losses();
+  readonly deferred = new DeferredDeliveries();
+  readonly deliveryFailures = new DeliveryFailures();
   closeSent = false;
   private readonly closing = new Deferred<ShardwireError | undefined>();
   /** Set when the application has closed it, or disposed of it. */
@@ -83,13 +83,13 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     private readonly observer?: ChannelObserver,
   ) {
     this.outbound = new Outbound(transport);
-    this.marks = new Marks(this.outbound);
+    this.flushTracker = new FlushTracker(this.outbound);
     this.credit = new InboundCredit(transport, this.outbound);
     this.pulls = new Pulls(transport);
     this.peerMemory = transport.peerMemory;
-    this.calls = new RegionCalls(this.outbound, this.marks);
+    this.calls = new RegionClient(this.outbound, this.flushTracker);
     this.oneSided = new OneSided(this.calls, this.peerMemory?.expectRegion, () => this.advanceClose());
-    this.streams = new StreamTable(this, this, transport.mostOvertaking, observer ? undefined : this.pacer);
+    this.streams = new StreamTable(this, this, transport.maxOvertaking, observer ? undefined : this.deferred);
     transport.listener = this;
   }
 
@@ -135,7 +135,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
 
   onStream(handler: (stream: Stream) => void): void {
     checkFunction('handler', handler);
-    this.streams.announcer.setHandler(handler);
+    this.streams.acceptQueue.setHandler(handler);
   }
 
   stats(): Traffic {
@@ -172,14 +172,15 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.outcome = { cause };
     this.outbound.stop();
     this.undelivered = this.describeUndelivered();
-    if (cause && (this.marks.hasUnconfirmed || this.queuedBytes > 0)) this.losses.add(WHOLE_CONNECTION, cause);
+    if (cause && (this.flushTracker.hasUnconfirmed || this.queuedBytes > 0))
+      this.deliveryFailures.add(WHOLE_CONNECTION, cause);
     const dropped = this.transport.drop();
     if (cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
     const refusal = cause ?? new ShardwireError('ERR_CLOSED', 'The connection has closed.');
     this.calls.fail(refusal);
     this.oneSided.fail(refusal);
-    this.marks.finish(cause);
-    void dropped.then(() => this.pacer.idle()).then(() => this.closing.resolve(cause));
+    this.flushTracker.finish(cause);
+    void dropped.then(() => this.deferred.idle()).then(() => this.closing.resolve(cause));
   }
 
   describeUndelivered(): string {
@@ -192,23 +193,32 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   }
 
   /** For a channel whose streams have given up what they held. It sends and receives nothing afterwards. */
-  handOver(streams: readonly StreamHandover[], port: SuccessorPort, held: () => Promise<unknown>): ChannelHandover {
+  handOver(
+    streams: readonly StreamHandover[],
+    requester: SuccessorRequester,
+    held: () => Promise<unknown>,
+  ): ChannelHandover {
     this.credit.settle();
-    this.oneSided.port = port;
-    const calls = this.calls.handOver(port);
-    const { hasUnconfirmed } = this.marks;
-    const latestMark = this.marks.handOver(held);
-    const losses = [...this.losses.byStream].map(([id, { code, message }]) => ({ id, code, message }));
-    this.losses.clear();
+    this.oneSided.requester = requester;
+    const calls = this.calls.handOver(requester);
+    const { hasUnconfirmed } = this.flushTracker;
+    const latestFlushId = this.flushTracker.handOver(held);
+    const deliveryFailures = [...this.deliveryFailures.byStream].map(([id, { code, message }]) => ({
+      id,
+      code,
+      message,
+    }));
+    this.deliveryFailures.clear();
     const outbound = this.outbound.handOver();
-    return { ...this.streams.handOver(), streams, calls, latestMark, hasUnconfirmed, losses, outbound };
+    return { ...this.streams.handOver(), streams, calls, latestFlushId, hasUnconfirmed, deliveryFailures, outbound };
   }
 
   /** For a new channel. `onCall` gets the reply to each call that is still awaited. */
   takeOver(handover: ChannelHandover, onCall: (ticket: number, reply: Promise<Reply>) => void): void {
     this.outbound.takeOver(handover.outbound);
-    this.marks.takeOver(handover.latestMark, handover.hasUnconfirmed);
-    for (const { id, code, message } of handover.losses) this.losses.add(id, new ShardwireError(code, message));
+    this.flushTracker.takeOver(handover.latestFlushId, handover.hasUnconfirmed);
+    for (const { id, code, message } of handover.deliveryFailures)
+      this.deliveryFailures.add(id, new ShardwireError(code, message));
     this.streams.takeOver(handover);
     for (const call of handover.calls) {
       const reply = this.oneSided.track(this.calls.takeOver(call));
@@ -232,15 +242,15 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.advanceClose();
   }
 
-  onAcknowledged(mark: number): void {
-    this.marks.acknowledge(mark);
+  onAcknowledged(flushId: number): void {
+    this.flushTracker.acknowledge(flushId);
   }
 
   onTurnEnd(): void {
     this.outbound.writer.endTurn();
     this.credit.grantIfDue();
     this.pulls.onTurnEnd();
-    this.marks.confirmLater();
+    this.flushTracker.confirmLater();
     this.observer?.onTraffic();
     if (!this.awaitsTurnEnd) return;
     this.awaitsTurnEnd = false;
@@ -317,7 +327,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
         if (!this.closeSent || !this.peerClose) throw protocolError('it confirmed a close that had not happened');
         this.doneReceived = true;
         return this.advanceClose();
-      case Kind.Mark:
+      case Kind.FlushRequest:
         // The shard has answered it.
         return;
       default:
@@ -346,9 +356,9 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   private onPeerClose(kind: CloseKind): void {
     if (this.peerClose || this.earlyClose !== undefined) throw protocolError('it closed twice');
     if (kind > CloseKind.Finishing) throw protocolError(`its close is of the unknown kind ${kind}`);
-    if (!this.pacer.isBusy) return this.acceptClose(kind);
+    if (!this.deferred.isBusy) return this.acceptClose(kind);
     this.earlyClose = kind;
-    void this.pacer.idle().then(() => this.acceptEarlyClose());
+    void this.deferred.idle().then(() => this.acceptEarlyClose());
   }
 
   private acceptClose(kind: CloseKind): void {

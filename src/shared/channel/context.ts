@@ -1,11 +1,11 @@
 import type { ShardwireError } from '../base/errors.js';
-import type { Pacer } from '../base/time-slice.js';
+import type { DeferredDeliveries } from '../base/time-slice.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Traffic } from './api.js';
 import type { AssemblyBudget } from './assembly-budget.js';
 import type { InboundCredit } from './inbound-credit.js';
-import type { Losses } from './losses.js';
-import type { Marks } from './marks.js';
+import type { DeliveryFailures } from './delivery-failures.js';
+import type { FlushTracker } from './flush-tracker.js';
 import type { MessageMemory } from './message-memory.js';
 import type { Outbound } from './outbound.js';
 import type { Pulls } from './pull.js';
@@ -20,14 +20,14 @@ export interface ChannelContext {
   readonly limits: Limits;
   readonly traffic: Traffic;
   readonly outbound: Outbound;
-  readonly marks: Marks;
+  readonly flushTracker: FlushTracker;
   readonly credit: InboundCredit;
   readonly pulls: Pulls;
   readonly peerMemory: PeerMemory | undefined;
   readonly memory: MessageMemory;
   readonly assemblyBudget: AssemblyBudget;
-  readonly pacer: Pacer;
-  readonly losses: Losses;
+  readonly deferred: DeferredDeliveries;
+  readonly deliveryFailures: DeliveryFailures;
   readonly isConnectingSide: boolean;
   /** The Close has stood for every last word that had not been sent. */
   readonly closeSent: boolean;

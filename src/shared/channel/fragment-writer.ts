@@ -9,7 +9,7 @@ import type { Payload } from './payload.js';
 const FIRST_PACK_BYTES = 2 * 1024;
 const FULL_PACK_BYTES = 64 * 1024;
 /** Beyond this size a message gains nothing from company, and would leave much of a fragment empty. */
-export const LARGEST_PACKED_BYTES = 16 * 1024;
+export const MAX_PACKED_BYTES = 16 * 1024;
 const CLEAR_AHEAD_BYTES = 16 * 1024;
 
 /** One stream's sender, as the writer sees it. */
@@ -55,12 +55,12 @@ export class FragmentWriter {
 
   /**
    * Sends a Data fragment with `byteCount` bytes of the payload. Returns how many it took: fewer when memory is
-   * short, 0 when there is no room. The fragment may stay open, and grow to `mostPackedBytes`.
+   * short, 0 when there is no room. The fragment may stay open, and grow to `maxPackedBytes`.
    */
-  writeData(sender: Packer, payload: Payload, byteCount: number, mostPackedBytes: number): number {
+  writeData(sender: Packer, payload: Payload, byteCount: number, maxPackedBytes: number): number {
     const { transport, latest } = this;
-    const packs = latest && byteCount === payload.remainingBytes && byteCount <= LARGEST_PACKED_BYTES;
-    const packBytes = packs ? Math.min(latest === sender ? FULL_PACK_BYTES : FIRST_PACK_BYTES, mostPackedBytes) : 0;
+    const packs = latest && byteCount === payload.remainingBytes && byteCount <= MAX_PACKED_BYTES;
+    const packBytes = packs ? Math.min(latest === sender ? FULL_PACK_BYTES : FIRST_PACK_BYTES, maxPackedBytes) : 0;
     this.seal();
     const claim = transport.claim(byteCount, Math.max(byteCount, packBytes));
     if (!claim) return 0;

@@ -32,7 +32,7 @@ export interface OutboundHandover {
 }
 
 /** A one-sided call whose reply has yet to come. */
-export interface CallHandover {
+export interface OperationHandover {
   readonly id: number;
   readonly operation: Operation;
   readonly missingBytes: number;
@@ -43,10 +43,10 @@ export interface CallHandover {
 export interface ChannelHandover {
   readonly nextOwnId: number;
   readonly nextPeerId: number;
-  readonly latestMark: number;
+  readonly latestFlushId: number;
   readonly hasUnconfirmed: boolean;
-  readonly losses: readonly { id: number; code: string; message: string }[];
+  readonly deliveryFailures: readonly { id: number; code: string; message: string }[];
   readonly streams: readonly StreamHandover[];
-  readonly calls: readonly CallHandover[];
+  readonly calls: readonly OperationHandover[];
   readonly outbound: OutboundHandover;
 }

@@ -5,7 +5,7 @@ import {
   CONNECTION_WINDOW_BYTES,
   ENDED_STREAMS,
   GRANT_BYTES,
-  MOST_GRANTS,
+  MAX_GRANTS,
   STREAM_FLOOR_BYTES,
   STREAM_WINDOW_BYTES,
   writeGrant,
@@ -18,7 +18,7 @@ import { Chunk } from './payload.js';
 const GRANT_THRESHOLD_BYTES = STREAM_WINDOW_BYTES / 4;
 
 /** One stream's bytes of records that the peer counts as outstanding. */
-export class Account {
+export class StreamCredit {
   waitingBytes = 0;
   consumedBytes = 0;
   /** Its grants count for the connection alone: they may overtake the Reset, and let a discarded message be flushed. */
@@ -31,18 +31,18 @@ export class Account {
 export class InboundCredit {
   private waitingBytes = 0;
   private consumedBytes = 0;
-  private readonly owed = new Set<Account>();
+  private readonly owed = new Set<StreamCredit>();
 
   constructor(
     private readonly transport: Transport,
     private readonly outbound: Outbound,
   ) {}
 
-  arrived(account: Account, byteCount: number): void {
+  arrived(account: StreamCredit, byteCount: number): void {
     account.waitingBytes += byteCount;
     this.waitingBytes += byteCount;
     // What streams sent on their floors may have overtaken the bytes that filled the window.
-    const earlierBytes = this.waitingBytes + this.consumedBytes - this.transport.mostOvertaking * STREAM_FLOOR_BYTES;
+    const earlierBytes = this.waitingBytes + this.consumedBytes - this.transport.maxOvertaking * STREAM_FLOOR_BYTES;
     if (allowanceBytes(account.waitingBytes + account.consumedBytes, earlierBytes) < 0) {
       throw protocolError(`it overran its credit on stream ${account.id}`);
     }
@@ -50,7 +50,7 @@ export class InboundCredit {
   }
 
   /** Never more than waits: a handler may have destroyed its stream, which consumed everything. */
-  consumed(account: Account, byteCount: number): void {
+  consumed(account: StreamCredit, byteCount: number): void {
     const count = Math.min(byteCount, account.waitingBytes, this.waitingBytes);
     if (count === 0) return;
     if (account.consumedBytes === 0) this.owed.add(account);
@@ -67,7 +67,7 @@ export class InboundCredit {
 
   /** Leaves nothing outstanding. Only retired streams may have bytes waiting. */
   settle(): void {
-    const rest = new Account(ENDED_STREAMS);
+    const rest = new StreamCredit(ENDED_STREAMS);
     rest.waitingBytes = this.waitingBytes;
     this.consumed(rest, rest.waitingBytes);
     this.grant();
@@ -77,13 +77,13 @@ export class InboundCredit {
   grant(): void {
     let grants: Chunk | undefined;
     for (const account of this.owed) {
-      grants ??= Chunk.withRoom(Math.min(this.owed.size, MOST_GRANTS) * GRANT_BYTES);
+      grants ??= Chunk.withRoom(Math.min(this.owed.size, MAX_GRANTS) * GRANT_BYTES);
       const id = account.isDiscarding ? ENDED_STREAMS : account.id;
       writeGrant(grants.block.words, grants.end, id, account.consumedBytes);
       grants.end += GRANT_BYTES;
       account.consumedBytes = 0;
       this.owed.delete(account);
-      if (this.owed.size > 0 && grants.end < MOST_GRANTS * GRANT_BYTES) continue;
+      if (this.owed.size > 0 && grants.end < MAX_GRANTS * GRANT_BYTES) continue;
       this.outbound.sendControl(Kind.Credit, 0, grants);
       grants = undefined;
     }

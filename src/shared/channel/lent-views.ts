@@ -5,12 +5,15 @@ import type { Block } from '../memory/block.js';
 import type { Message } from './payload.js';
 
 /** Up to this size, copying a message to where a view is ready costs less than making a view. */
-const LARGEST_MOVED_BYTES = 128;
+const MAX_MOVED_BYTES = 128;
 
-const desk = new BigInt64Array(LARGEST_MOVED_BYTES / 8);
-const deskBuffer = desk.buffer;
-markAsUntransferable(deskBuffer);
-const deskViews = Array.from({ length: LARGEST_MOVED_BYTES + 1 }, (_, length) => new Uint8Array(deskBuffer, 0, length));
+const scratch = new BigInt64Array(MAX_MOVED_BYTES / 8);
+const scratchBuffer = scratch.buffer;
+markAsUntransferable(scratchBuffer);
+const scratchViews = Array.from(
+  { length: MAX_MOVED_BYTES + 1 },
+  (_, length) => new Uint8Array(scratchBuffer, 0, length),
+);
 
 let lentBuffer: ArrayBufferLike | undefined;
 
@@ -21,13 +24,13 @@ export function setLentBuffer(buffer: ArrayBufferLike | undefined): void {
 
 /** A view that is valid until the next call, of a message whose record lies whole in the block. */
 export function lend({ buffer, quads }: Block, offset: number, messageBytes: number): Uint8Array {
-  if (messageBytes > LARGEST_MOVED_BYTES || desk.length === 0) return new Uint8Array(buffer, offset, messageBytes);
-  for (let to = 0, from = offset >>> 3; to << 3 < messageBytes; to++, from++) desk[to] = quads[from];
-  return deskViews[messageBytes];
+  if (messageBytes > MAX_MOVED_BYTES || scratch.length === 0) return new Uint8Array(buffer, offset, messageBytes);
+  for (let to = 0, from = offset >>> 3; to << 3 < messageBytes; to++, from++) scratch[to] = quads[from];
+  return scratchViews[messageBytes];
 }
 
 export function isLent(view: ArrayBufferView): boolean {
-  return lentBuffer !== undefined && (view.buffer === lentBuffer || view.buffer === deskBuffer);
+  return lentBuffer !== undefined && (view.buffer === lentBuffer || view.buffer === scratchBuffer);
 }
 
 /** For a call that borrows: the view itself, or a copy if it is lent. */

@@ -14,9 +14,9 @@ import type { OutboundHandover } from './handover.js';
 import { Chunk, type Payload } from './payload.js';
 
 /** Several for every stream there can be. Only a peer that asks for answers and reads none gets there. */
-const MOST_QUEUED_CONTROLS = 1 << 20;
+const MAX_QUEUED_CONTROLS = 1 << 20;
 
-export const enum Step {
+export const enum SendResult {
   Done,
   Progressed,
   NeedsRoom,
@@ -24,13 +24,13 @@ export const enum Step {
 }
 
 /** Something that takes turns with others in sending. */
-export abstract class Lane extends ListItem {
+export abstract class TxSource extends ListItem {
   /** Sends at most one fragment of what is queued. */
-  abstract step(): Step;
+  abstract step(): SendResult;
 }
 
 /** The lane of a stream. */
-export interface MeteredLane extends Lane, Packer {
+export interface CreditedSource extends TxSource, Packer {
   /** Sent, and not yet granted again. */
   outstandingBytes: number;
   /** How much has been sent of the payload that it is at. */
@@ -59,8 +59,8 @@ export class Outbound {
   creditStalls = 0;
   private readonly controls = new List<Control>();
   private controlCount = 0;
-  private readonly awaitingRoom = new List<Lane>();
-  private readonly awaitingCredit = new Set<Lane>();
+  private readonly awaitingRoom = new List<TxSource>();
+  private readonly awaitingCredit = new Set<TxSource>();
   private stopped = false;
 
   constructor(transport: Transport) {
@@ -74,11 +74,11 @@ export class Outbound {
   sendControl(kind: Kind, subject: number, payload?: Payload): void {
     if (this.stopped || (this.controlCount === 0 && this.writer.writeControl(kind, subject, payload))) return;
     const { last } = this.controls;
-    if (kind === Kind.Mark && last?.kind === Kind.Mark) {
+    if (kind === Kind.FlushRequest && last?.kind === Kind.FlushRequest) {
       last.subject = subject;
       return;
     }
-    if (this.controlCount === MOST_QUEUED_CONTROLS) {
+    if (this.controlCount === MAX_QUEUED_CONTROLS) {
       throw new ShardwireError('ERR_NO_RESOURCES', 'The peer keeps sending, but has stopped reading.');
     }
     this.controls.push(new Control(kind, subject, payload));
@@ -86,19 +86,19 @@ export class Outbound {
   }
 
   /** Sends one fragment of the payload. A record that fits a fragment waits until it can go in one. */
-  sendData(lane: MeteredLane, payload: Payload, mayPack: boolean): Step {
+  sendData(source: CreditedSource, payload: Payload, mayPack: boolean): SendResult {
     const wantedBytes = Math.min(payload.remainingBytes, MAX_PAYLOAD_BYTES);
-    const isLarge = lane.begunBytes + payload.remainingBytes > MAX_PAYLOAD_BYTES;
-    const isUntaken = isLarge && lane.outstandingBytes >= lane.begunBytes;
-    const creditBytes = this.creditFor(lane, wantedBytes, isUntaken ? ASSEMBLY_RESERVE_BYTES : 0);
-    if (creditBytes <= 0) return Step.NeedsCredit;
-    if (this.controlCount > 0) return Step.NeedsRoom;
+    const isLarge = source.begunBytes + payload.remainingBytes > MAX_PAYLOAD_BYTES;
+    const isUntaken = isLarge && source.outstandingBytes >= source.begunBytes;
+    const creditBytes = this.creditFor(source, wantedBytes, isUntaken ? ASSEMBLY_RESERVE_BYTES : 0);
+    if (creditBytes <= 0) return SendResult.NeedsCredit;
+    if (this.controlCount > 0) return SendResult.NeedsRoom;
     const byteCount = Math.min(wantedBytes, creditBytes);
-    const sentBytes = this.writer.writeData(lane, payload, byteCount, mayPack ? creditBytes : 0);
-    this.charge(lane, sentBytes);
-    if (sentBytes === 0) return Step.NeedsRoom;
-    lane.begunBytes = payload.remainingBytes === 0 ? 0 : lane.begunBytes + sentBytes;
-    return payload.remainingBytes === 0 ? Step.Done : Step.Progressed;
+    const sentBytes = this.writer.writeData(source, payload, byteCount, mayPack ? creditBytes : 0);
+    this.charge(source, sentBytes);
+    if (sentBytes === 0) return SendResult.NeedsRoom;
+    source.begunBytes = payload.remainingBytes === 0 ? 0 : source.begunBytes + sentBytes;
+    return payload.remainingBytes === 0 ? SendResult.Done : SendResult.Progressed;
   }
 
   /** Sends one fragment that needs no credit, but is not urgent enough to queue. False when there is no room. */
@@ -107,50 +107,50 @@ export class Outbound {
   }
 
   /** Done if `sendData` would take a fragment of this size now. */
-  probe(lane: MeteredLane, wantedBytes: number): Step {
-    if (this.creditFor(lane, wantedBytes, 0) <= 0) return Step.NeedsCredit;
-    return this.controlCount === 0 && this.writer.hasRoom(wantedBytes) ? Step.Done : Step.NeedsRoom;
+  probe(source: CreditedSource, wantedBytes: number): SendResult {
+    if (this.creditFor(source, wantedBytes, 0) <= 0) return SendResult.NeedsCredit;
+    return this.controlCount === 0 && this.writer.hasRoom(wantedBytes) ? SendResult.Done : SendResult.NeedsRoom;
   }
 
-  charge(lane: MeteredLane, byteCount: number): void {
-    lane.outstandingBytes += byteCount;
+  charge(source: CreditedSource, byteCount: number): void {
+    source.outstandingBytes += byteCount;
     this.outstandingBytes += byteCount;
     this.sentBytes += byteCount;
   }
 
   /** Has the lane stepped again when what it lacks has come. */
-  park(lane: Lane, lack: Step): void {
-    if (lack === Step.NeedsCredit) {
-      this.awaitingCredit.add(lane);
+  park(source: TxSource, lack: SendResult): void {
+    if (lack === SendResult.NeedsCredit) {
+      this.awaitingCredit.add(source);
       this.creditStalls++;
-    } else if (!this.awaitingRoom.has(lane)) {
-      this.awaitingRoom.push(lane);
+    } else if (!this.awaitingRoom.has(source)) {
+      this.awaitingRoom.push(source);
     }
   }
 
   /** For a lane whose needs have changed. */
-  resume(lane: Lane): void {
-    this.awaitingCredit.delete(lane);
-    this.park(lane, Step.NeedsRoom);
+  resume(source: TxSource): void {
+    this.awaitingCredit.delete(source);
+    this.park(source, SendResult.NeedsRoom);
     this.pump();
   }
 
-  unpark(lane: Lane): void {
-    this.awaitingCredit.delete(lane);
-    if (this.awaitingRoom.has(lane)) this.awaitingRoom.remove(lane);
+  unpark(source: TxSource): void {
+    this.awaitingCredit.delete(source);
+    if (this.awaitingRoom.has(source)) this.awaitingRoom.remove(source);
   }
 
   /** `lane` is undefined if its stream has been retired. Call `pump` after the last grant of a list. */
-  grant(lane: MeteredLane | undefined, byteCount: number): void {
+  grant(source: CreditedSource | undefined, byteCount: number): void {
     this.writer.seal();
-    if (byteCount > (lane ?? this).outstandingBytes || byteCount > this.outstandingBytes || byteCount % 8 !== 0) {
+    if (byteCount > (source ?? this).outstandingBytes || byteCount > this.outstandingBytes || byteCount % 8 !== 0) {
       throw protocolError('it granted credit for bytes that were never sent');
     }
     const before = this.outstandingBytes;
     this.outstandingBytes -= byteCount;
-    if (lane) {
-      lane.outstandingBytes -= byteCount;
-      this.wake(lane);
+    if (source) {
+      source.outstandingBytes -= byteCount;
+      this.wake(source);
     }
     const fellBelow = (limit: number): boolean => before >= limit && this.outstandingBytes < limit;
     if (fellBelow(CONNECTION_WINDOW_BYTES) || fellBelow(CONNECTION_WINDOW_BYTES - ASSEMBLY_RESERVE_BYTES)) {
@@ -166,11 +166,11 @@ export class Outbound {
       controls.remove(control);
       this.controlCount--;
     }
-    for (let lane = awaitingRoom.first; lane; lane = awaitingRoom.first) {
-      const step = lane.step();
-      if (step === Step.NeedsRoom) return;
-      this.unpark(lane);
-      if (step !== Step.Done) this.park(lane, step);
+    for (let source = awaitingRoom.first; source; source = awaitingRoom.first) {
+      const step = source.step();
+      if (step === SendResult.NeedsRoom) return;
+      this.unpark(source);
+      if (step !== SendResult.Done) this.park(source, step);
     }
   }
 
@@ -199,13 +199,13 @@ export class Outbound {
     }
   }
 
-  private wake(lane: Lane): void {
-    if (this.awaitingCredit.delete(lane)) this.park(lane, Step.NeedsRoom);
+  private wake(source: TxSource): void {
+    if (this.awaitingCredit.delete(source)) this.park(source, SendResult.NeedsRoom);
   }
 
-  private creditFor(lane: MeteredLane, wantedBytes: number, reservedBytes: number): number {
+  private creditFor(source: CreditedSource, wantedBytes: number, reservedBytes: number): number {
     this.writer.seal();
-    const { outstandingBytes } = lane;
+    const { outstandingBytes } = source;
     const fits = outstandingBytes + wantedBytes <= STREAM_WINDOW_BYTES;
     return fits ? allowanceBytes(outstandingBytes, this.outstandingBytes + reservedBytes) : 0;
   }

@@ -3,7 +3,7 @@ import { ListItem } from '../base/list.js';
 import { Block, copyBytes } from '../memory/block.js';
 import { allocateBuffer } from '../memory/heap.js';
 import { MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
-import { MOST_PULLED_PARTS } from '../wire/pull.js';
+import { MAX_PULLED_PARTS } from '../wire/pull.js';
 import { clearPadding, RECORD_HEADER_BYTES, recordBytes, writeRecordHeader } from '../wire/record.js';
 import type { Data } from './api.js';
 
@@ -79,7 +79,7 @@ export class RecordCursor implements Payload {
   /** As `isIntact`, before each fragment. Many parts are counted only near the end, or the time would be quadratic. */
   get mayGoOn(): boolean {
     const { message } = this;
-    if (message instanceof Uint8Array || message.length <= MOST_PULLED_PARTS) return this.isIntact;
+    if (message instanceof Uint8Array || message.length <= MAX_PULLED_PARTS) return this.isIntact;
     if (this.remainingBytes > MAX_PAYLOAD_BYTES) return true;
     const sentBytes = Math.max(recordBytes(this.messageBytes) - this.remainingBytes - RECORD_HEADER_BYTES, 0);
     let restBytes = -this.partOffset;
@@ -123,8 +123,8 @@ export class RecordCursor implements Payload {
   }
 }
 
-const SMALLEST_CHUNK_BYTES = 256;
-const LARGEST_SPARE_BYTES = 64 * 1024;
+const MIN_CHUNK_BYTES = 256;
+const MAX_SPARE_BYTES = 64 * 1024;
 
 /** Part of a stream's records, in this thread's own memory. */
 export class Chunk extends ListItem implements Payload {
@@ -138,7 +138,7 @@ export class Chunk extends ListItem implements Payload {
 
   /** Each chunk of a queue is larger than the one before, so that spare room stays in proportion to the contents. */
   static withRoom(neededBytes: number, before?: Chunk): Chunk {
-    const roomy = before ? Math.min(2 * before.block.bytes.length, LARGEST_SPARE_BYTES) : SMALLEST_CHUNK_BYTES;
+    const roomy = before ? Math.min(2 * before.block.bytes.length, MAX_SPARE_BYTES) : MIN_CHUNK_BYTES;
     return new Chunk(new Block(allocateBuffer(Math.max(neededBytes, roomy)).buffer));
   }
 

@@ -2,14 +2,7 @@ import { protocolError } from '../base/errors.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Transport } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
-import {
-  MOST_PULLED_PARTS,
-  PAIR_BYTES,
-  pullableBytes,
-  readPair,
-  SMALLEST_PULLED_BYTES,
-  writePair,
-} from '../wire/pull.js';
+import { MAX_PULLED_PARTS, PAIR_BYTES, pullableBytes, readPair, MIN_PULLED_BYTES, writePair } from '../wire/pull.js';
 import { Chunk, type Message } from './payload.js';
 
 /** What one message gets in a turn. */
@@ -34,7 +27,7 @@ export class Pull {
   private readonly parts: Part[] = [];
 
   constructor({ words }: Block, offset: number, length: number) {
-    if (length % PAIR_BYTES !== 0 || length > MOST_PULLED_PARTS * PAIR_BYTES)
+    if (length % PAIR_BYTES !== 0 || length > MAX_PULLED_PARTS * PAIR_BYTES)
       throw protocolError('an offer is malformed');
     for (let at = offset; at < offset + length; at += PAIR_BYTES) this.parts.push(readPair(words, at));
     if (!this.parts.every(([address, count]) => Number.isSafeInteger(address + count))) {
@@ -76,8 +69,8 @@ export class Pulls {
   constructor(private readonly transport: Transport) {}
 
   shouldOffer(message: Message, messageBytes: number): boolean {
-    const fits = message instanceof Uint8Array || message.length <= MOST_PULLED_PARTS;
-    return messageBytes >= SMALLEST_PULLED_BYTES && fits && !this.refused && this.transport.peerMemory !== undefined;
+    const fits = message instanceof Uint8Array || message.length <= MAX_PULLED_PARTS;
+    return messageBytes >= MIN_PULLED_BYTES && fits && !this.refused && this.transport.peerMemory !== undefined;
   }
 
   offerOf(message: Message): Chunk {

@@ -2,7 +2,7 @@ import { messageOf, ShardwireError } from '../base/errors.js';
 
 /** Holds what `send` has copied for one stream to `maxQueuedBytes`, beyond the largest message among it. */
 export class QueueLimit {
-  private largestBytes = 0;
+  private maxBytes = 0;
 
   constructor(
     private readonly id: number,
@@ -11,8 +11,8 @@ export class QueueLimit {
 
   /** Returns the error, if adding `byteCount` bytes of a message would go past the limit. */
   check(copiedBytes: number, byteCount: number, messageBytes: number): ShardwireError | undefined {
-    this.largestBytes = Math.max(copiedBytes > 0 ? this.largestBytes : 0, messageBytes);
-    if (copiedBytes === 0 || copiedBytes + byteCount - this.largestBytes <= this.maxQueuedBytes) return undefined;
+    this.maxBytes = Math.max(copiedBytes > 0 ? this.maxBytes : 0, messageBytes);
+    if (copiedBytes === 0 || copiedBytes + byteCount - this.maxBytes <= this.maxQueuedBytes) return undefined;
     const problem = `Stream ${this.id} has queued more than maxQueuedBytes (${this.maxQueuedBytes}).`;
     return new ShardwireError('ERR_QUEUE_FULL', `${problem} Wait for drain() when send() returns false.`);
   }

@@ -10,7 +10,7 @@ import { Assembly } from './assembly.js';
 import type { Assembler } from './assembly-budget.js';
 import type { ChannelContext, StreamEvents } from './context.js';
 import type { PartialMessage } from './handover.js';
-import { Account, type InboundCredit } from './inbound-credit.js';
+import { StreamCredit, type InboundCredit } from './inbound-credit.js';
 import { lend, setLentBuffer, viewWasDetached } from './lent-views.js';
 import { MessageCopier } from './message-memory.js';
 import { Chunk } from './payload.js';
@@ -18,7 +18,7 @@ import { payloadOfPairs, type Pull, PULL_SLICE_BYTES } from './pull.js';
 import { type Consumer, countHandlers, hand, type MessageSource, ReceiverRole } from './receiver-role.js';
 import { RecordScanner } from './record-scanner.js';
 
-const abandoned = new FinalizationRegistry<{ credit: InboundCredit; account: Account }>(({ credit, account }) =>
+const abandoned = new FinalizationRegistry<{ credit: InboundCredit; account: StreamCredit }>(({ credit, account }) =>
   credit.consumed(account, account.waitingBytes),
 );
 
@@ -27,7 +27,7 @@ export class Receiver implements MessageSource, Assembler {
   role: ReceiverRole;
   /** Set when no more will be taken in. */
   outcome: { readonly cause: ShardwireError | undefined } | undefined = undefined;
-  private readonly account: Account;
+  private readonly account: StreamCredit;
   private readonly scanner: RecordScanner;
   private readonly backlog = new List<Chunk>();
   private readonly copier: MessageCopier;
@@ -48,7 +48,7 @@ export class Receiver implements MessageSource, Assembler {
     private readonly events: StreamEvents,
   ) {
     this.role = new ReceiverRole(id, this);
-    this.account = new Account(id);
+    this.account = new StreamCredit(id);
     this.copier = new MessageCopier(context.memory);
     this.scanner = new RecordScanner(context.limits.maxMessageBytes, context.traffic);
   }
@@ -261,7 +261,7 @@ export class Receiver implements MessageSource, Assembler {
     if (!consumer || role.mustYield) return offset;
     const { words } = block;
     const { keepsMessages, take } = consumer;
-    const longest = Math.min(this.context.limits.maxMessageBytes, end - offset);
+    const maxBytes = Math.min(this.context.limits.maxMessageBytes, end - offset);
     let at = offset;
     let messages = 0;
     let totalBytes = 0;
@@ -269,7 +269,7 @@ export class Receiver implements MessageSource, Assembler {
     try {
       while (at < end && role.flowing && role.consumer === consumer && words.length > 0) {
         const messageBytes = messageBytesAt(words, at);
-        if (messageBytes > longest) break;
+        if (messageBytes > maxBytes) break;
         const start = at + RECORD_HEADER_BYTES;
         const next = at + recordBytes(messageBytes);
         if (next > end) break;
@@ -397,7 +397,7 @@ export class Receiver implements MessageSource, Assembler {
     if (this.delivering) return;
     // No stream waits for another's reader.
     if (!role.flowing) this.leaveBudget();
-    if (role.flowing && this.backlog.first && role.mustYield) this.context.pacer.defer(this);
+    if (role.flowing && this.backlog.first && role.mustYield) this.context.deferred.defer(this);
     else this.setInMidFragment(false);
     if (!outcome) return;
     if (outcome.cause && this.scanner.arrivedBytes > 0) this.onCancel();

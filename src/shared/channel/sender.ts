@@ -5,10 +5,10 @@ import { Kind, MAX_PAYLOAD_BYTES } from '../wire/fragment.js';
 import { pullableBytes } from '../wire/pull.js';
 import { recordBytes } from '../wire/record.js';
 import type { ChannelContext, StreamEvents } from './context.js';
-import { type FragmentWriter, LARGEST_PACKED_BYTES } from './fragment-writer.js';
+import { type FragmentWriter, MAX_PACKED_BYTES } from './fragment-writer.js';
 import type { SenderHandover } from './handover.js';
 import { keepableMessage, lentBytesOf } from './lent-views.js';
-import { Lane, type MeteredLane, type Outbound, Step } from './outbound.js';
+import { TxSource, type CreditedSource, type Outbound, SendResult } from './outbound.js';
 import { bufferChanged, Chunk, type Message, RecordCursor } from './payload.js';
 import { cannotQueue, QueueLimit } from './queue-limit.js';
 import type { Sending } from './stream-front.js';
@@ -43,7 +43,7 @@ const sharedCursor = new RecordCursor();
  * The sending half of a stream. What cannot leave at once waits in its queue, in order. It has an open fragment only
  * while that queue is empty and it takes messages, so packing needs no other check.
  */
-export class Sender extends Lane implements MeteredLane, Sending {
+export class Sender extends TxSource implements CreditedSource, Sending {
   outstandingBytes = 0;
   begunBytes = 0;
   queuedBytes = 0;
@@ -85,11 +85,11 @@ export class Sender extends Lane implements MeteredLane, Sending {
     if (this.tryPack(message, messageBytes)) return true;
     const cursor = sharedCursor.start(message, messageBytes);
     const step = this.sendDirectly(cursor);
-    const accepted = step === Step.Done || this.copyToQueue(cursor, messageBytes, step);
+    const accepted = step === SendResult.Done || this.copyToQueue(cursor, messageBytes, step);
     cursor.clear();
     if (accepted) this.count(messageBytes);
-    if (!accepted || messageBytes <= LARGEST_PACKED_BYTES) return step === Step.Done;
-    return this.expectAnother(messageBytes) && step === Step.Done;
+    if (!accepted || messageBytes <= MAX_PACKED_BYTES) return step === SendResult.Done;
+    return this.expectAnother(messageBytes) && step === SendResult.Done;
   }
 
   write(message: Message, messageBytes: number, deadline: Deadline | undefined): Promise<void> | undefined {
@@ -98,8 +98,8 @@ export class Sender extends Lane implements MeteredLane, Sending {
     if (this.tryPack(message, messageBytes)) return undefined;
     const cursor = new RecordCursor().start(message, messageBytes);
     const offers = this.context.pulls.shouldOffer(message, messageBytes);
-    const step = offers ? Step.NeedsRoom : this.sendDirectly(cursor);
-    if (step === Step.Done) {
+    const step = offers ? SendResult.NeedsRoom : this.sendDirectly(cursor);
+    if (step === SendResult.Done) {
       this.count(messageBytes);
       return undefined;
     }
@@ -146,7 +146,7 @@ export class Sender extends Lane implements MeteredLane, Sending {
     const flush = last instanceof Flush ? last : new Flush();
     const flushed = flush.waiters.wait(deadline, () => `the peer to take all of stream ${this.id}`);
     (this.flushes ??= new Set()).add(flush);
-    if (!last) this.mark(flush);
+    if (!last) this.requestFlush(flush);
     else if (flush !== last) this.queue.push(flush);
     return flushed;
   }
@@ -184,7 +184,7 @@ export class Sender extends Lane implements MeteredLane, Sending {
     if (this.failure) return;
     this.copiedBytes += records.remainingBytes;
     this.queuedBytes += records.remainingBytes;
-    this.enqueue(records, Step.NeedsRoom);
+    this.enqueue(records, SendResult.NeedsRoom);
     this.outbound.pump();
   }
 
@@ -223,18 +223,18 @@ export class Sender extends Lane implements MeteredLane, Sending {
     this.ending = hasEnded;
   }
 
-  step(): Step {
+  step(): SendResult {
     const item = this.queue.first;
     if (item) {
-      const step = item instanceof Flush ? Step.Done : this.sendQueued(item);
-      if (step !== Step.Done) return step;
+      const step = item instanceof Flush ? SendResult.Done : this.sendQueued(item);
+      if (step !== SendResult.Done) return step;
       this.queue.remove(item);
-      if (item instanceof Flush) this.mark(item);
-      if (this.queue.first) return Step.Progressed;
+      if (item instanceof Flush) this.requestFlush(item);
+      if (this.queue.first) return SendResult.Progressed;
     }
-    if (this.failure) return Step.Done;
-    const step = this.wantedBytes > 0 ? this.outbound.probe(this, this.wantedBytes) : Step.Done;
-    if (step === Step.Done) this.emptied();
+    if (this.failure) return SendResult.Done;
+    const step = this.wantedBytes > 0 ? this.outbound.probe(this, this.wantedBytes) : SendResult.Done;
+    if (step === SendResult.Done) this.emptied();
     return step;
   }
 
@@ -263,17 +263,17 @@ export class Sender extends Lane implements MeteredLane, Sending {
   }
 
   /** The lane then waits as if for credit, until `onPulled`. */
-  private offer(pending: PendingWrite): Step {
+  private offer(pending: PendingWrite): SendResult {
     if (pending.pull === 'due')
       this.outbound.sendControl(Kind.Pull, this.id, this.context.pulls.offerOf(pending.cursor.message));
     pending.pull = 'offered';
-    return Step.NeedsCredit;
+    return SendResult.NeedsCredit;
   }
 
-  private sendQueued(item: Chunk | PendingWrite): Step {
+  private sendQueued(item: Chunk | PendingWrite): SendResult {
     if (item instanceof PendingWrite && !item.cursor.mayGoOn) {
       this.withdraw(item, bufferChanged());
-      return Step.Progressed;
+      return SendResult.Progressed;
     }
     if (item instanceof PendingWrite && item.pull) return this.offer(item);
     const payload = item instanceof Chunk ? item : item.cursor;
@@ -282,7 +282,7 @@ export class Sender extends Lane implements MeteredLane, Sending {
     this.queuedBytes -= before - payload.remainingBytes;
     if (item instanceof Chunk) {
       this.copiedBytes -= before - payload.remainingBytes;
-    } else if (step === Step.Done) {
+    } else if (step === SendResult.Done) {
       this.count(item.messageBytes);
       item.settle();
     }
@@ -298,19 +298,19 @@ export class Sender extends Lane implements MeteredLane, Sending {
   }
 
   private tryPack(message: Message, messageBytes: number): boolean {
-    if (this.writer.packing !== this || messageBytes > LARGEST_PACKED_BYTES) return false;
+    if (this.writer.packing !== this || messageBytes > MAX_PACKED_BYTES) return false;
     return this.writer.pack(message instanceof Uint8Array ? message : Buffer.concat(message, messageBytes));
   }
 
-  private sendDirectly(cursor: RecordCursor): Step {
-    if (this.queue.first) return Step.NeedsRoom;
-    let step = Step.Progressed;
-    while (step === Step.Progressed) step = this.outbound.sendData(this, cursor, true);
+  private sendDirectly(cursor: RecordCursor): SendResult {
+    if (this.queue.first) return SendResult.NeedsRoom;
+    let step = SendResult.Progressed;
+    while (step === SendResult.Progressed) step = this.outbound.sendData(this, cursor, true);
     return step;
   }
 
   /** False if that has failed the stream. */
-  private copyToQueue(cursor: RecordCursor, messageBytes: number, lack: Step): boolean {
+  private copyToQueue(cursor: RecordCursor, messageBytes: number, lack: SendResult): boolean {
     const byteCount = cursor.remainingBytes;
     const last = this.queue.last instanceof Chunk ? this.queue.last : undefined;
     const chunk = this.makeRoom(byteCount, messageBytes, () =>
@@ -348,12 +348,12 @@ export class Sender extends Lane implements MeteredLane, Sending {
     this.emptied();
   }
 
-  private enqueue(item: Queued, lack: Step): void {
+  private enqueue(item: Queued, lack: SendResult): void {
     if (!this.queue.first) this.wait(lack);
     this.queue.push(item);
   }
 
-  private wait(lack: Step): void {
+  private wait(lack: SendResult): void {
     this.outbound.unpark(this);
     this.outbound.park(this, lack);
   }
@@ -361,8 +361,8 @@ export class Sender extends Lane implements MeteredLane, Sending {
   /** Asking the caller to wait a message early saves copying the next one twice. True if it need not. */
   private expectAnother(messageBytes: number): boolean {
     const wantedBytes = Math.min(recordBytes(messageBytes), MAX_PAYLOAD_BYTES);
-    const step = this.queue.first ? Step.NeedsRoom : this.outbound.probe(this, wantedBytes);
-    if (step === Step.Done) return true;
+    const step = this.queue.first ? SendResult.NeedsRoom : this.outbound.probe(this, wantedBytes);
+    if (step === SendResult.Done) return true;
     this.wantedBytes = wantedBytes;
     if (!this.queue.first) this.wait(step);
     return false;
@@ -385,8 +385,8 @@ export class Sender extends Lane implements MeteredLane, Sending {
     this.outbound.sendControl(Kind.Cancel, this.id);
   }
 
-  private mark(flush: Flush): void {
-    this.context.marks.whenHeld((failure) => {
+  private requestFlush(flush: Flush): void {
+    this.context.flushTracker.whenHeld((failure) => {
       this.flushes?.delete(flush);
       flush.waiters.settle(failure);
     });

@@ -1,19 +1,19 @@
 import { protocolError, ShardwireError } from '../base/errors.js';
-import type { Pacer } from '../base/time-slice.js';
+import type { DeferredDeliveries } from '../base/time-slice.js';
 import { Kind } from '../wire/fragment.js';
-import { Announcer } from './announcer.js';
+import { AcceptQueue } from './accept-queue.js';
 import type { ChannelContext } from './context.js';
 import type { ChannelHandover } from './handover.js';
 import { ChannelStream, type StreamOwner } from './stream.js';
 import { firstOpenedId, LAST_FIXED_STREAM } from './stream-ids.js';
 
 /** For each side. */
-export const MOST_OPENED_STREAMS = 65_536;
+export const MAX_OPENED_STREAMS = 65_536;
 
 export function tooManyStreams(): ShardwireError {
   const advice =
     'A stream is open until the peer has taken it with onStream, and both sides have ended it or one destroyed it.';
-  return new ShardwireError('ERR_NO_RESOURCES', `Cannot open more than ${MOST_OPENED_STREAMS} streams. ${advice}`);
+  return new ShardwireError('ERR_NO_RESOURCES', `Cannot open more than ${MAX_OPENED_STREAMS} streams. ${advice}`);
 }
 
 export interface TableEvents {
@@ -32,7 +32,7 @@ class Series {
 
 /** A connection's streams by id. Numbered ones stay for good; opened ones leave when they are retired. */
 export class StreamTable implements StreamOwner {
-  readonly announcer: Announcer<ChannelStream>;
+  readonly acceptQueue: AcceptQueue<ChannelStream>;
   private readonly streams = new Map<number, ChannelStream>();
   private readonly own: Series;
   private readonly peers: Series;
@@ -41,15 +41,15 @@ export class StreamTable implements StreamOwner {
   constructor(
     private readonly context: ChannelContext,
     private readonly events: TableEvents,
-    private readonly mostOvertaking: number,
-    pacer: Pacer | undefined,
+    private readonly maxOvertaking: number,
+    deferred: DeferredDeliveries | undefined,
   ) {
     this.own = new Series(firstOpenedId(context.isConnectingSide));
     this.peers = new Series(firstOpenedId(!context.isConnectingSide));
-    this.announcer = new Announcer((stream) => {
+    this.acceptQueue = new AcceptQueue((stream) => {
       stream.announce();
       return stream.front;
-    }, pacer);
+    }, deferred);
   }
 
   /** Whether no stream has anything more to send. */
@@ -92,22 +92,22 @@ export class StreamTable implements StreamOwner {
   }
 
   open(): ChannelStream {
-    if (this.own.openCount === MOST_OPENED_STREAMS) throw tooManyStreams();
+    if (this.own.openCount === MAX_OPENED_STREAMS) throw tooManyStreams();
     this.context.outbound.sendControl(Kind.Open, this.own.nextId);
     return this.createNext(this.own, true);
   }
 
   /** An Open that has overtaken others stands for them too, and it may have overtaken the ends that made room for it. */
   onPeerOpen(id: number): void {
-    const { peers, announcer, mostOvertaking } = this;
-    if (this.seriesOf(id) !== peers || Math.abs(id - peers.nextId) > 2 * mostOvertaking) {
+    const { peers, acceptQueue, maxOvertaking } = this;
+    if (this.seriesOf(id) !== peers || Math.abs(id - peers.nextId) > 2 * maxOvertaking) {
       throw protocolError(`it opened stream ${id} when ${peers.nextId} was next`);
     }
     while (peers.nextId <= id) {
-      if (Math.max(peers.openCount, announcer.waiting.size) >= MOST_OPENED_STREAMS + mostOvertaking) {
-        throw protocolError(`it opened more than ${MOST_OPENED_STREAMS} streams`);
+      if (Math.max(peers.openCount, acceptQueue.waiting.size) >= MAX_OPENED_STREAMS + maxOvertaking) {
+        throw protocolError(`it opened more than ${MAX_OPENED_STREAMS} streams`);
       }
-      announcer.add(this.createNext(peers, false));
+      acceptQueue.add(this.createNext(peers, false));
     }
   }
 
@@ -121,7 +121,7 @@ export class StreamTable implements StreamOwner {
   /** Lets go of every stream, which another thread's table has from now on. */
   handOver(): Pick<ChannelHandover, 'nextOwnId' | 'nextPeerId'> {
     this.streams.clear();
-    this.announcer.waiting.clear();
+    this.acceptQueue.waiting.clear();
     return { nextOwnId: this.own.nextId, nextPeerId: this.peers.nextId };
   }
 
@@ -133,7 +133,7 @@ export class StreamTable implements StreamOwner {
       if (id > LAST_FIXED_STREAM) this.seriesOf(id).openCount++;
       const stream = this.create(id, announced);
       stream.takeOver(handover);
-      if (!announced) this.announcer.add(stream);
+      if (!announced) this.acceptQueue.add(stream);
     }
   }
 

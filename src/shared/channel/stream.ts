@@ -80,7 +80,7 @@ export class ChannelStream implements StreamBack, StreamEvents {
   }
 
   destroy(cause: ShardwireError): void {
-    this.context.losses.byStream.delete(this.id);
+    this.context.deliveryFailures.byStream.delete(this.id);
     // Once both sides have ended it, the peer has lost nothing, and what was sent may still be flushed.
     if (!this.isRetired) {
       this.failSender(cause);
@@ -92,7 +92,7 @@ export class ChannelStream implements StreamBack, StreamEvents {
   /** As `destroy`, but nobody asked for it: what has arrived on either side stays readable, and closes answer for it. */
   fail(cause: ShardwireError): void {
     if (!this.isRetired && !this.sender.failure) {
-      this.context.losses.add(this.id, cause);
+      this.context.deliveryFailures.add(this.id, cause);
       this.failSender(cause);
       // So that only what was not delivered here is outstanding at the peer.
       this.context.credit.grant();
@@ -113,7 +113,7 @@ export class ChannelStream implements StreamBack, StreamEvents {
   }
 
   onRejected(error: unknown): void {
-    this.context.losses.onRejected(this.id, error);
+    this.context.deliveryFailures.onRejected(this.id, error);
   }
 
   onRefused(cause: ShardwireError): void {
@@ -145,7 +145,8 @@ export class ChannelStream implements StreamBack, StreamEvents {
     if (reason === AbortReason.Failure) {
       const { sender } = this;
       this.context.outbound.writer.seal();
-      if (!sender.failure && sender.queuedBytes + sender.outstandingBytes > 0) this.context.losses.add(this.id, cause);
+      if (!sender.failure && sender.queuedBytes + sender.outstandingBytes > 0)
+        this.context.deliveryFailures.add(this.id, cause);
       this.acceptReset(cause);
     }
     if (this.lastReceived) return;

@@ -1,4 +1,4 @@
-import type { Patience } from '../link/heartbeat.js';
+import type { Timeouts } from '../link/heartbeat.js';
 import { type LinkId, MAX_LINKS } from '../link/link.js';
 import { IndexSet } from '../memory/index-set.js';
 import type { Layout } from '../memory/layout.js';
@@ -32,7 +32,7 @@ export class Backoff {
     this.results = layout.words(MAX_LINKS);
   }
 
-  attach(link: LinkId, { ownMs, peerMs }: Patience): void {
+  attach(link: LinkId, { ownMs, peerMs }: Timeouts): void {
     this.limitUs[link] = Math.min(500 * Math.min(ownMs, peerMs), MAX_TOTAL_US);
   }
 

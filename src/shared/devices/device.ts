@@ -1,10 +1,10 @@
 import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
-import type { Patience } from '../link/heartbeat.js';
-import type { LinkId, Pipe } from '../link/link.js';
+import type { Timeouts } from '../link/heartbeat.js';
+import type { LinkId, PathMetrics } from '../link/link.js';
 import type { Linger } from '../link/linger.js';
 import type { ExpectRegion, PeerMemory } from '../link/peer-memory.js';
-import type { Outlet } from '../link/transport.js';
+import type { TxQueue } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
 import type { Layout } from '../memory/layout.js';
 import type { FragmentId, FragmentPool } from '../memory/pool.js';
@@ -12,20 +12,20 @@ import { unmapAll } from '../memory/shared-file.js';
 import { addon } from '../native/addon.js';
 import type { FieldValues, Frame } from '../wire/handshake.js';
 import type { PathRecord } from '../wire/path-record.js';
-import type { Ports } from './ports.js';
+import type { PortMatcher } from './ports.js';
 
 /** What a shard knows of its device. */
-export interface DataHalf {
+export interface DataPath {
   readonly kind: string;
   /** Moving bytes costs the shard enough that bulk traffic is better left to its worker. */
   readonly offloadsBulk: boolean;
   /** How many fragments of other streams may be delivered ahead of one that was sent before them. */
-  readonly mostOvertaking: number;
+  readonly maxOvertaking: number;
   /** For what its queue reports as `Loss.Device` plus `detail`. */
-  readonly explainLoss?: (detail: number) => string;
+  readonly explainFailure?: (detail: number) => string;
 
   /** Called once in each thread that drives the shard. All state that they share comes from `layout`. */
-  createQueue(layout: Layout, context: QueueContext): Queue;
+  createQueue(layout: Layout, context: QueueContext): DeviceQueue;
   /** For a device whose fragments lie in memory of its own, and not in the engine's pool. */
   openMemory?(endpoint: Endpoint, requests: ShardRequests, position?: MemoryPosition): LinkMemory;
   /** For a device whose peers map regions: the asking side's part, which any thread can play. */
@@ -34,7 +34,7 @@ export interface DataHalf {
   readonly passRegion?: (name: Uint8Array, key: Uint8Array, grant: RegionGrant | undefined) => void;
 }
 
-export interface Device extends DataHalf {
+export interface Device extends DataPath {
   /** The size of the path test's larger fragment: more than any packet on the way can hold. */
   readonly probeBytes: number;
   /** The handshake's socket becomes the link, so no other device can be tried after this one. */
@@ -42,12 +42,12 @@ export interface Device extends DataHalf {
   /** For a path that can fail without a word: how long the connecting side waits to hear the peer's shard at all. */
   readonly firstAnswerMs?: number;
   /** For a device whose links can be rails. */
-  readonly ports?: Ports;
+  readonly ports?: PortMatcher;
 
   /** The connecting side's first step. It and each later one throws the reason why the device cannot serve. */
-  offer(meeting: Meeting): Offer | Promise<Offer>;
+  offer(setup: LinkSetup): Offer | Promise<Offer>;
   /** Called once for each socket that a listener listens on. */
-  listen(socket: number, drops: Drops): Reception;
+  listen(socket: number, drops: Drops): DeviceAcceptor;
 }
 
 /** One exposure of a region, as handles that any thread can use. */
@@ -61,7 +61,7 @@ export interface RegionGrant {
 }
 
 /** What the handshake has established. */
-export interface Meeting {
+export interface LinkSetup {
   /** The handshake's TCP socket, which node:net owns. */
   readonly socket: number;
   readonly localAddress: string;
@@ -74,13 +74,13 @@ export interface Meeting {
   /** From the engine's cache, which forgets the path if the link then fails. */
   findPath(own: FabricAddress, peer: FabricAddress, pkey?: number): Promise<PathRecord>;
   /** The station of the shard that is to take the link. `open` is called if that is a new shard. */
-  findStation<S extends Station>(name: string, open: () => Promise<S>): Promise<S>;
+  findHca<S extends HcaContext>(name: string, open: () => Promise<S>): Promise<S>;
 }
 
 /** For a device whose links are made from something of their shard's, such as an adapter's queues. */
-export interface Station {
+export interface HcaContext {
   readonly name: string;
-  readonly facts: StationFacts;
+  readonly info: HcaInfo;
   /** Called while it has no link, before the pool's pages go back to the system. */
   letGoOfPool(): void;
   /** Afterwards the device touches none of the pool. */
@@ -88,7 +88,7 @@ export interface Station {
 }
 
 /** What any thread knows of a station. */
-export interface StationFacts {
+export interface HcaInfo {
   readonly id: number;
   /** Once this word is 1, the station takes no new link. */
   readonly isBroken: Int32Array;
@@ -112,8 +112,8 @@ export interface Offer {
 }
 
 /** A device's part in one listener. */
-export interface Reception {
-  answer(meeting: Meeting, offer: Frame): Answer | Promise<Answer>;
+export interface DeviceAcceptor {
+  answer(setup: LinkSetup, offer: Frame): Answer | Promise<Answer>;
   /** Call it when no answer is under way. */
   close?(): void;
 }
@@ -130,9 +130,9 @@ export interface Endpoint {
   readonly socket: number;
   readonly mappings: readonly number[];
   /** Beside a socket that cannot show the peer's going: one that carries nothing, and does. */
-  readonly lifeline?: number;
+  readonly controlSocket?: number;
   /** The id of the station that it was made from. */
-  readonly station?: number;
+  readonly hca?: number;
   /** Frees what else the device has put in it. It stays with the engine thread. */
   readonly release?: () => Promise<void>;
 }
@@ -145,15 +145,15 @@ export interface BondEndpoint extends Endpoint {
   readonly gaugeBuffer: SharedArrayBuffer;
 }
 
-export async function closeEndpoint({ socket, mappings, lifeline, release }: Endpoint): Promise<void> {
+export async function closeEndpoint({ socket, mappings, controlSocket, release }: Endpoint): Promise<void> {
   if (socket !== NO_SOCKET) addon.close(socket);
-  if (lifeline !== undefined) addon.close(lifeline);
+  if (controlSocket !== undefined) addon.close(controlSocket);
   unmapAll(mappings);
   await release?.();
 }
 
 /** Where an application thread finds the fragments that the queue reported. It releases them in that order. */
-export interface Inlet {
+export interface RxQueue {
   /** `end` is the offset past the payload. */
   blockOf(fragment: FragmentId, end: number): Block;
   release(fragment: FragmentId, end: number): void;
@@ -167,23 +167,23 @@ export interface ShardRequests {
   /** Asks for a Room notice. */
   wantRoom(): void;
   /** Has the shard call `Queue.pulse` soon, even if this thread then blocks. */
-  wantPulse(): void;
+  wantHeartbeat(): void;
 }
 
 export interface LinkMemory {
   readonly position?: () => MemoryPosition;
-  readonly outlet: Outlet;
-  readonly inlet: Inlet;
+  readonly txQueue: TxQueue;
+  readonly rxQueue: RxQueue;
   readonly peerMemory?: PeerMemory;
 }
 
 export interface QueueContext {
   /** Readable whenever a queue that has gone to rest has work. */
   readonly poller: number;
-  /** It is in the poller, with ALARM_TOKEN. */
-  readonly alarm: number;
+  /** It is in the poller, with TIMER_TOKEN. */
+  readonly timer: number;
   readonly drops: Drops;
-  readonly station: StationFacts | undefined;
+  readonly hca: HcaInfo | undefined;
   readonly pool: FragmentPool;
   /** The tag of this shard's fragments. */
   readonly owner: number;
@@ -194,11 +194,11 @@ export interface QueueContext {
 }
 
 /** A device's data half. Every call does bounded work, and all but `forget` and the last two hold the shard's lock. */
-export interface Queue {
+export interface DeviceQueue {
   /** Its links ride on others, whose shards watch for silence. */
   readonly needsNoHeartbeat?: boolean;
   /** Returns -errno on failure. */
-  attach(link: LinkId, endpoint: Endpoint, patience: Patience): number;
+  attach(link: LinkId, endpoint: Endpoint, timeouts: Timeouts): number;
   /** Hangs up, and lets go of every fragment. */
   detach(link: LinkId): void;
   /** For a detached link, until it returns true: the device then touches nothing of the link's. */
@@ -217,9 +217,9 @@ export interface Queue {
    */
   releaseStalled?(): number;
   /** Sends a sign of life and the last mark seen. False if it must be tried again later. */
-  pulse(link: LinkId, mark: number): boolean;
+  sendHeartbeat(link: LinkId, flushId: number): boolean;
   /** For a device whose peers do not answer what arrives by themselves: sends a pulse that asks for one. */
-  solicit?(link: LinkId, mark: number): void;
+  solicit?(link: LinkId, flushId: number): void;
   /** Hangs up the sending side, once all that was posted has left. */
   finish(link: LinkId): void;
   /** Prepares for nobody polling. False if that cannot be yet. */
@@ -228,7 +228,7 @@ export interface Queue {
   pendingErrorOf?(link: LinkId): number;
   /** In segments. */
   retransmitsOf?(link: LinkId): number;
-  pipeOf?(link: LinkId): Pipe | undefined;
+  metricsOf?(link: LinkId): PathMetrics | undefined;
 }
 
 export interface Transmitter {

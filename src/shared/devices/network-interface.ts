@@ -1,11 +1,11 @@
 import { BlockList, isIP } from 'node:net';
 import { networkInterfaces } from 'node:os';
 import { ShardwireError } from '../base/errors.js';
-import type { Meeting } from './device.js';
-import type { Match, Ports } from './ports.js';
+import type { LinkSetup } from './device.js';
+import type { Match, PortMatcher } from './ports.js';
 
 /** For a device that takes the handshake's route: throws unless that is through the interface that was named. */
-export function checkInterface({ deviceName, localAddress }: Meeting): void {
+export function checkInterface({ deviceName, localAddress }: LinkSetup): void {
   if (deviceName === undefined) return;
   const addresses = networkInterfaces()[deviceName];
   const own = plain(localAddress);
@@ -18,14 +18,14 @@ export function checkInterface({ deviceName, localAddress }: Meeting): void {
 
 const NEVER_ROUTED = ['0.0.0.0/8', '127.0.0.0/8', '169.254.0.0/16', '::/127', 'fe80::/10'];
 
-const enum Merit {
+const enum Affinity {
   Named,
   SameSubnet,
   Handshakes,
 }
 
 /** A port's addresses are in CIDR notation, and of the handshake's family. */
-export const networkInterfacePorts: Ports = {
+export const networkInterfacePorts: PortMatcher = {
   list(deviceName, localAddress) {
     const own = plain(localAddress);
     return Object.entries(networkInterfaces())
@@ -42,16 +42,16 @@ export const networkInterfacePorts: Ports = {
 
   match(own, peer, route) {
     const [ownAddress, peerAddress] = [route.ownAddress, route.peerAddress].map(plain);
-    if (isLoopback(ownAddress)) return { merit: Merit.Handshakes };
+    if (isLoopback(ownAddress)) return { affinity: Affinity.Handshakes };
     let best: Match | undefined;
     for (const cidr of own.addresses) {
       const to = addressOf(cidr);
       for (const from of peer.addresses.map(addressOf)) {
-        if (to === ownAddress && from === peerAddress) return { merit: Merit.Handshakes };
+        if (to === ownAddress && from === peerAddress) return { affinity: Affinity.Handshakes };
         // Hosts that run Docker all have one address in common, which leads nowhere.
         if (from === to || isIP(from) !== isIP(to)) continue;
-        if (contains(cidr, from)) best = { merit: Merit.SameSubnet, between: { from, to } };
-        else if (route.isNamed) best ??= { merit: Merit.Named, between: { from, to } };
+        if (contains(cidr, from)) best = { affinity: Affinity.SameSubnet, between: { from, to } };
+        else if (route.isNamed) best ??= { affinity: Affinity.Named, between: { from, to } };
       }
     }
     return best;

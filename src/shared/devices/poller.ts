@@ -1,14 +1,14 @@
 import { type LinkId, MAX_LINKS } from '../link/link.js';
 import { addon, checked } from '../native/addon.js';
 
-const MOST_EVENTS = 256;
+const MAX_EVENTS = 256;
 
 /** A socket's token is its link, and a lifeline's that plus MAX_LINKS. */
-export const ALARM_TOKEN = 2 * MAX_LINKS;
+export const TIMER_TOKEN = 2 * MAX_LINKS;
 
 /** One thread's reading of a shard's epoll descriptor. */
 export class Poller {
-  private readonly events = new Int32Array(2 * MOST_EVENTS);
+  private readonly events = new Int32Array(2 * MAX_EVENTS);
 
   constructor(readonly fd: number) {}
 

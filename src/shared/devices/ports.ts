@@ -7,7 +7,7 @@ export interface DevicePort {
 }
 
 /** The listening side's view of the handshake. Behind a NAT, `peerAddress` is still the one that the peer knows. */
-export interface Route {
+export interface HandshakeAddresses {
   readonly ownAddress: string;
   readonly peerAddress: string;
   /** Both sides have named their ports, so they may be expected to reach each other. */
@@ -16,17 +16,17 @@ export interface Route {
 
 export interface Match {
   /** Pairs with more are taken first. */
-  readonly merit: number;
+  readonly affinity: number;
   /** The IP addresses of the rail's own handshake, if they are not those of the connection's. */
   readonly between?: { readonly from: string; readonly to: string };
 }
 
 /** How a device finds the pairs of ports that make rails. */
-export interface Ports {
+export interface PortMatcher {
   /** Those that work now. `localAddress` is the handshake's. */
   list(deviceName: string | undefined, localAddress: string): DevicePort[] | Promise<DevicePort[]>;
   /** For the listening side. The peer's addresses are unchecked text. */
-  match(own: DevicePort, peer: Pick<DevicePort, 'addresses'>, route: Route): Match | undefined;
+  match(own: DevicePort, peer: Pick<DevicePort, 'addresses'>, route: HandshakeAddresses): Match | undefined;
   /** For the connecting side: whether it would have chosen these addresses itself. Without this, none are. */
   allows?(own: DevicePort, between: NonNullable<Match['between']>, isNamed: boolean): boolean;
 }

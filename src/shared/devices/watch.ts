@@ -2,7 +2,7 @@ import { setTimeout } from '../base/timers.js';
 import { addon, checked, type Loop, WOULD_BLOCK } from '../native/addon.js';
 
 /** Before the event loop has its turn again. */
-const MOST_AT_ONCE = 64;
+const MAX_AT_ONCE = 64;
 /** A socket that cannot be read stays readable, and watching it would spin. */
 const PAUSE_MS = 10;
 
@@ -13,7 +13,7 @@ export function watchSocket(socket: number, readOne: () => number): Loop {
   };
   const loop = new addon.Loop(() => {
     let result = 0;
-    for (let count = 0; count < MOST_AT_ONCE && result !== WOULD_BLOCK; count++) result = readOne();
+    for (let count = 0; count < MAX_AT_ONCE && result !== WOULD_BLOCK; count++) result = readOne();
     // libuv stops watching a socket that has reported an error, such as a port that is unreachable.
     loop.unwatch(socket);
     if (result < 0 && result !== WOULD_BLOCK) setTimeout(resume, PAUSE_MS).unref();

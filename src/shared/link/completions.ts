@@ -1,6 +1,6 @@
 import type { FragmentId } from '../memory/pool.js';
 import type { Kind } from '../wire/fragment.js';
-import type { LinkId, Loss } from './link.js';
+import type { LinkId, LinkFailure } from './link.js';
 
 /** What a queue tells its shard. */
 export interface Completions {
@@ -18,11 +18,11 @@ export interface Completions {
   /** For a device on which all that leaves gets through in the end, or is asked for again: no pulse need follow. */
   spoke(link: LinkId): void;
   /** The peer has asked for a sign of life. */
-  pulseDue(link: LinkId): void;
-  acknowledged(link: LinkId, mark: number): void;
+  heartbeatDue(link: LinkId): void;
+  acknowledged(link: LinkId, flushId: number): void;
   roomMade(link: LinkId): void;
   /** How much the path holds, for a device whose fragments stay in the pool until the peer has them. */
-  pipeHolds(link: LinkId, byteCount: number): void;
+  onBdpEstimate(link: LinkId, byteCount: number): void;
   /** Detaches the link before it returns. */
-  lost(link: LinkId, loss: Loss): void;
+  lost(link: LinkId, loss: LinkFailure): void;
 }

@@ -1,11 +1,11 @@
 import { IndexSet } from '../memory/index-set.js';
 import type { Layout } from '../memory/layout.js';
-import { Records } from '../memory/records.js';
+import { LineTable } from '../memory/line-table.js';
 import { type LinkId, MAX_LINKS } from './link.js';
 import { elapsedUs } from './time.js';
 
 /** Each side says in the handshake how long a silence it will bear. */
-export interface Patience {
+export interface Timeouts {
   readonly ownMs: number;
   readonly peerMs: number;
   /** Until the peer is first heard. Without it, only the handshake's deadline applies. */
@@ -15,14 +15,14 @@ export interface Patience {
 }
 
 export interface HeartbeatActions {
-  pulseDue(link: LinkId): void;
+  heartbeatDue(link: LinkId): void;
   fellSilent(link: LinkId, wasEverHeard: boolean): void;
 }
 
-const PULSES_PER_TIMEOUT = 4;
+const HEARTBEATS_PER_TIMEOUT = 4;
 /** A shard with thousands of links beats more slowly, towards this rate, as long as the peer is left this slack. */
-const MOST_PULSES_PER_SECOND = 500;
-const LEAST_SLACK_MS = 2500;
+const MAX_HEARTBEATS_PER_SECOND = 500;
+const MIN_SLACK_MS = 2500;
 /**
  * In a large bundle a few links beat for all, and the others only once in some timeouts, in case their own path fails.
  * A side bears that from a smaller bundle, and for longer, than it does so itself: the two never count at one instant.
@@ -31,18 +31,18 @@ const RESTING_BUNDLE = 512;
 const RESTING_TIMEOUTS = 3;
 const SHELTERING_BUNDLE = 128;
 const SHELTERED_TIMEOUTS = 4;
-const PULSES_PER_BUNDLE = 8;
+const HEARTBEATS_PER_BUNDLE = 8;
 const SWEEPS_PER_TIMEOUT = 8;
-const SHORTEST_PERIOD_MS = 2;
-const LONGEST_PERIOD_MS = 100;
+const MIN_PERIOD_MS = 2;
+const MAX_PERIOD_MS = 100;
 
 const enum Field {
   TimeoutMs,
   FirstTimeoutMs,
-  PulseEveryMs,
-  RarestPulseMs,
+  HeartbeatEveryMs,
+  RarestHeartbeatMs,
   WantedPeriodMs,
-  SincePulseMs,
+  SinceHeartbeatMs,
   Hearing,
   SilentMs,
   Bundle,
@@ -55,8 +55,8 @@ const enum BundleField {
   /** By `Word.ListenedMs`. */
   HeardMs,
   /** By `Word.PassedMs`. */
-  PulsedMs,
-  OwedPulses,
+  SentMs,
+  OwedHeartbeats,
 }
 
 const enum Hearing {
@@ -76,17 +76,17 @@ const enum Word {
 }
 
 /** Decides when each link owes its peer a sign of life, and when a peer has been silent for too long. */
-export class Heartbeat {
+export class HeartbeatMonitor {
   private readonly links: IndexSet;
-  private readonly records: Records<Field>;
-  private readonly bundles: Records<BundleField>;
+  private readonly records: LineTable<Field>;
+  private readonly bundles: LineTable<BundleField>;
   private readonly words: Int32Array;
 
   constructor(layout: Layout) {
     this.links = new IndexSet(layout, MAX_LINKS);
-    this.records = new Records(layout, MAX_LINKS);
+    this.records = new LineTable(layout, MAX_LINKS);
     this.words = layout.words(4);
-    this.bundles = new Records(layout, MAX_LINKS + 1);
+    this.bundles = new LineTable(layout, MAX_LINKS + 1);
   }
 
   /** How often `sweep` must be called; Infinity without links. */
@@ -94,20 +94,20 @@ export class Heartbeat {
     return this.links.size === 0 ? Infinity : this.words[Word.PeriodMs];
   }
 
-  add(link: LinkId, { ownMs, peerMs, firstMs = 0, bundle = 0 }: Patience): void {
-    const wantedMs = Math.max(Math.min(ownMs, peerMs) / SWEEPS_PER_TIMEOUT, SHORTEST_PERIOD_MS);
-    this.words[Word.PeriodMs] = Math.min(this.periodMs, wantedMs, LONGEST_PERIOD_MS);
+  add(link: LinkId, { ownMs, peerMs, firstMs = 0, bundle = 0 }: Timeouts): void {
+    const wantedMs = Math.max(Math.min(ownMs, peerMs) / SWEEPS_PER_TIMEOUT, MIN_PERIOD_MS);
+    this.words[Word.PeriodMs] = Math.min(this.periodMs, wantedMs, MAX_PERIOD_MS);
     this.records.clear(link);
     this.records.set(link, Field.WantedPeriodMs, wantedMs);
     this.records.set(link, Field.TimeoutMs, ownMs);
     this.records.set(link, Field.FirstTimeoutMs, firstMs);
-    this.records.set(link, Field.PulseEveryMs, peerMs / PULSES_PER_TIMEOUT);
-    this.records.set(link, Field.RarestPulseMs, Math.max(peerMs - LEAST_SLACK_MS, 0));
+    this.records.set(link, Field.HeartbeatEveryMs, peerMs / HEARTBEATS_PER_TIMEOUT);
+    this.records.set(link, Field.RarestHeartbeatMs, Math.max(peerMs - MIN_SLACK_MS, 0));
     this.records.set(link, Field.Bundle, bundle);
     this.links.add(link);
     if (bundle === 0) return;
     const size = this.bundles.get(bundle, BundleField.Size);
-    if (size === 0) this.bundles.set(bundle, BundleField.PulsedMs, this.words[Word.PassedMs]);
+    if (size === 0) this.bundles.set(bundle, BundleField.SentMs, this.words[Word.PassedMs]);
     this.bundles.set(bundle, BundleField.HeardMs, this.words[Word.ListenedMs]);
     this.bundles.set(bundle, BundleField.Size, size + 1);
   }
@@ -124,7 +124,7 @@ export class Heartbeat {
 
   /** Something has left that the peer will take for a sign of life. */
   spoke(link: LinkId): void {
-    this.records.set(link, Field.SincePulseMs, 0);
+    this.records.set(link, Field.SinceHeartbeatMs, 0);
   }
 
   /** May be called at any rate. */
@@ -138,11 +138,11 @@ export class Heartbeat {
     words[Word.LastSweepUs] = now - (passedUs % 1000);
     // Time in which this process itself did not run is not held against its peers.
     const listenedMs = Math.min(passedMs, 2 * periodMs);
-    const crowdedEveryMs = (1000 * links.size) / MOST_PULSES_PER_SECOND;
+    const crowdedEveryMs = (1000 * links.size) / MAX_HEARTBEATS_PER_SECOND;
     words[Word.ListenedMs] += listenedMs;
     words[Word.PassedMs] += passedMs;
 
-    let nextPeriodMs = LONGEST_PERIOD_MS;
+    let nextPeriodMs = MAX_PERIOD_MS;
     for (let position = links.size - 1; position >= 0; position--) {
       const link = links.at(position);
       const wasEverHeard = records.get(link, Field.Hearing) !== Hearing.Never;
@@ -152,10 +152,10 @@ export class Heartbeat {
         continue;
       }
       nextPeriodMs = Math.min(nextPeriodMs, records.get(link, Field.WantedPeriodMs));
-      const sincePulseMs = records.get(link, Field.SincePulseMs) + passedMs;
-      const due = this.isPulseDue(link, sincePulseMs, crowdedEveryMs);
-      records.set(link, Field.SincePulseMs, due ? 0 : sincePulseMs);
-      if (due) actions.pulseDue(link);
+      const sinceHeartbeatMs = records.get(link, Field.SinceHeartbeatMs) + passedMs;
+      const due = this.isHeartbeatDue(link, sinceHeartbeatMs, crowdedEveryMs);
+      records.set(link, Field.SinceHeartbeatMs, due ? 0 : sinceHeartbeatMs);
+      if (due) actions.heartbeatDue(link);
     }
     words[Word.PeriodMs] = nextPeriodMs;
   }
@@ -181,22 +181,22 @@ export class Heartbeat {
     return !isVouchedFor || silentMs >= SHELTERED_TIMEOUTS * timeoutMs;
   }
 
-  private isPulseDue(link: LinkId, sincePulseMs: number, crowdedEveryMs: number): boolean {
+  private isHeartbeatDue(link: LinkId, sinceHeartbeatMs: number, crowdedEveryMs: number): boolean {
     const { records, bundles } = this;
-    const everyMs = records.get(link, Field.PulseEveryMs);
-    if (sincePulseMs < everyMs) return false;
+    const everyMs = records.get(link, Field.HeartbeatEveryMs);
+    if (sinceHeartbeatMs < everyMs) return false;
     const bundle = records.get(link, Field.Bundle);
     if (bundles.get(bundle, BundleField.Size) < RESTING_BUNDLE)
-      return sincePulseMs >= Math.min(crowdedEveryMs, records.get(link, Field.RarestPulseMs));
-    if (this.since(bundle, BundleField.PulsedMs, Word.PassedMs) >= everyMs) {
-      bundles.set(bundle, BundleField.PulsedMs, this.words[Word.PassedMs]);
-      bundles.set(bundle, BundleField.OwedPulses, PULSES_PER_BUNDLE);
+      return sinceHeartbeatMs >= Math.min(crowdedEveryMs, records.get(link, Field.RarestHeartbeatMs));
+    if (this.since(bundle, BundleField.SentMs, Word.PassedMs) >= everyMs) {
+      bundles.set(bundle, BundleField.SentMs, this.words[Word.PassedMs]);
+      bundles.set(bundle, BundleField.OwedHeartbeats, HEARTBEATS_PER_BUNDLE);
     }
     // The peer may not have that link yet, so a pulse on it would vouch for nothing.
     if (records.get(link, Field.Hearing) === Hearing.Never) return true;
-    const owed = bundles.get(bundle, BundleField.OwedPulses);
-    if (owed > 0) bundles.set(bundle, BundleField.OwedPulses, owed - 1);
-    return owed > 0 || sincePulseMs >= RESTING_TIMEOUTS * PULSES_PER_TIMEOUT * everyMs;
+    const owed = bundles.get(bundle, BundleField.OwedHeartbeats);
+    if (owed > 0) bundles.set(bundle, BundleField.OwedHeartbeats, owed - 1);
+    return owed > 0 || sinceHeartbeatMs >= RESTING_TIMEOUTS * HEARTBEATS_PER_TIMEOUT * everyMs;
   }
 
   private since(bundle: number, field: BundleField, clock: Word): number {

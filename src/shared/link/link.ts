@@ -4,7 +4,7 @@ export type LinkId = number;
 export const MAX_LINKS = 65_536;
 
 /** What a link's protocol has measured of its path. */
-export interface Pipe {
+export interface PathMetrics {
   /** Smoothed. */
   readonly roundTripUs: number;
   /** How much it may have in flight: the smaller of the congestion window and the peer's. */
@@ -12,7 +12,7 @@ export interface Pipe {
 }
 
 /** Why a link went down. */
-export const enum Loss {
+export const enum LinkFailure {
   None,
   /** The peer closed its end, or died. */
   HungUp,
@@ -32,15 +32,15 @@ export const enum Loss {
 const ERRNO_SHIFT = 16;
 
 /** A loss that also names a system call's failure. `result` is -errno, or 0 for none. */
-export function withErrno(loss: Loss, result: number): Loss {
+export function withErrno(loss: LinkFailure, result: number): LinkFailure {
   return loss | (-result << ERRNO_SHIFT);
 }
 
-export function withoutErrno(loss: Loss): Loss {
+export function withoutErrno(loss: LinkFailure): LinkFailure {
   return loss & ((1 << ERRNO_SHIFT) - 1);
 }
 
 /** As -errno, or 0. */
-export function errnoOf(loss: Loss): number {
+export function errnoOf(loss: LinkFailure): number {
   return 0 - (loss >> ERRNO_SHIFT);
 }

@@ -12,7 +12,7 @@ export interface MappedGrant {
 }
 
 /** The way by which the peer's shard is to pass a region. */
-export interface Rendezvous {
+export interface RegionReceiver {
   /** 16 bytes, for the Request. */
   readonly name: Uint8Array;
   /** Call it once the peer's shard has seen the Request. Undefined if that was denied. */
@@ -20,7 +20,7 @@ export interface Rendezvous {
   close(): void;
 }
 
-export type ExpectRegion = (key: Uint8Array) => Rendezvous;
+export type ExpectRegion = (key: Uint8Array) => RegionReceiver;
 
 /** What a link offers when its device can reach the peer's memory. */
 export interface PeerMemory {

@@ -26,7 +26,7 @@ export const enum Commit {
 }
 
 /** The sending side of a link, for one thread. A refusal is always followed by `onRoom`. */
-export interface Outlet {
+export interface TxQueue {
   /**
    * Has up to `wishBytes` of capacity. It has less than `payloadBytes` only when memory is short.
    * An open fragment must have been sealed first.
@@ -39,11 +39,11 @@ export interface Outlet {
 }
 
 /** Carries fragments to the peer, reliably and each stream's in order. All that a channel knows of what lies below it. */
-export interface Transport extends Outlet {
+export interface Transport extends TxQueue {
   listener: TransportListener;
   readonly peerMemory: PeerMemory | undefined;
   /** How many fragments of other streams may arrive ahead of one that was sent before them. */
-  readonly mostOvertaking: number;
+  readonly maxOvertaking: number;
   /** Asks for one `onTurnEnd`, when the code now running and its promises have finished. */
   requestTurnEnd(): void;
   /** Sends what has been committed and hangs up. `onLost` follows when the peer has too. */
@@ -58,7 +58,7 @@ export interface TransportListener {
   onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): number;
   onRoom(): void;
   /** The peer's shard holds everything up to this mark. */
-  onAcknowledged(mark: number): void;
+  onAcknowledged(flushId: number): void;
   onTurnEnd(): void;
   onLost(cause: ShardwireError): void;
 }

@@ -2,9 +2,9 @@
 import { setTimeout } from '../base/timers.js';
 import { addon } from '../native/addon.js';
 
-const SMALLEST_PINNED_BYTES = 64 * 1024;
+const MIN_PINNED_BYTES = 64 * 1024;
 /** glibc maps a larger block by itself, outside its heap. */
-const LARGEST_PINNED_BYTES = 32 * 1024 * 1024;
+const MAX_PINNED_BYTES = 32 * 1024 * 1024;
 const PIN_MS = 1000;
 const HUGE_PAGE_BYTES = 2 * 1024 * 1024;
 
@@ -17,7 +17,7 @@ let pin: { readonly bytes: Uint8Array; readonly address: number } | undefined;
 /** With an ArrayBuffer of its own, and not zeroed. */
 export function allocateBuffer(byteCount: number): Buffer<ArrayBuffer> {
   const bytes = Buffer.allocUnsafeSlow(byteCount);
-  if (byteCount >= SMALLEST_PINNED_BYTES && byteCount <= LARGEST_PINNED_BYTES) pinIfHighest(bytes);
+  if (byteCount >= MIN_PINNED_BYTES && byteCount <= MAX_PINNED_BYTES) pinIfHighest(bytes);
   // Not from the start, or a peer could take up a huge page with each byte that it sends.
   if (byteCount >= 3 * HUGE_PAGE_BYTES) addon.preferHugePages(bytes.subarray(HUGE_PAGE_BYTES));
   return bytes;

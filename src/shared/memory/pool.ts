@@ -32,16 +32,16 @@ export const SMALL_FRAGMENT_BYTES = 2 * 1024 + 128;
 export const MEDIUM_FRAGMENT_BYTES = 64 * 1024 + 128;
 export const LARGE_FRAGMENT_BYTES = 1024 * 1024 + 128;
 
-const DATA_SHELVES = [
+const DATA_SIZE_CLASSES = [
   { fragmentBytes: SMALL_FRAGMENT_BYTES, count: 12_288, perBlock: 512 },
   { fragmentBytes: MEDIUM_FRAGMENT_BYTES, count: 1024, perBlock: 16 },
   { fragmentBytes: LARGE_FRAGMENT_BYTES, count: 64, perBlock: 1 },
 ];
-export const MEDIUM_HEADROOM_COUNT = DATA_SHELVES[1].count / 2;
-const CONTROL_SHELVES = [{ fragmentBytes: 64, count: 8192, perBlock: 8192 }];
+export const MEDIUM_HEADROOM_COUNT = DATA_SIZE_CLASSES[1].count / 2;
+const CONTROL_SIZE_CLASSES = [{ fragmentBytes: 64, count: 8192, perBlock: 8192 }];
 
 /** The fragments of one size in one reserve. */
-interface Shelf {
+interface SizeClass {
   readonly fragmentBytes: number;
   readonly count: number;
   /** Application threads see a shelf in blocks, since cloning a view copies all of its buffer. */
@@ -51,30 +51,30 @@ interface Shelf {
   readonly hint: number;
 }
 
-function planShelves(): { reserves: Shelf[][]; shelfOf: Shelf[]; dataBytes: number } {
-  const shelfOf = new Array<Shelf>(NO_FRAGMENT + 1);
+function planSizeClasses(): { reserves: SizeClass[][]; sizeClassOf: SizeClass[]; dataBytes: number } {
+  const sizeClassOf = new Array<SizeClass>(NO_FRAGMENT + 1);
   let dataBytes = 0;
   let hint = 0;
-  const reserves = [DATA_SHELVES, DATA_SHELVES, CONTROL_SHELVES].map((sizes) =>
+  const reserves = [DATA_SIZE_CLASSES, DATA_SIZE_CLASSES, CONTROL_SIZE_CLASSES].map((sizes) =>
     sizes.map(({ fragmentBytes, count, perBlock }) => {
-      const shelf = { fragmentBytes, count, perBlock, first: shelfOf.length, offset: dataBytes, hint };
-      for (let i = 0; i < count; i++) shelfOf.push(shelf);
+      const sizeClass = { fragmentBytes, count, perBlock, first: sizeClassOf.length, offset: dataBytes, hint };
+      for (let i = 0; i < count; i++) sizeClassOf.push(sizeClass);
       dataBytes += count * fragmentBytes;
       hint += CACHE_LINE_WORDS;
-      return shelf;
+      return sizeClass;
     }),
   );
-  return { reserves, shelfOf, dataBytes };
+  return { reserves, sizeClassOf, dataBytes };
 }
 
-const { reserves, shelfOf, dataBytes } = planShelves();
-export const FRAGMENT_ID_LIMIT = shelfOf.length;
+const { reserves, sizeClassOf, dataBytes } = planSizeClasses();
+export const FRAGMENT_ID_LIMIT = sizeClassOf.length;
 
 /** Small fragments that new connections leave to those that are open. */
 const LAST_RESORT_COUNT = 2048;
 
 export function isHeadroom(fragment: FragmentId): boolean {
-  const { first, count } = shelfOf[fragment];
+  const { first, count } = sizeClassOf[fragment];
   return fragment - first >= count >> 1;
 }
 
@@ -115,25 +115,26 @@ export class FragmentPool {
 
   /**
    * A fragment with one reference: the smallest that holds `wantedBytes`, or, when those are taken, a smaller one
-   * of at least `smallestBytes`.
+   * of at least `minBytes`.
    */
   allocate(
     reserve: Reserve,
     wantedBytes: number,
     owner: number,
     headroom: boolean | HeadroomPolicy = true,
-    smallestBytes = 0,
+    minBytes = 0,
   ): FragmentId {
-    const shelves = reserves[reserve];
+    const sizeClasses = reserves[reserve];
     let size = 0;
-    while (size < shelves.length - 1 && shelves[size].fragmentBytes < wantedBytes) size++;
+    while (size < sizeClasses.length - 1 && sizeClasses[size].fragmentBytes < wantedBytes) size++;
     let fragment = NO_FRAGMENT;
     for (; size >= 0 && fragment === NO_FRAGMENT; size--) {
-      const shelf = shelves[size];
-      if (shelf.fragmentBytes < smallestBytes) break;
-      fragment = headroom === true ? this.take(shelf, shelf.count, owner) : this.takeLowerHalf(shelf, owner);
+      const sizeClass = sizeClasses[size];
+      if (sizeClass.fragmentBytes < minBytes) break;
+      fragment =
+        headroom === true ? this.take(sizeClass, sizeClass.count, owner) : this.takeLowerHalf(sizeClass, owner);
       if (fragment === NO_FRAGMENT && typeof headroom === 'object')
-        fragment = this.takeHeadroom(shelf, headroom, owner);
+        fragment = this.takeHeadroom(sizeClass, headroom, owner);
     }
     return fragment;
   }
@@ -146,7 +147,7 @@ export class FragmentPool {
   /** Drops one reference. True for the one caller that dropped the last, and thereby freed the fragment. */
   release(fragment: FragmentId): boolean {
     if ((Atomics.sub(this.states, fragment, 1) & REFERENCES) !== 1) return false;
-    const { hint, first } = shelfOf[fragment];
+    const { hint, first } = sizeClassOf[fragment];
     if (this.hints[hint + LOWER_HALF_IS_FULL] === 1 && !isHeadroom(fragment)) this.hints[hint + LOWER_HALF_IS_FULL] = 0;
     if (fragment - first < this.hints[hint]) this.hints[hint] = fragment - first;
     return true;
@@ -169,7 +170,7 @@ export class FragmentPool {
 
   /** Whether so many of the larger fragments are in use that the next may come from the headroom. */
   isUnderPressure(reserve: Reserve): boolean {
-    return reserves[reserve].slice(1).some((shelf) => this.countFree(shelf) <= shelf.count >> 1);
+    return reserves[reserve].slice(1).some((sizeClass) => this.countFree(sizeClass) <= sizeClass.count >> 1);
   }
 
   countInUse(): number {
@@ -182,17 +183,17 @@ export class FragmentPool {
   }
 
   capacityOf(fragment: FragmentId): number {
-    return shelfOf[fragment].fragmentBytes;
+    return sizeClassOf[fragment].fragmentBytes;
   }
 
   /** Where the fragment starts in `bytes`. */
   offsetOf(fragment: FragmentId): number {
-    const { offset, first, fragmentBytes } = shelfOf[fragment];
+    const { offset, first, fragmentBytes } = sizeClassOf[fragment];
     return offset + (fragment - first) * fragmentBytes;
   }
 
   blockOf(fragment: FragmentId): Block {
-    const { first, perBlock, fragmentBytes } = shelfOf[fragment];
+    const { first, perBlock, fragmentBytes } = sizeClassOf[fragment];
     const leader = fragment - ((fragment - first) % perBlock);
     let block = this.blocks.get(leader);
     // An empty one has been detached by a handler.
@@ -205,37 +206,37 @@ export class FragmentPool {
 
   /** Where the fragment starts in its block. */
   offsetInBlock(fragment: FragmentId): number {
-    const { first, perBlock, fragmentBytes } = shelfOf[fragment];
+    const { first, perBlock, fragmentBytes } = sizeClassOf[fragment];
     return ((fragment - first) % perBlock) * fragmentBytes;
   }
 
-  private countFree({ first, count }: Shelf, from = 0): number {
+  private countFree({ first, count }: SizeClass, from = 0): number {
     let free = 0;
     for (let index = from; index < count; index++) if ((this.states[first + index] & REFERENCES) === 0) free++;
     return free;
   }
 
-  private takeLowerHalf(shelf: Shelf, owner: number): FragmentId {
-    const isFull = shelf.hint + LOWER_HALF_IS_FULL;
+  private takeLowerHalf(sizeClass: SizeClass, owner: number): FragmentId {
+    const isFull = sizeClass.hint + LOWER_HALF_IS_FULL;
     if (this.hints[isFull] === 1) return NO_FRAGMENT;
-    let fragment = this.take(shelf, shelf.count >> 1, owner);
+    let fragment = this.take(sizeClass, sizeClass.count >> 1, owner);
     if (fragment !== NO_FRAGMENT) return fragment;
     // A release is either found by the second search, or sees the flag.
     Atomics.store(this.hints, isFull, 1);
-    fragment = this.take(shelf, shelf.count >> 1, owner);
+    fragment = this.take(sizeClass, sizeClass.count >> 1, owner);
     if (fragment !== NO_FRAGMENT) this.hints[isFull] = 0;
     return fragment;
   }
 
   /** Apart from `allocate`, so that only a call which comes here pays for the closure. */
-  private takeHeadroom(shelf: Shelf, policy: HeadroomPolicy, owner: number): FragmentId {
-    const half = shelf.count >> 1;
-    if (!policy.admits(shelf.fragmentBytes, () => this.countFree(shelf, half))) return NO_FRAGMENT;
-    this.hints[shelf.hint] = Math.max(this.hints[shelf.hint], half);
-    return this.take(shelf, shelf.count, owner);
+  private takeHeadroom(sizeClass: SizeClass, policy: HeadroomPolicy, owner: number): FragmentId {
+    const half = sizeClass.count >> 1;
+    if (!policy.admits(sizeClass.fragmentBytes, () => this.countFree(sizeClass, half))) return NO_FRAGMENT;
+    this.hints[sizeClass.hint] = Math.max(this.hints[sizeClass.hint], half);
+    return this.take(sizeClass, sizeClass.count, owner);
   }
 
-  private take({ first, hint }: Shelf, count: number, owner: number): FragmentId {
+  private take({ first, hint }: SizeClass, count: number, owner: number): FragmentId {
     const { states, hints } = this;
     let index = hints[hint];
     for (let tried = 0; tried < count; tried++, index++) {

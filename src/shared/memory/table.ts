@@ -45,7 +45,7 @@ const enum Word {
 }
 
 /** A table whose rows are lent out. Returned rows go out again first, so few pages are touched. */
-export class Slab<Field extends number> extends Table<Field> {
+export class RowPool<Field extends number> extends Table<Field> {
   private readonly words: Int32Array;
   private readonly nextFree: Int32Array;
 

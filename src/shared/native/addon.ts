@@ -22,7 +22,7 @@ export const enum PollFlag {
   HungUp = 4,
 }
 
-interface Pipe {
+interface PathMetrics {
   readonly roundTripUs: number;
   readonly windowBytes: number;
 }
@@ -72,9 +72,9 @@ interface Addon {
   ringDoorbell(fd: number): void;
   clearDoorbell(fd: number): void;
   /** Becomes readable when its time has come. */
-  createAlarm(): Result;
+  createTimer(): Result;
   /** Replaces the time set before. */
-  setAlarm(fd: number, inUs: number): Result;
+  setTimer(fd: number, inUs: number): Result;
   createPoller(): Result;
   /** Edge-triggered. */
   addToPoller(poller: number, fd: number, token: number, alsoWritable: boolean): Result;
@@ -91,7 +91,7 @@ interface Addon {
   /** Has the kernel probe an idle TCP socket this often. */
   keepAlive(fd: number, seconds: number): void;
   setLowWater(fd: number, byteCount: number): Result;
-  tcpPipe(fd: number): Pipe | undefined;
+  tcpMetrics(fd: number): PathMetrics | undefined;
   /** Has a TCP socket fail once the peer's kernel has not answered for that long. */
   limitUnacknowledged(fd: number, milliseconds: number): void;
   /** Has a TCP socket count as full while that much has yet to leave. Bytes in flight do not count. 0 lifts it. */
@@ -113,7 +113,7 @@ interface Addon {
   /** As the kernel counts: with its own overhead. */
   receiveBufferBytes(fd: number): Result;
   /** What the route of a connected socket takes, as far as the kernel knows. */
-  largestDatagram(fd: number): Result;
+  maxDatagram(fd: number): Result;
   /** Returns the datagram's whole length, even if that has not fitted. An address takes ADDRESS_BYTES. */
   receiveFrom(fd: number, bytes: Uint8Array, sendersAddress: Uint8Array): Result;
   /** Also from a socket that is connected to another address. */
@@ -123,12 +123,12 @@ interface Addon {
   /** `trains` holds triples of an offset, a length, and the size at which the kernel cuts. Returns how many left. */
   sendTrains(fd: number, bytes: Uint8Array, trains: Int32Array, first: number, count: number): Result;
   /** A train to each slot of `bytes`. Fills `sizes` with pairs of a length and a datagram's size, and returns how many. */
-  receiveTrains(fd: number, bytes: Uint8Array, sizes: Int32Array, slotBytes: number, most: number): Result;
+  receiveTrains(fd: number, bytes: Uint8Array, sizes: Int32Array, slotBytes: number, max: number): Result;
 
   /** A one-to-many socket, for `bindLike` and `connectLike`. */
   createSctp(like: number, streams: number): Result;
   listenSctp(fd: number): Result;
-  sctpPipe(fd: number): Pipe | undefined;
+  sctpMetrics(fd: number): PathMetrics | undefined;
   /** The longest that the kernel waits before it sends a lost packet again, which it then keeps doing. */
   limitSctpBackOff(fd: number, ms: number): void;
   /** Moves an association to a socket of its own. */

@@ -84,7 +84,7 @@ export const enum CompletionField {
 }
 
 /** For `post` and `poll`. */
-export const MOST_AT_ONCE = 64;
+export const MAX_AT_ONCE = 64;
 
 export interface VerbsPort {
   readonly adapter: string;
@@ -94,18 +94,18 @@ export interface VerbsPort {
   readonly lid: number;
   readonly lmc: number;
   readonly mtuBytes: number;
-  readonly mostMessageBytes: number;
-  readonly mostRequests: number;
-  readonly mostReceives: number;
-  readonly mostCompletions: number;
-  readonly mostReads: number;
+  readonly maxMessageBytes: number;
+  readonly maxRequests: number;
+  readonly maxReceives: number;
+  readonly maxCompletions: number;
+  readonly maxReads: number;
   /** Memory windows of type 2, which are bound to one queue pair. */
   readonly hasWindows: boolean;
   readonly gids: readonly { readonly index: number; readonly type: GidType; readonly bytes: Buffer }[];
   readonly pkeys: readonly number[];
 }
 
-export interface Route {
+export interface AddressVector {
   readonly port: number;
   readonly dlid: number;
   readonly sl: number;
@@ -134,7 +134,9 @@ type PairNumbers =
   | 'rnrRetries'
   | 'timeout'
   | 'retries';
-export type PairChange = { readonly state: PairState; readonly route?: Route } & Partial<Record<PairNumbers, number>>;
+export type PairChange = { readonly state: PairState; readonly route?: AddressVector } & Partial<
+  Record<PairNumbers, number>
+>;
 
 export interface QueuePair {
   readonly handle: number;
@@ -152,7 +154,7 @@ interface Verbs {
   listPorts(): Made<{ ports: VerbsPort[] }>;
   lockedMemoryLimit(): number;
   /** Its slots for receiving come first, and have been posted. `channel` and `events` are descriptors. */
-  openStation(
+  openHca(
     adapter: string,
     slotBytes: number,
     receiveSlots: number,
@@ -161,31 +163,31 @@ interface Verbs {
     hasWindows: boolean,
   ): Made<{ handle: number; channel: number; events: number }>;
   createQueuePair(
-    station: number,
+    hca: number,
     isReliable: boolean,
     depth: number,
     inlineBytes: number,
     windows: number,
   ): Made<QueuePair>;
   modifyQueuePair(pair: number, change: PairChange): Made<object>;
-  createAddress(station: number, route: Route): Made<{ handle: number }>;
+  createAddress(hca: number, route: AddressVector): Made<{ handle: number }>;
   /** A station lasts until its queue pairs and addresses have gone too. */
   destroy(handle: number): Promise<void>;
 
   // The rest never waits for another process. A number that is negative is -errno.
 
-  viewSlots(station: number): ArrayBuffer;
-  /** Returns the bytes' address, or 0 if they cannot be registered or `mostPieces` have been. */
-  registerPiece(station: number, pool: Uint8Array, offset: number, length: number, mostPieces: number): number;
-  forgetPieces(station: number): void;
+  viewSlots(hca: number): ArrayBuffer;
+  /** Returns the bytes' address, or 0 if they cannot be registered or `maxPieces` have been. */
+  registerPiece(hca: number, pool: Uint8Array, offset: number, length: number, maxPieces: number): number;
+  forgetPieces(hca: number): void;
   post(pair: number, requests: Float64Array, count: number): number;
-  postReceive(station: number, slot: number): number;
-  poll(station: number, completions: Int32Array): number;
+  postReceive(hca: number, slot: number): number;
+  poll(hca: number, completions: Int32Array): number;
   /** The next completion makes the channel readable. */
-  arm(station: number): number;
-  takeWakeUps(station: number): void;
+  arm(hca: number): number;
+  takeWakeUps(hca: number): void;
   /** Gives an `AsyncEvent`, and the number of its queue pair or port. False if there is none. */
-  takeEvent(station: number, event: Int32Array): boolean;
+  takeEvent(hca: number, event: Int32Array): boolean;
   /** Puts the pair in the error state, or with `reset` in one where the adapter surely touches no more memory. */
   stop(pair: number, reset: boolean): number;
 }

@@ -15,7 +15,7 @@ let threadDriver: Driver | undefined;
 export class Driver implements Duty {
   readonly cycle: DutyCycle;
   /** Replaced, never changed, since user code that runs during a walk may add to it. */
-  private ports: readonly Driven[] = [];
+  private clients: readonly Driven[] = [];
   private turnEnders: { endTurn(): void }[] = [];
   private spareTurnEnders: { endTurn(): void }[] = [];
   private users = 0;
@@ -42,12 +42,12 @@ export class Driver implements Duty {
     addon.close(this.doorbell.fd);
   }
 
-  add(port: Driven): void {
-    this.ports = [...this.ports, port];
+  add(client: Driven): void {
+    this.clients = [...this.clients, client];
   }
 
-  remove(port: Driven): void {
-    this.ports = this.ports.filter((other) => other !== port);
+  remove(client: Driven): void {
+    this.clients = this.clients.filter((other) => other !== client);
   }
 
   /** The process stays alive while the changes add up to more than 0. */
@@ -62,9 +62,9 @@ export class Driver implements Duty {
   }
 
   get spinUs(): number {
-    let longest = 0;
-    for (const port of this.ports) longest = Math.max(longest, port.spinUs);
-    return longest;
+    let maxBytes = 0;
+    for (const client of this.clients) maxBytes = Math.max(maxBytes, client.spinUs);
+    return maxBytes;
   }
 
   /** The turn before ends here, after the promises that it settled have run. */
@@ -73,17 +73,17 @@ export class Driver implements Duty {
     this.turnEnders = this.spareTurnEnders;
     this.spareTurnEnders = due;
     for (let ender = due.pop(); ender; ender = due.pop()) ender.endTurn();
-    for (const port of this.ports) port.beginTurn(readable);
+    for (const client of this.clients) client.beginTurn(readable);
   }
 
   work(now: number): number {
     let work = this.turnEnders.length;
-    for (const port of this.ports) work += port.work(now);
-    if (work > 0) for (const port of this.ports) port.relieve?.();
+    for (const client of this.clients) work += client.work(now);
+    if (work > 0) for (const client of this.clients) client.relieve?.();
     return work;
   }
 
   rest(now: number): boolean {
-    return this.ports.every((port) => port.rest(now));
+    return this.clients.every((client) => client.rest(now));
   }
 }

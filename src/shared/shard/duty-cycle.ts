@@ -2,10 +2,10 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { elapsedUs } from '../link/time.js';
 import type { Doorbell } from '../memory/doorbell.js';
 import { addon, checked, type Loop } from '../native/addon.js';
-import { Yielder } from './yielder.js';
+import { IdleStrategy } from './idle-strategy.js';
 
 /** A spin returns to the addon this often, which looks at what else libuv has to do. */
-const LONGEST_TURN_US = 200;
+const MAX_TURN_US = 200;
 
 /** Every engine's handlers run from one loop, so they must not see the AsyncLocalStorage of whoever made the first. */
 const outsideCallersContext = AsyncLocalStorage.snapshot();
@@ -24,7 +24,7 @@ export interface Duty {
 /** Runs a duty on this thread's event loop: work while there is any, spin a little, then sleep. */
 export class DutyCycle {
   private readonly loop: Loop;
-  private readonly yielder = new Yielder();
+  private readonly idleStrategy = new IdleStrategy();
   private running = false;
   private worked = false;
   /** The last turn found no work, and yet could not sleep. */
@@ -66,14 +66,14 @@ export class DutyCycle {
 
   /** Returns after any work, so that promises run. True asks for another turn. */
   private turn(readable: number, hurried: boolean): boolean {
-    const { duty, doorbell, yielder, wasKeptAwake } = this;
+    const { duty, doorbell, idleStrategy, wasKeptAwake } = this;
     this.wasKeptAwake = false;
     this.running = true;
     doorbell.disarm();
     if (readable === doorbell.fd) addon.clearDoorbell(readable);
     duty.beginTurn?.(readable);
 
-    if (this.worked && readable < 0 && !hurried) yielder.letPeerAnswer();
+    if (this.worked && readable < 0 && !hurried) idleStrategy.letPeerAnswer();
     const start = addon.nowUs();
     if (this.worked) this.lastWorkUs = start;
     this.worked = false;
@@ -82,12 +82,12 @@ export class DutyCycle {
     for (; ; now = addon.nowUs()) {
       if (duty.work(now) > 0) return (this.worked = true);
       const idleUs = elapsedUs(now, this.lastWorkUs);
-      if (idleUs >= duty.spinUs || yielder.forbidsSpinning(now, idleUs)) break;
-      if (hurried || elapsedUs(now, start) >= LONGEST_TURN_US) return true;
-      if (yielder.isDue(now, offeredUs)) offeredUs = yielder.yieldCore();
+      if (idleUs >= duty.spinUs || idleStrategy.forbidsSpinning(now, idleUs)) break;
+      if (hurried || elapsedUs(now, start) >= MAX_TURN_US) return true;
+      if (idleStrategy.isDue(now, offeredUs)) offeredUs = idleStrategy.yieldCore();
     }
 
-    yielder.beforeSleep();
+    idleStrategy.beforeSleep();
     doorbell.arm();
     this.running = this.wasKeptAwake = !duty.rest(now) || this.worked;
     // Once may be for a message that has just come. Twice is a wait for another thread, which may need this core.

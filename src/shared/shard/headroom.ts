@@ -11,7 +11,7 @@ import {
   Reserve,
   SMALL_FRAGMENT_BYTES,
 } from '../memory/pool.js';
-import { Records } from '../memory/records.js';
+import { LineTable } from '../memory/line-table.js';
 import { addon } from '../native/addon.js';
 
 /** Time is counted in epochs of 65 ms, which wrap with the clock. */
@@ -40,7 +40,7 @@ const enum Field {
  * fragment, and with that its peer is asked for a sign of life.
  */
 export class Headroom implements HeadroomPolicy {
-  private readonly links: Records<Field>;
+  private readonly links: LineTable<Field>;
   /** The rest is each thread's own. These are the links that have asked in `askedEpoch`. */
   private readonly askers = new Set<LinkId>();
   private askedEpoch = 0;
@@ -54,7 +54,7 @@ export class Headroom implements HeadroomPolicy {
     private readonly pool: FragmentPool,
     private readonly owner: number,
   ) {
-    this.links = new Records(layout, MAX_LINKS);
+    this.links = new LineTable(layout, MAX_LINKS);
   }
 
   /**
@@ -66,8 +66,8 @@ export class Headroom implements HeadroomPolicy {
     this.link = link;
     this.holdsAny = holdsAny;
     const isAssured = !holdsAny && wantedBytes <= SMALL_FRAGMENT_BYTES;
-    const smallestBytes = holdsAny ? Math.min(readyBytes, MEDIUM_FRAGMENT_BYTES) : 0;
-    const fragment = pool.allocate(Reserve.Transmit, wantedBytes, this.owner, isAssured || this, smallestBytes);
+    const minBytes = holdsAny ? Math.min(readyBytes, MEDIUM_FRAGMENT_BYTES) : 0;
+    const fragment = pool.allocate(Reserve.Transmit, wantedBytes, this.owner, isAssured || this, minBytes);
     if (fragment !== NO_FRAGMENT && isHeadroom(fragment))
       Atomics.add(links.words, links.indexOf(link, Field.HeldBytes), pool.capacityOf(fragment));
     return fragment;

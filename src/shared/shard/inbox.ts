@@ -8,7 +8,7 @@ const CAPACITY = 8192;
 const ENTRY_WORDS = 8;
 
 /** Which thread uses a link. The first two each have an inbox and an outbox. */
-export const enum Reader {
+export const enum ThreadRole {
   /** For a shard of rails, their bonds' worker plays this part. */
   Engine,
   Worker,
@@ -20,7 +20,7 @@ export const enum Reader {
 const TAKEN = -1;
 
 /** A link with more than this in the inbox is busy. */
-const MOST_QUIET_ENTRIES = 4;
+const MAX_QUIET_ENTRIES = 4;
 
 /** Things about a link that the shard tells once, however often they have happened. */
 export const enum Notice {
@@ -38,13 +38,13 @@ const enum Word {
   Offset,
   Length,
   Subject,
-  Mark = Kind,
+  FlushId = Kind,
   Loss = Fragment,
 }
 
 export interface InboxReader {
   fragment(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void;
-  notices(link: LinkId, notices: number, mark: number, loss: number): void;
+  notices(link: LinkId, notices: number, flushId: number, loss: number): void;
 }
 
 /** The ring from a shard to an application thread. */
@@ -83,12 +83,12 @@ export class Inbox {
     this.ring.publish();
   }
 
-  pushNotices(link: LinkId, notices: number, mark: number, loss: number): void {
+  pushNotices(link: LinkId, notices: number, flushId: number, loss: number): void {
     const { entries } = this.ring;
     const at = this.ring.claim();
     entries[at + Word.Link] = link;
     entries[at + Word.Notices] = notices;
-    entries[at + Word.Mark] = mark;
+    entries[at + Word.FlushId] = flushId;
     entries[at + Word.Loss] = loss;
     this.ring.publish();
   }
@@ -114,7 +114,7 @@ export class Inbox {
     for (; ahead < end && mayGoOn(count, bytes); ahead++) {
       const link = linkAt(ahead);
       const hasEarlier = (lastLeft.get(link) ?? -1) >= readCount;
-      if (hasEarlier || (entryCounts.get(link) ?? 0) > MOST_QUIET_ENTRIES) {
+      if (hasEarlier || (entryCounts.get(link) ?? 0) > MAX_QUIET_ENTRIES) {
         lastLeft.set(link, readCount + ahead);
       } else {
         bytes += this.read(ring.peek(ahead), reader, false);
@@ -139,7 +139,7 @@ export class Inbox {
     const { entries } = this.ring;
     const link = entries[at + Word.Link];
     const notices = entries[at + Word.Notices];
-    const kindOrMark = entries[at + Word.Kind];
+    const kindOrFlushId = entries[at + Word.Kind];
     const fragmentOrLoss = entries[at + Word.Fragment];
     const offset = entries[at + Word.Offset];
     const length = notices === 0 ? entries[at + Word.Length] : 0;
@@ -148,8 +148,8 @@ export class Inbox {
     else entries[at + Word.Link] = TAKEN;
 
     if (link === TAKEN) return 0;
-    if (notices === 0) reader.fragment(link, kindOrMark, subject, fragmentOrLoss, offset, length);
-    else reader.notices(link, notices, kindOrMark, fragmentOrLoss);
+    if (notices === 0) reader.fragment(link, kindOrFlushId, subject, fragmentOrLoss, offset, length);
+    else reader.notices(link, notices, kindOrFlushId, fragmentOrLoss);
     return length;
   }
 }

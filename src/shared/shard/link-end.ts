@@ -1,14 +1,14 @@
 import { asShardwireError, type ShardwireError } from '../base/errors.js';
-import type { Endpoint, Inlet, LinkMemory, MemoryPosition, ShardRequests } from '../devices/device.js';
-import { type LinkId, Loss, type Pipe } from '../link/link.js';
+import type { Endpoint, RxQueue, LinkMemory, MemoryPosition, ShardRequests } from '../devices/device.js';
+import { type LinkId, LinkFailure, type PathMetrics } from '../link/link.js';
 import type { PeerMemory } from '../link/peer-memory.js';
-import { type Claim, Commit, type Outlet, type Transport, type TransportListener } from '../link/transport.js';
+import { type Claim, Commit, type TxQueue, type Transport, type TransportListener } from '../link/transport.js';
 import type { FragmentId } from '../memory/pool.js';
 import { HEADER_BYTES, isBulk, type Kind } from '../wire/fragment.js';
-import { explainLoss } from './explain-loss.js';
+import { explainFailure } from './explain-failure.js';
 import { type InboxReader, Notice } from './inbox.js';
 import { PoolMemory } from './pool-memory.js';
-import type { Port } from './port.js';
+import type { ShardClient } from './shard-client.js';
 
 /** The calls about one link that go to the shard's worker. */
 export interface LinkControl {
@@ -35,40 +35,40 @@ export class LinkEnd implements Transport, InboxReader {
   /** With headers. */
   bytesSent = 0;
   /** What the shard has reported, and what the listener was told. */
-  loss = Loss.None;
+  loss = LinkFailure.None;
   failure: ShardwireError | undefined = undefined;
   readonly peerMemory: PeerMemory | undefined;
-  readonly mostOvertaking: number;
+  readonly maxOvertaking: number;
   private readonly memory: LinkMemory;
-  private readonly outlet: Outlet;
-  private readonly inlet: Inlet;
+  private readonly txQueue: TxQueue;
+  private readonly rxQueue: RxQueue;
   private lastRetransmits = 0;
   private turnEndRequested = false;
   private dropped: Promise<void> | undefined = undefined;
 
   constructor(
-    private readonly port: Port,
+    private readonly client: ShardClient,
     private readonly link: LinkId,
     endpoint: Endpoint,
     private readonly control: LinkControl,
     position?: LinkPosition,
   ) {
-    const { parts, outbox, pulseRequests } = port.shard;
+    const { parts, outbox, heartbeatRequests } = client.shard;
     const requests: ShardRequests = {
       wantRoom: () => outbox.wantRoom(link),
-      wantPulse() {
-        pulseRequests.add(link);
-        port.alertWorker();
-        port.driver.cycle.kick();
+      wantHeartbeat() {
+        heartbeatRequests.add(link);
+        client.alertWorker();
+        client.driver.cycle.kick();
       },
     };
     const memory: LinkMemory =
       parts.device.openMemory?.(endpoint, requests, position) ??
-      new PoolMemory(port, link, () => this.notices(link, Notice.Room, 0, Loss.None));
-    this.mostOvertaking = parts.device.mostOvertaking;
+      new PoolMemory(client, link, () => this.notices(link, Notice.Room, 0, LinkFailure.None));
+    this.maxOvertaking = parts.device.maxOvertaking;
     this.memory = memory;
-    this.outlet = memory.outlet;
-    this.inlet = memory.inlet;
+    this.txQueue = memory.txQueue;
+    this.rxQueue = memory.rxQueue;
     this.peerMemory = memory.peerMemory;
   }
 
@@ -77,37 +77,37 @@ export class LinkEnd implements Transport, InboxReader {
   }
 
   get retransmits(): number {
-    return this.isUp ? this.port.shard.retransmitsOf(this.link) : this.lastRetransmits;
+    return this.isUp ? this.client.shard.retransmitsOf(this.link) : this.lastRetransmits;
   }
 
-  get pipe(): Pipe | undefined {
-    return this.isUp ? this.port.shard.queue.pipeOf?.(this.link) : undefined;
+  get metrics(): PathMetrics | undefined {
+    return this.isUp ? this.client.shard.queue.metricsOf?.(this.link) : undefined;
   }
 
   claim(payloadBytes: number, wishBytes: number): Claim | undefined {
-    return this.outlet.claim(payloadBytes, wishBytes);
+    return this.txQueue.claim(payloadBytes, wishBytes);
   }
 
   hasRoom(payloadBytes: number): boolean {
-    return this.outlet.hasRoom(payloadBytes);
+    return this.txQueue.hasRoom(payloadBytes);
   }
 
   commit(payloadBytes: number, how: Commit): void {
     if (how !== Commit.Open) this.bytesSent += HEADER_BYTES + payloadBytes;
-    if (how !== Commit.Control) this.port.observe(payloadBytes, true);
-    this.outlet.commit(payloadBytes, how);
-    this.port.driver.cycle.kick();
+    if (how !== Commit.Control) this.client.observe(payloadBytes, true);
+    this.txQueue.commit(payloadBytes, how);
+    this.client.driver.cycle.kick();
   }
 
   sealed(payloadBytes: number): void {
     this.bytesSent += HEADER_BYTES + payloadBytes;
-    this.outlet.sealed(payloadBytes);
+    this.txQueue.sealed(payloadBytes);
   }
 
   requestTurnEnd(): void {
     if (this.turnEndRequested) return;
     this.turnEndRequested = true;
-    this.port.driver.atTurnEnd(this);
+    this.client.driver.atTurnEnd(this);
   }
 
   finish(): void {
@@ -122,11 +122,11 @@ export class LinkEnd implements Transport, InboxReader {
 
   /** Nothing more is delivered here after this call, which delivers what was under way. False if the shard is stuck. */
   suspend(): boolean {
-    return this.port.suspend(this.link);
+    return this.client.suspend(this.link);
   }
 
   resume(): void {
-    if (this.isUp) this.port.reclaim(this.link);
+    if (this.isUp) this.client.reclaim(this.link);
   }
 
   get position(): LinkPosition {
@@ -144,22 +144,22 @@ export class LinkEnd implements Transport, InboxReader {
 
   fragment(_link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void {
     // Without a payload it goes back first, as the listener may give the link to another thread.
-    const block = this.inlet.blockOf(fragment, offset + length);
-    if (length === 0) this.inlet.release(fragment, offset);
+    const block = this.rxQueue.blockOf(fragment, offset + length);
+    if (length === 0) this.rxQueue.release(fragment, offset);
     try {
       const messages = this.listener.onFragment(kind, subject, block, offset, length);
-      if (isBulk(kind)) this.port.observe(messages > 1 ? length / messages : length, false);
+      if (isBulk(kind)) this.client.observe(messages > 1 ? length / messages : length, false);
     } catch (error) {
       this.fail(error);
     }
-    if (length > 0) this.inlet.release(fragment, offset + length);
+    if (length > 0) this.rxQueue.release(fragment, offset + length);
   }
 
-  notices(_link: LinkId, notices: number, mark: number, loss: Loss): void {
+  notices(_link: LinkId, notices: number, flushId: number, loss: LinkFailure): void {
     try {
-      if (notices & Notice.Acknowledged) this.listener.onAcknowledged(mark);
+      if (notices & Notice.Acknowledged) this.listener.onAcknowledged(flushId);
       if (notices & Notice.Lost)
-        this.fail(explainLoss((this.loss = loss), this.port.shard.parts.device, this.control.peerTimeoutMs));
+        this.fail(explainFailure((this.loss = loss), this.client.shard.parts.device, this.control.peerTimeoutMs));
       else if (notices & Notice.Room) this.listener.onRoom();
     } catch (error) {
       this.fail(error);

@@ -2,15 +2,15 @@ import { type LinkId, MAX_LINKS } from '../link/link.js';
 import { takeFlag } from '../memory/doorbell.js';
 import type { Layout } from '../memory/layout.js';
 import { FRAGMENT_ID_LIMIT, type FragmentId, SMALL_FRAGMENT_BYTES } from '../memory/pool.js';
-import { Records } from '../memory/records.js';
+import { LineTable } from '../memory/line-table.js';
 import { Ring } from '../memory/ring.js';
-import { Reader } from './inbox.js';
+import { ThreadRole } from './inbox.js';
 
 /** What one link may hold of the pool: four of the largest fragments, and some small ones. */
 const LINK_BUDGET_BYTES = 4.25 * 1024 * 1024;
 /** A link that holds its fragments until the peer has them gets more, in MiB: for each that the path holds, and in all. */
-const EXTRA_PER_PIPE = 3;
-const MOST_EXTRA = 12;
+const EXTRA_PER_BDP = 3;
+const MAX_EXTRA_MIB = 12;
 
 /** An entry for every fragment there is, so the ring is never full. */
 const CAPACITY = 2 ** Math.ceil(Math.log2(FRAGMENT_ID_LIMIT));
@@ -25,13 +25,13 @@ const enum Field {
 export class Outbox {
   /** By `Reader`. The engine thread's is drained first, since links move from it to the worker. */
   private readonly rings: Ring[];
-  private readonly links: Records<Field>;
+  private readonly links: LineTable<Field>;
   private readonly charges: Int32Array;
   private readonly unsent: Int32Array;
 
   constructor(layout: Layout) {
-    this.rings = [Reader.Engine, Reader.Worker].map(() => new Ring(layout, CAPACITY, 2));
-    this.links = new Records(layout, MAX_LINKS);
+    this.rings = [ThreadRole.Engine, ThreadRole.Worker].map(() => new Ring(layout, CAPACITY, 2));
+    this.links = new LineTable(layout, MAX_LINKS);
     this.charges = layout.words(FRAGMENT_ID_LIMIT);
     this.unsent = layout.words(1);
   }
@@ -49,8 +49,8 @@ export class Outbox {
     return this.heldBytes(link) + payloadBytes <= LINK_BUDGET_BYTES + this.links.get(link, Field.ExtraBytes);
   }
 
-  fitBudget(link: LinkId, pipeBytes: number): void {
-    const extraBytes = Math.min(Math.floor((EXTRA_PER_PIPE * pipeBytes) / 2 ** 20), MOST_EXTRA) << 20;
+  fitBudget(link: LinkId, bdpBytes: number): void {
+    const extraBytes = Math.min(Math.floor((EXTRA_PER_BDP * bdpBytes) / 2 ** 20), MAX_EXTRA_MIB) << 20;
     // The sending thread reads this cache line.
     if (extraBytes !== this.links.get(link, Field.ExtraBytes)) this.links.set(link, Field.ExtraBytes, extraBytes);
   }
@@ -64,7 +64,7 @@ export class Outbox {
     return takeFlag(this.links.words, this.links.indexOf(link, Field.WantsRoom));
   }
 
-  post(from: Reader, link: LinkId, fragment: FragmentId, payloadBytes: number): void {
+  post(from: ThreadRole, link: LinkId, fragment: FragmentId, payloadBytes: number): void {
     const charge = (this.charges[fragment] = Math.max(payloadBytes, SMALL_FRAGMENT_BYTES));
     Atomics.add(this.links.words, this.links.indexOf(link, Field.HeldBytes), charge);
     Atomics.add(this.unsent, 0, 1);

@@ -1,13 +1,13 @@
 import { setTimeout } from '../base/timers.js';
-import type { Inlet, LinkMemory } from '../devices/device.js';
+import type { RxQueue, LinkMemory } from '../devices/device.js';
 import type { LinkId } from '../link/link.js';
-import { Claim, Commit, type Outlet } from '../link/transport.js';
+import { Claim, Commit, type TxQueue } from '../link/transport.js';
 import { type Block, EMPTY_BLOCK } from '../memory/block.js';
 import { type FragmentId, type FragmentPool, NO_FRAGMENT } from '../memory/pool.js';
 import { addon } from '../native/addon.js';
 import { HEADER_BYTES } from '../wire/fragment.js';
 import type { Outbox } from './outbox.js';
-import type { Port } from './port.js';
+import type { ShardClient } from './shard-client.js';
 
 /** Batched fragments leave without waiting for the turn's end once there is this much of them. */
 const BATCH_BYTES = 240 * 1024;
@@ -15,9 +15,9 @@ const BATCH_BYTES = 240 * 1024;
 const EMPTY_POOL_RETRY_MS = 2;
 
 /** A link's fragments, for a device that sends from and receives into the engine's pool. */
-export class PoolMemory implements LinkMemory, Outlet, Inlet {
-  readonly outlet: Outlet = this;
-  readonly inlet: Inlet = this;
+export class PoolMemory implements LinkMemory, TxQueue, RxQueue {
+  readonly txQueue: TxQueue = this;
+  readonly rxQueue: RxQueue = this;
   private readonly pool: FragmentPool;
   private readonly outbox: Outbox;
   private readonly claimed = new Claim(EMPTY_BLOCK, true);
@@ -27,19 +27,19 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
   private retry: NodeJS.Timeout | undefined = undefined;
 
   constructor(
-    private readonly port: Port,
+    private readonly client: ShardClient,
     private readonly link: LinkId,
     private readonly onRoom: () => void,
   ) {
-    this.pool = port.shard.parts.pool;
-    this.outbox = port.shard.outbox;
+    this.pool = client.shard.parts.pool;
+    this.outbox = client.shard.outbox;
   }
 
   claim(payloadBytes: number, wishBytes: number): Claim | undefined {
     if (!this.hasRoom(payloadBytes)) return undefined;
     const { pool, claimed } = this;
     const holdsAny = this.outbox.heldBytes(this.link) > 0;
-    const fragment = this.port.shard.headroom.allocate(
+    const fragment = this.client.shard.headroom.allocate(
       this.link,
       HEADER_BYTES + payloadBytes,
       HEADER_BYTES + wishBytes,
@@ -67,12 +67,12 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
     // The shard's reference. Ours lasts until after the look, or another thread could free and reuse the fragment.
     this.pool.retain(this.fragment);
     this.outbox.post(
-      this.port.reader,
+      this.client.reader,
       this.link,
       this.fragment,
       how === Commit.Open ? this.claimed.payloadCapacity : payloadBytes,
     );
-    if (how === Commit.Open) this.port.alertWorker();
+    if (how === Commit.Open) this.client.alertWorker();
     else this.letGo(how === Commit.Urgent ? BATCH_BYTES : payloadBytes);
   }
 
@@ -102,10 +102,10 @@ export class PoolMemory implements LinkMemory, Outlet, Inlet {
     this.batchedBytes += towardsBatchBytes;
     if (this.batchedBytes >= BATCH_BYTES) {
       this.batchedBytes = 0;
-      this.port.transmit();
+      this.client.transmit();
     }
     const gone = this.pool.release(this.fragment);
     this.fragment = NO_FRAGMENT;
-    if (!gone) this.port.alertWorker();
+    if (!gone) this.client.alertWorker();
   }
 }

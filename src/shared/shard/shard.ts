@@ -1,10 +1,10 @@
 import { monotonicMs } from '../base/timers.js';
-import type { DataHalf, Endpoint, Queue, StationFacts } from '../devices/device.js';
+import type { DataPath, Endpoint, DeviceQueue, HcaInfo } from '../devices/device.js';
 import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
-import { Heartbeat, type HeartbeatActions, type Patience } from '../link/heartbeat.js';
+import { HeartbeatMonitor, type HeartbeatActions, type Timeouts } from '../link/heartbeat.js';
 import { Linger } from '../link/linger.js';
-import { type LinkId, Loss, MAX_LINKS, withErrno } from '../link/link.js';
+import { type LinkId, LinkFailure, MAX_LINKS, withErrno } from '../link/link.js';
 import { elapsedUs } from '../link/time.js';
 import type { Block } from '../memory/block.js';
 import { type Doorbell, takeFlag } from '../memory/doorbell.js';
@@ -12,36 +12,36 @@ import { IndexSet } from '../memory/index-set.js';
 import type { Layout } from '../memory/layout.js';
 import { TryLock } from '../memory/lock.js';
 import { type FragmentId, type FragmentPool, Reserve } from '../memory/pool.js';
-import { Records } from '../memory/records.js';
+import { LineTable } from '../memory/line-table.js';
 import { addon } from '../native/addon.js';
 import { Kind } from '../wire/fragment.js';
 import { KEY_BYTES, operandsAt, Operation, readRequest, REQUEST_BYTES } from '../wire/one-sided.js';
-import { Exposures, NO_EXPOSURE } from './exposures.js';
-import { Handoff } from './handoff.js';
+import { ExposureTable, NO_EXPOSURE } from './regions/exposure-table.js';
+import { DriverLease } from './driver-lease.js';
 import { Headroom } from './headroom.js';
-import { Inbox, Notice, Reader } from './inbox.js';
+import { Inbox, Notice, ThreadRole } from './inbox.js';
 import { Outbox } from './outbox.js';
-import { PulseRequests } from './pulse-requests.js';
-import { RegionServer } from './region-server.js';
+import { HeartbeatRequests } from './heartbeat-requests.js';
+import { RegionServer } from './regions/region-server.js';
 
 /** A busy sender fills a fragment in less. The shard polls meanwhile, so a small `spinUs` shortens it. */
-const LONGEST_LINGER_US = 200;
+const MAX_LINGER_US = 200;
 /** How often a shard looks whether the pool's reserve for receiving is running out. */
 const PRESSURE_CHECK_US = 50_000;
 
 export interface ShardParts {
-  readonly device: DataHalf;
+  readonly device: DataPath;
   readonly pool: FragmentPool;
   /** The tag of this shard's fragments. */
   readonly owner: number;
   readonly poller: number;
-  readonly alarm: number;
+  readonly timer: number;
   readonly drops: Drops;
-  readonly station: StationFacts | undefined;
+  readonly hca: HcaInfo | undefined;
   readonly spinUs: number;
   readonly carriesRails: boolean;
   /** The one that this object is in. */
-  readonly thread: Reader;
+  readonly thread: ThreadRole;
   /** Of the engine thread. */
   readonly readerDoorbell: Doorbell;
 }
@@ -49,8 +49,8 @@ export interface ShardParts {
 const enum Field {
   Up,
   Reader,
-  MarkSeen,
-  MarkAcknowledged,
+  FlushSeen,
+  FlushAcknowledged,
   Loss,
   /** Those not yet in the inbox. */
   Notices,
@@ -65,18 +65,18 @@ export class Shard implements Completions, HeartbeatActions {
   readonly inboxes: readonly Inbox[];
   readonly outbox: Outbox;
   readonly headroom: Headroom;
-  readonly handoff: Handoff;
-  readonly heartbeat: Heartbeat;
-  readonly pulseRequests: PulseRequests;
-  readonly exposures: Exposures;
+  readonly lease: DriverLease;
+  readonly heartbeats: HeartbeatMonitor;
+  readonly heartbeatRequests: HeartbeatRequests;
+  readonly exposures: ExposureTable;
   /** Absent where peers map regions. */
   readonly regionServer: RegionServer | undefined;
   /** For the worker's doorbell. */
   readonly workerArmed: Int32Array;
-  readonly queue: Queue;
+  readonly queue: DeviceQueue;
   private readonly lock: TryLock;
-  private readonly links: Records<Field>;
-  private readonly owingPulse: IndexSet;
+  private readonly links: LineTable<Field>;
+  private readonly owingHeartbeat: IndexSet;
   private readonly owingNotices: IndexSet;
   /** By `Reader`: the rounds in which each thread found work. */
   readonly busyRounds: Float64Array;
@@ -91,27 +91,29 @@ export class Shard implements Completions, HeartbeatActions {
     layout: Layout,
     readonly parts: ShardParts,
   ) {
-    const { device, pool, owner, poller, alarm, drops, station, spinUs } = parts;
-    this.inboxes = [Reader.Engine, Reader.Worker].map(() => new Inbox(layout));
+    const { device, pool, owner, poller, timer, drops, hca, spinUs } = parts;
+    this.inboxes = [ThreadRole.Engine, ThreadRole.Worker].map(() => new Inbox(layout));
     this.outbox = new Outbox(layout);
     this.headroom = new Headroom(layout, pool, owner);
-    this.handoff = new Handoff(layout);
-    this.heartbeat = new Heartbeat(layout);
-    this.pulseRequests = new PulseRequests(layout);
+    this.lease = new DriverLease(layout);
+    this.heartbeats = new HeartbeatMonitor(layout);
+    this.heartbeatRequests = new HeartbeatRequests(layout);
     this.workerArmed = layout.words(1);
     this.lock = new TryLock(layout);
-    this.links = new Records(layout, MAX_LINKS);
-    this.owingPulse = new IndexSet(layout, MAX_LINKS);
+    this.links = new LineTable(layout, MAX_LINKS);
+    this.owingHeartbeat = new IndexSet(layout, MAX_LINKS);
     this.owingNotices = new IndexSet(layout, MAX_LINKS);
     this.starved = layout.words(1);
     this.busyRounds = layout.doubles(2);
-    const linger = new Linger(layout, Math.min(4 * spinUs, LONGEST_LINGER_US));
-    // A bond paces its rails itself, and a rail's socket must have room for the Farewell just before it is dropped.
+    const linger = new Linger(layout, Math.min(4 * spinUs, MAX_LINGER_US));
+    // A bond paces its rails itself, and a rail's socket must have room for the Fin just before it is dropped.
     const isOffloaded = (link: LinkId): boolean =>
-      parts.thread === Reader.Worker && !parts.carriesRails && this.links.get(link, Field.Reader) === Reader.Engine;
-    const context = { poller, alarm, drops, station, pool, owner, linger, completions: this, isOffloaded };
+      parts.thread === ThreadRole.Worker &&
+      !parts.carriesRails &&
+      this.links.get(link, Field.Reader) === ThreadRole.Engine;
+    const context = { poller, timer, drops, hca, pool, owner, linger, completions: this, isOffloaded };
     this.queue = device.createQueue(layout, context);
-    this.exposures = new Exposures(layout);
+    this.exposures = new ExposureTable(layout);
     const replies = { post: (link: LinkId, fragment: FragmentId) => this.posted(link, fragment) };
     this.regionServer =
       this.queue.transmitter && new RegionServer(layout, this.exposures, replies, { pool, headroom: this.headroom });
@@ -148,14 +150,14 @@ export class Shard implements Completions, HeartbeatActions {
   }
 
   /** Returns -errno on failure. This, and all else that uses `control`, waits for the lock: only the worker calls it. */
-  addLink(link: LinkId, endpoint: Endpoint, patience: Patience, reader: Reader): number {
+  addLink(link: LinkId, endpoint: Endpoint, timeouts: Timeouts, reader: ThreadRole): number {
     return this.control(() => {
-      const result = this.queue.attach(link, endpoint, patience);
+      const result = this.queue.attach(link, endpoint, timeouts);
       if (result < 0) return result;
       this.links.clear(link);
       this.links.set(link, Field.Up, 1);
-      this.setReader(link, reader);
-      if (!this.queue.needsNoHeartbeat) this.heartbeat.add(link, patience);
+      this.setLinkThread(link, reader);
+      if (!this.queue.needsNoHeartbeat) this.heartbeats.add(link, timeouts);
       return 0;
     });
   }
@@ -185,7 +187,7 @@ export class Shard implements Completions, HeartbeatActions {
   }
 
   /** A round that is under way may still report to the earlier reader: see `awaitRound`. */
-  setReader(link: LinkId, reader: Reader): void {
+  setLinkThread(link: LinkId, reader: ThreadRole): void {
     Atomics.store(this.links.words, this.links.indexOf(link, Field.Reader), reader);
   }
 
@@ -219,9 +221,9 @@ export class Shard implements Completions, HeartbeatActions {
     let work = queue.transmitter ? this.outbox.drain(this) : 0;
     work += queue.poll(now, signalled);
     if (elapsedUs(now, this.pressureCheckUs) >= PRESSURE_CHECK_US) work += this.relievePressure(now);
-    this.heartbeat.sweep(now, this);
-    this.pulseRequests.drain(this);
-    this.sendPulses();
+    this.heartbeats.sweep(now, this);
+    this.heartbeatRequests.drain(this);
+    this.sendHeartbeats();
     work += this.regionServer?.reply() ?? 0;
     work += queue.transmitter?.transmit() ?? 0;
     work += this.sendNotices();
@@ -231,7 +233,7 @@ export class Shard implements Completions, HeartbeatActions {
     if (work === 0) return 0;
     const { thread, readerDoorbell } = this.parts;
     this.busyRounds[thread]++;
-    if (thread !== Reader.Engine && this.inboxes[Reader.Engine].length > 0) readerDoorbell.ring();
+    if (thread !== ThreadRole.Engine && this.inboxes[ThreadRole.Engine].length > 0) readerDoorbell.ring();
     return work;
   }
 
@@ -249,11 +251,11 @@ export class Shard implements Completions, HeartbeatActions {
     return queue.releaseStalled && this.parts.pool.isUnderPressure(Reserve.Receive) ? queue.releaseStalled() : 0;
   }
 
-  private sendPulses(): void {
-    const { owingPulse } = this;
-    for (let position = owingPulse.size - 1; position >= 0; position--) {
-      const link = owingPulse.at(position);
-      if (this.queue.pulse(link, this.links.get(link, Field.MarkSeen))) owingPulse.delete(link);
+  private sendHeartbeats(): void {
+    const { owingHeartbeat } = this;
+    for (let position = owingHeartbeat.size - 1; position >= 0; position--) {
+      const link = owingHeartbeat.at(position);
+      if (this.queue.sendHeartbeat(link, this.links.get(link, Field.FlushSeen))) owingHeartbeat.delete(link);
     }
   }
 
@@ -267,7 +269,7 @@ export class Shard implements Completions, HeartbeatActions {
       this.inboxOf(link).pushNotices(
         link,
         notices,
-        links.get(link, Field.MarkAcknowledged),
+        links.get(link, Field.FlushAcknowledged),
         links.get(link, Field.Loss),
       );
       count++;
@@ -289,7 +291,9 @@ export class Shard implements Completions, HeartbeatActions {
 
   /** The engine thread may have just let go of the link, and then still takes what this round reports. */
   private inboxOf(link: LinkId): Inbox {
-    return this.inboxes[this.links.get(link, Field.Reader) === Reader.Worker ? Reader.Worker : Reader.Engine];
+    return this.inboxes[
+      this.links.get(link, Field.Reader) === ThreadRole.Worker ? ThreadRole.Worker : ThreadRole.Engine
+    ];
   }
 
   private notify(link: LinkId, notice: Notice): void {
@@ -301,9 +305,9 @@ export class Shard implements Completions, HeartbeatActions {
     this.links.set(link, Field.Up, 0);
     this.queue.detach(link);
     this.regionServer?.detach(link);
-    this.heartbeat.remove(link);
+    this.heartbeats.remove(link);
     this.outbox.fitBudget(link, 0);
-    this.owingPulse.delete(link);
+    this.owingHeartbeat.delete(link);
   }
 
   // The rest is called under the lock, by the outbox, the heartbeat and the queue.
@@ -311,24 +315,24 @@ export class Shard implements Completions, HeartbeatActions {
   posted(link: LinkId, fragment: FragmentId): void {
     if (!this.links.get(link, Field.Up)) return this.sent(link, fragment);
     if (this.headroom.shouldSolicit(link, this.roundUs))
-      this.queue.solicit?.(link, this.links.get(link, Field.MarkSeen));
+      this.queue.solicit?.(link, this.links.get(link, Field.FlushSeen));
     this.queue.transmitter?.post(link, fragment);
   }
 
-  pulseDue(link: LinkId): void {
-    this.owingPulse.add(link);
+  heartbeatDue(link: LinkId): void {
+    this.owingHeartbeat.add(link);
   }
 
-  pulseRequested(link: LinkId): void {
-    if (this.links.get(link, Field.Up)) this.pulseDue(link);
+  heartbeatRequested(link: LinkId): void {
+    if (this.links.get(link, Field.Up)) this.heartbeatDue(link);
   }
 
   fellSilent(link: LinkId, wasEverHeard: boolean): void {
-    this.lost(link, wasEverHeard ? Loss.Silent : Loss.Unanswered);
+    this.lost(link, wasEverHeard ? LinkFailure.Silent : LinkFailure.Unanswered);
   }
 
   canReceive(link: LinkId): boolean {
-    if (this.links.get(link, Field.Reader) === Reader.Nobody) return false;
+    if (this.links.get(link, Field.Reader) === ThreadRole.Nobody) return false;
     if (this.inboxOf(link).hasRoom) return true;
     this.starve();
     return false;
@@ -347,9 +351,9 @@ export class Shard implements Completions, HeartbeatActions {
         return isSound;
       }
       if (kind !== Kind.Request || !this.passRegion(link, block, offset, length)) return false;
-    } else if (kind === Kind.Mark) {
-      this.links.set(link, Field.MarkSeen, subject);
-      this.pulseDue(link);
+    } else if (kind === Kind.FlushRequest) {
+      this.links.set(link, Field.FlushSeen, subject);
+      this.heartbeatDue(link);
     }
     this.inboxOf(link).pushFragment(link, kind, subject, fragment, offset, length);
     return true;
@@ -363,16 +367,16 @@ export class Shard implements Completions, HeartbeatActions {
 
   heard(link: LinkId): void {
     if (this.queue.transmitter) this.headroom.heard(link, this.roundUs);
-    this.heartbeat.heard(link);
+    this.heartbeats.heard(link);
   }
 
   spoke(link: LinkId): void {
-    this.heartbeat.spoke(link);
+    this.heartbeats.spoke(link);
   }
 
-  acknowledged(link: LinkId, mark: number): void {
-    if (mark === this.links.get(link, Field.MarkAcknowledged)) return;
-    this.links.set(link, Field.MarkAcknowledged, mark);
+  acknowledged(link: LinkId, flushId: number): void {
+    if (flushId === this.links.get(link, Field.FlushAcknowledged)) return;
+    this.links.set(link, Field.FlushAcknowledged, flushId);
     this.notify(link, Notice.Acknowledged);
   }
 
@@ -380,13 +384,13 @@ export class Shard implements Completions, HeartbeatActions {
     if (this.outbox.takeWishForRoom(link)) this.notify(link, Notice.Room);
   }
 
-  pipeHolds(link: LinkId, byteCount: number): void {
+  onBdpEstimate(link: LinkId, byteCount: number): void {
     this.outbox.fitBudget(link, byteCount);
   }
 
-  lost(link: LinkId, loss: Loss): void {
+  lost(link: LinkId, loss: LinkFailure): void {
     // A peer that hears nothing falls silent or hangs up, and the reason is on this side.
-    const mayBeOwnFault = loss === Loss.Silent || loss === Loss.Unanswered || loss === Loss.HungUp;
+    const mayBeOwnFault = loss === LinkFailure.Silent || loss === LinkFailure.Unanswered || loss === LinkFailure.HungUp;
     this.links.set(link, Field.Loss, withErrno(loss, mayBeOwnFault ? (this.queue.pendingErrorOf?.(link) ?? 0) : 0));
     this.detach(link);
     this.notify(link, Notice.Lost);

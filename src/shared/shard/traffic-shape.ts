@@ -2,12 +2,12 @@
 const BULK_BYTES = 256 * 1024;
 const SMALL_BYTES = 2048;
 /** This many fragments in a row outside a bulk transfer are a conversation. */
-const CONVERSATION_FRAGMENTS = 8;
+const INTERACTIVE_FRAGMENTS = 8;
 
 export const enum Shape {
   Unclear,
   Bulk,
-  Conversation,
+  Interactive,
 }
 
 /**
@@ -30,7 +30,7 @@ export class TrafficShape {
       this.calmFragments = 0;
       return Shape.Bulk;
     }
-    if (this.calmFragments === CONVERSATION_FRAGMENTS) return Shape.Conversation;
+    if (this.calmFragments === INTERACTIVE_FRAGMENTS) return Shape.Interactive;
     this.calmFragments++;
     return Shape.Unclear;
   }

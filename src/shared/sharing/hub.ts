@@ -3,7 +3,7 @@ import { asShardwireError, ShardwireError } from '../base/errors.js';
 import { queueMicrotask } from '../base/timers.js';
 import { type ChannelObserver, StreamChannel } from '../channel/channel.js';
 import type { ChannelHandover } from '../channel/handover.js';
-import { WHOLE_CONNECTION } from '../channel/losses.js';
+import { WHOLE_CONNECTION } from '../channel/delivery-failures.js';
 import type { ChannelStream } from '../channel/stream.js';
 import { LAST_FIXED_STREAM } from '../channel/stream-ids.js';
 import type { Transport } from '../link/transport.js';
@@ -200,7 +200,7 @@ export class Hub implements ChannelObserver, RelayHost {
     if (say === Say.Rejected) {
       // The thread may have known of the failure first.
       relay?.refresh();
-      this.channel.losses.byStream.delete(id);
+      this.channel.deliveryFailures.byStream.delete(id);
     } else if (relay && say === Say.Duplex) {
       relay.stream.requireEnd();
       this.streamsOf(member).add(id);
@@ -228,7 +228,7 @@ export class Hub implements ChannelObserver, RelayHost {
     } else if (say === Say.Flush) {
       const relay = number < 0 ? undefined : this.relayOf(number);
       const flush = (deadline: Deadline): Promise<Reply> =>
-        (relay?.flush(deadline) ?? this.channel.marks.held(deadline)).then(() => NO_VALUE);
+        (relay?.flush(deadline) ?? this.channel.flushTracker.held(deadline)).then(() => NO_VALUE);
       this.answer(member, ticket, this.untilCancelled(`${member} ${ticket}`, flush));
     } else if (say === Say.Accept) {
       this.acceptStreams();
@@ -276,14 +276,14 @@ export class Hub implements ChannelObserver, RelayHost {
   }
 
   private acceptStreams(): void {
-    const { announcer } = this.channel.streams;
+    const { acceptQueue } = this.channel.streams;
     this.channel.onStream(({ id }) => {
       const unreadBytes = look(this.room, keyOf(this.engineMember, KeyClass.Answers), Change.None).bytes;
       const pauses = unreadBytes > MOST_UNREAD_ANSWER_BYTES && !this.isClosing;
-      if (pauses) announcer.handler = undefined;
+      if (pauses) acceptQueue.handler = undefined;
       this.tell(this.engineMember, Say.Announce, Number(pauses), id);
     });
-    announcer.catchUp();
+    acceptQueue.catchUp();
   }
 
   private onLeft(member: number): void {
@@ -332,11 +332,11 @@ export class Hub implements ChannelObserver, RelayHost {
     const { room, channel } = this;
     if (cause) {
       closeOutbound(room, Ending.ConnectionFailed);
-      if (describeRoom(room).unsentBytes > 0) channel.losses.add(WHOLE_CONNECTION, cause);
+      if (describeRoom(room).unsentBytes > 0) channel.deliveryFailures.add(WHOLE_CONNECTION, cause);
     }
     for (const { say, number } of Array.from(takeEntries(room, ENDINGS_KEY), decodeNote)) {
-      if (say === Say.Rejected) channel.losses.byStream.delete(number);
+      if (say === Say.Rejected) channel.deliveryFailures.byStream.delete(number);
     }
-    this.state.recordLoss(channel.losses.unreported);
+    this.state.recordLoss(channel.deliveryFailures.unreported);
   }
 }

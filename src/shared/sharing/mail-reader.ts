@@ -53,7 +53,7 @@ export class MailReader implements MessageSource {
     } finally {
       this.delivering = false;
     }
-    if (role.flowing && role.mustYield) this.post.pacer.defer(this);
+    if (role.flowing && role.mustYield) this.post.deferred.defer(this);
     // A consumer that has had its fill is told of the end when it asks again, or by news.
     else if (!this.batch) this.refresh();
   }

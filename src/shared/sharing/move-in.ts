@@ -14,22 +14,22 @@ import { Witness } from './shared-state.js';
  * `quiesce` stops the link from delivering to this thread, and delivers what was under way.
  */
 export function moveIn(direct: StreamChannel, shared: SharedChannel, quiesce: () => void): ChannelHandover | undefined {
-  const { announcer } = direct.streams;
-  const { handler } = announcer;
-  announcer.handler = undefined;
-  const known = direct.streams.all().filter((stream) => !announcer.waiting.has(stream));
+  const { acceptQueue } = direct.streams;
+  const { handler } = acceptQueue;
+  acceptQueue.handler = undefined;
+  const known = direct.streams.all().filter((stream) => !acceptQueue.waiting.has(stream));
   const fronts = known.map((stream) => stream.detachFront());
   quiesce();
   direct.acceptEarlyClose();
 
-  const streams = [...new Set([...known, ...announcer.waiting, ...direct.streams.all()])];
+  const streams = [...new Set([...known, ...acceptQueue.waiting, ...direct.streams.all()])];
   const partials = streams.map((stream) => moveInbound(stream, shared, direct));
   if (direct.failure) shared.state.recordOutcome(Witness.Engine, direct.failure);
   let handover: ChannelHandover | undefined;
   if (direct.isEnding) {
     closeOutbound(shared.room, direct.failure ? Ending.ConnectionFailed : Ending.ClosedByPeer);
-    for (const { id } of announcer.waiting) shared.announce(id);
-    announcer.waiting.clear();
+    for (const { id } of acceptQueue.waiting) shared.announce(id);
+    acceptQueue.waiting.clear();
   } else {
     const { post } = shared;
     const moved = streams.map((stream, index) => ({ ...moveOutbound(stream, shared), partial: partials[index] }));

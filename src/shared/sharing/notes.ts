@@ -4,7 +4,7 @@
  */
 import { ShardwireError } from '../base/errors.js';
 import { Block } from '../memory/block.js';
-import type { CallSpec } from '../channel/regions/calls.js';
+import type { OperationSpec } from '../channel/regions/region-client.js';
 import {
   KEY_BYTES,
   operandsAt,
@@ -80,13 +80,13 @@ export function decodeNote(entry: Uint8Array): Note {
   return { say, member, ticket, number, body: entry.subarray(HEAD_BYTES) };
 }
 
-export function encodeCall(spec: CallSpec, bytes: Uint8Array | undefined): Uint8Array[] {
+export function encodeCall(spec: OperationSpec, bytes: Uint8Array | undefined): Uint8Array[] {
   writeRequest(scratch, 0, spec.key, spec);
   if (spec.operands) operandsAt(scratch, 0).set(spec.operands);
   return bytes ? [scratch.bytes, bytes] : [scratch.bytes];
 }
 
-export function decodeCall(body: Uint8Array): CallSpec & { readonly bytes: Uint8Array } {
+export function decodeCall(body: Uint8Array): OperationSpec & { readonly bytes: Uint8Array } {
   const views = { bytes: body, words: new Int32Array(body.buffer, body.byteOffset, REQUEST_BYTES / 4) };
   const key = body.subarray(0, KEY_BYTES);
   return { ...readRequest(views, 0), key, operands: operandsAt(views, 0), bytes: body.subarray(REQUEST_BYTES) };

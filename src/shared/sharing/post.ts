@@ -1,10 +1,10 @@
 import { type Deadline, watchDeadline } from '../base/deadline.js';
 import type { ShardwireError } from '../base/errors.js';
-import { Pacer } from '../base/time-slice.js';
+import { DeferredDeliveries } from '../base/time-slice.js';
 import type { Limits } from '../channel/context.js';
 import { bufferChanged } from '../channel/payload.js';
 import { MessageMemory } from '../channel/message-memory.js';
-import type { CallSpec, RegionPort } from '../channel/regions/calls.js';
+import type { OperationSpec, RegionRequester } from '../channel/regions/region-client.js';
 import { copyBytes } from '../memory/block.js';
 import { Change, type Mailroom } from '../native/mailroom.js';
 import { Operation, type Reply } from '../wire/one-sided.js';
@@ -29,10 +29,10 @@ export const NO_STREAM = -1;
 type Answer = Note | { readonly say: undefined; readonly cause: ShardwireError | undefined };
 
 /** One thread's commands to the hub, and its answers. */
-export class Post implements RegionPort {
+export class Post implements RegionRequester {
   readonly answersKey: number;
   readonly memory = new MessageMemory();
-  readonly pacer = new Pacer();
+  readonly deferred = new DeferredDeliveries();
   private readonly member: number;
   private readonly waiting = new Map<number, (answer: Answer) => void>();
   private lastTicket = 0;
@@ -73,14 +73,14 @@ export class Post implements RegionPort {
     return answer.say !== undefined;
   }
 
-  call(spec: CallSpec, deadline: Deadline | undefined): Promise<Reply> {
+  call(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply> {
     const ticket = this.newTicket();
     const bytes = spec.operation === Operation.Put ? spec.bytes : undefined;
     const ending = this.tell(Say.Call, Number(deadline !== undefined), ticket, encodeCall(spec, bytes));
     return ending ? Promise.reject(this.errorOf(ending, NO_STREAM)) : this.replyTo(ticket, spec, deadline);
   }
 
-  async requestMap(spec: CallSpec, deadline: Deadline | undefined): Promise<void> {
+  async requestMap(spec: OperationSpec, deadline: Deadline | undefined): Promise<void> {
     await this.call(spec, deadline);
   }
 
@@ -89,7 +89,7 @@ export class Post implements RegionPort {
   }
 
   /** For a call that the hub has under this ticket. */
-  async replyTo(ticket: number, { bytes, length }: CallSpec, deadline: Deadline | undefined): Promise<Reply> {
+  async replyTo(ticket: number, { bytes, length }: OperationSpec, deadline: Deadline | undefined): Promise<Reply> {
     const onPiece = ({ number, body }: Note): void => {
       if (bytes?.length === length) copyBytes(bytes, number, body, 0, body.length);
     };

@@ -17,7 +17,7 @@ export interface RelayHost {
   afterNews(action: () => void): void;
   /** To be called for each piece of work, so that the shard gets its rounds. */
   step(): void;
-  readonly channel: Pick<StreamChannel, 'losses' | 'failure'>;
+  readonly channel: Pick<StreamChannel, 'deliveryFailures' | 'failure'>;
 }
 
 /** Joins one stream of the hub's channel to its two queues in the mailroom. */
@@ -101,7 +101,7 @@ export class Relay implements Upstream {
     room.close(outKey, ending, CloseMode.Keep);
     const state = look(room, outKey, Change.None);
     const hadMessages = state.bytes > 0 || state.isHeld;
-    if (ending === Ending.FailedAtPeer && hadMessages) this.host.channel.losses.add(stream.id, cause);
+    if (ending === Ending.FailedAtPeer && hadMessages) this.host.channel.deliveryFailures.add(stream.id, cause);
     room.close(outKey, ending, CloseMode.Drop);
     this.startFlushes(Infinity);
   }

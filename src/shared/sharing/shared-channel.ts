@@ -4,11 +4,11 @@ import { Deferred } from '../base/deferred.js';
 import { ShardwireError } from '../base/errors.js';
 import { queueMicrotask, setTimeout } from '../base/timers.js';
 import type { Channel, RemoteRegion, Stream } from '../channel/api.js';
-import { Announcer } from '../channel/announcer.js';
+import { AcceptQueue } from '../channel/accept-queue.js';
 import { OneSided } from '../channel/regions/one-sided.js';
 import type { StreamFront } from '../channel/stream-front.js';
 import { LAST_FIXED_STREAM, LAST_NUMBERED_STREAM } from '../channel/stream-ids.js';
-import { MOST_OPENED_STREAMS, tooManyStreams } from '../channel/stream-table.js';
+import { MAX_OPENED_STREAMS, tooManyStreams } from '../channel/stream-table.js';
 import type { ExpectRegion } from '../link/peer-memory.js';
 import { Layout } from '../memory/layout.js';
 import { addon } from '../native/addon.js';
@@ -46,7 +46,7 @@ export class SharedChannel implements Channel {
   readonly state: SharedState;
   private readonly oneSided: OneSided;
   private readonly streams = new Map<number, SharedStream>();
-  private readonly announcer: Announcer<number>;
+  private readonly announcer: AcceptQueue<number>;
   private readonly closing = new Deferred<ShardwireError | undefined>();
   private isOver = false;
   private closedHere = false;
@@ -60,7 +60,7 @@ export class SharedChannel implements Channel {
     this.state = new SharedState(new Layout(stateBuffer));
     this.room = new addon.Mailroom(room, false, newsListener(new WeakRef(this)));
     this.post = new Post(this.room, this.state, limits, isConnectingSide, (id) => this.announce(id));
-    this.announcer = new Announcer((id) => this.streamOf(id).front, this.post.pacer);
+    this.announcer = new AcceptQueue((id) => this.streamOf(id).front, this.post.deferred);
     this.oneSided = oneSided instanceof OneSided ? oneSided : new OneSided(this.post, oneSided.expectRegion);
     inUse.add(this);
     this.post.readAnswers();
@@ -78,7 +78,7 @@ export class SharedChannel implements Channel {
   openStream(): Stream {
     if (this.closedHere) throw new ShardwireError('ERR_CLOSED', 'Cannot open a stream after close().');
     if (this.departure) throw this.departure;
-    if (this.state.countOpenStream(1) >= MOST_OPENED_STREAMS) {
+    if (this.state.countOpenStream(1) >= MAX_OPENED_STREAMS) {
       this.state.countOpenStream(-1);
       throw tooManyStreams();
     }
@@ -221,7 +221,7 @@ export class SharedChannel implements Channel {
     this.post.finish(cause);
     this.oneSided.fail(cause ?? new ShardwireError('ERR_CLOSED', 'The connection has closed.'));
     // Once the caller has had handlers catch up.
-    queueMicrotask(() => void this.post.pacer.idle().then(() => this.closing.resolve(cause)));
+    queueMicrotask(() => void this.post.deferred.idle().then(() => this.closing.resolve(cause)));
   }
 }
 

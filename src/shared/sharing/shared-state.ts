@@ -1,6 +1,6 @@
 import { ShardwireError } from '../base/errors.js';
 import type { Limits } from '../channel/context.js';
-import type { LossReport } from '../channel/losses.js';
+import type { DeliveryReport } from '../channel/delivery-failures.js';
 import { Layout } from '../memory/layout.js';
 import type { CloseKind } from '../wire/abort.js';
 import { decodeError, encodeError } from './notes.js';
@@ -45,7 +45,7 @@ export const enum Count {
 }
 
 /** What the threads of a shared connection have in common, besides its mailroom. */
-export class SharedState implements LossReport {
+export class SharedState implements DeliveryReport {
   readonly counts: Float64Array;
   private readonly words: Int32Array;
   private readonly nextId: BigInt64Array;

@@ -15,7 +15,7 @@ import { bytesOfGid, gidOfIp, readGid } from './gid.js';
 
 export const ACM_HEADER_BYTES = 16;
 const ENTRY_BYTES = 72;
-const MOST_ENTRIES = 8;
+const MAX_ENTRIES = 8;
 const VERSION = 1;
 const OPERATION_MASK = 0x0f;
 const REPLY = 0x80;
@@ -91,7 +91,7 @@ export function requestBytes(header: Buffer): number | undefined {
   const length =
     operationOf(header) === AcmOperation.Resolve ? header.readUInt16LE(At.Length) : header.readUInt16BE(At.Length);
   const count = (length - ACM_HEADER_BYTES) / ENTRY_BYTES;
-  return header[At.Version] === VERSION && Number.isInteger(count) && count <= MOST_ENTRIES ? length : undefined;
+  return header[At.Version] === VERSION && Number.isInteger(count) && count <= MAX_ENTRIES ? length : undefined;
 }
 
 export function readEntries(request: Buffer): AcmEntry[] {

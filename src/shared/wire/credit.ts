@@ -8,7 +8,7 @@ import { readU53, writeU53 } from './fragment.js';
 
 export const GRANT_BYTES = 16;
 /** The longest list fits the smallest fragment, so no device ever cuts one. */
-export const MOST_GRANTS = 128;
+export const MAX_GRANTS = 128;
 /** In place of a stream: a grant for streams that are reset or have ended, which counts for the connection alone. */
 export const ENDED_STREAMS = Number.MAX_SAFE_INTEGER;
 

@@ -29,14 +29,14 @@ export const enum Kind {
   Reset = 5,
   Credit = 6,
   /** Asks the peer's shard to acknowledge all that came before. */
-  Mark = 7,
+  FlushRequest = 7,
   Close = 8,
   /** The peer's Close has arrived, and with it all that the peer sent. */
   Done = 9,
   Probe = 10,
   Ready = 11,
   /** Between two tcp devices: a sign of life, with the last mark seen. */
-  Pulse = 12,
+  Heartbeat = 12,
   /** Between two shm devices: the next fragment is at the offset that the subject gives. */
   Jump = 13,
   Request = 14,
@@ -47,8 +47,8 @@ export const enum Kind {
   Pulled = 19,
   /** These three are all that a rail carries after its path test. */
   Stripe = 20,
-  Receipt = 21,
-  Farewell = 22,
+  StripeAck = 21,
+  Fin = 22,
   Abort = 23,
 }
 

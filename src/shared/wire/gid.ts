@@ -51,12 +51,12 @@ function groupsOf(ipv6: string): number[] {
 
 function format(groups: readonly number[]): string {
   let start = 0;
-  let longest = 0;
+  let maxBytes = 0;
   for (let index = 0, run = 0; index < 8; index++) {
     run = groups[index] === 0 ? run + 1 : 0;
-    if (run > longest) [start, longest] = [index + 1 - run, run];
+    if (run > maxBytes) [start, maxBytes] = [index + 1 - run, run];
   }
-  if (start === 0 && longest === 5 && groups[5] === 0xffff) {
+  if (start === 0 && maxBytes === 5 && groups[5] === 0xffff) {
     return MAPPED + [groups[6] >> 8, groups[6] & 0xff, groups[7] >> 8, groups[7] & 0xff].join('.');
   }
   const hex = (from: number, to: number): string =>
@@ -64,5 +64,5 @@ function format(groups: readonly number[]): string {
       .slice(from, to)
       .map((group) => group.toString(16))
       .join(':');
-  return longest < 2 ? hex(0, 8) : `${hex(0, start)}::${hex(start + longest, 8)}`;
+  return maxBytes < 2 ? hex(0, 8) : `${hex(0, start)}::${hex(start + maxBytes, 8)}`;
 }

@@ -8,7 +8,7 @@
  */
 import { protocolError } from '../base/errors.js';
 
-export const MOST_RANKS = 16_384;
+export const MAX_RANKS = 16_384;
 export const LAST_TAG = 2 ** 32 - 1;
 export const ENVELOPE_BYTES = 8;
 

@@ -45,12 +45,12 @@ export function encodeFrame(type: FrameType, values: FieldValues): Buffer {
 }
 
 /** The frame at the start of `bytes`, or undefined if it is not all there. Throws as soon as it cannot be one. */
-export function decodeFrame(bytes: Buffer, mostBytes = MAX_FRAME_BYTES): Frame | undefined {
+export function decodeFrame(bytes: Buffer, maxBytes = MAX_FRAME_BYTES): Frame | undefined {
   const start = bytes.subarray(0, MAGIC.length);
   if (!start.equals(MAGIC.subarray(0, start.length))) throw protocolError('it does not speak shardwire');
   if (bytes.length < PREFIX_BYTES) return undefined;
   const byteLength = PREFIX_BYTES + bytes.readUInt32LE(MAGIC.length);
-  if (byteLength > mostBytes) throw protocolError(`a handshake frame has ${byteLength} bytes`);
+  if (byteLength > maxBytes) throw protocolError(`a handshake frame has ${byteLength} bytes`);
   if (bytes.length < byteLength) return undefined;
   let body: unknown;
   try {
@@ -107,22 +107,21 @@ export class Frame {
   }
 
   /** A list of objects. */
-  frames(name: string, most: number): Frame[] {
+  frames(name: string, max: number): Frame[] {
     const value = this.fields[name];
-    if (!Array.isArray(value) || value.length > most || !value.every(isObject)) throw badField(name);
+    if (!Array.isArray(value) || value.length > max || !value.every(isObject)) throw badField(name);
     return value.map((fields) => new Frame(fields, 0));
   }
 
-  integer(name: string, least: number, most = Infinity): number {
+  integer(name: string, min: number, max = Infinity): number {
     const value = this.fields[name];
-    if (typeof value !== 'number' || !Number.isSafeInteger(value) || value < least || value > most)
-      throw badField(name);
+    if (typeof value !== 'number' || !Number.isSafeInteger(value) || value < min || value > max) throw badField(name);
     return value;
   }
 
-  bytes(name: string, least: number, most = least): Buffer {
+  bytes(name: string, min: number, max = min): Buffer {
     const value = Buffer.from(this.text(name), 'base64');
-    if (value.length < least || value.length > most) throw badField(name);
+    if (value.length < min || value.length > max) throw badField(name);
     return value;
   }
 }

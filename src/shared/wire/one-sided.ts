@@ -14,14 +14,14 @@
 import { readU53, writeU53 } from './fragment.js';
 
 /** On one link, in each direction. */
-export const MOST_CALLS = 32;
+export const MAX_OPERATIONS = 32;
 export const KEY_BYTES = 24;
 export const KEY_WORDS = KEY_BYTES / 4;
 export const REQUEST_BYTES = 64;
 export const REPLY_BYTES = 16;
 export const WORD_BYTES = 8;
 /** Offsets fit 32 bits, and so does a Uint8Array's length in Node 20. */
-export const LARGEST_REGION_BYTES = 2 ** 32 - 2 ** 16;
+export const MAX_REGION_BYTES = 2 ** 32 - 2 ** 16;
 
 export const enum Operation {
   /** The Reply's value is the region's length. */

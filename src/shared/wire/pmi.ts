@@ -2,7 +2,7 @@
 import { ShardwireError } from '../base/errors.js';
 
 /** Launchers allow a value 1,024 characters. */
-const LONGEST_LINE = 4096;
+const MAX_LINE_LENGTH = 4096;
 
 export type PmiFields = Record<string, string | number>;
 
@@ -14,7 +14,7 @@ export function writePmiLine(command: string, fields: PmiFields): string {
 /** Returns the first line's fields and what follows it, or undefined if the line is not all there. */
 export function readPmiLine(text: string): { fields: Map<string, string>; rest: string } | undefined {
   const end = text.indexOf('\n');
-  if ((end < 0 ? text.length : end) > LONGEST_LINE) throw pmiError(`a line has over ${LONGEST_LINE} characters`);
+  if ((end < 0 ? text.length : end) > MAX_LINE_LENGTH) throw pmiError(`a line has over ${MAX_LINE_LENGTH} characters`);
   if (end < 0) return undefined;
   const fields = new Map<string, string>();
   for (const word of text.slice(0, end).split(' ')) {

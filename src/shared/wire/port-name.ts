@@ -9,7 +9,7 @@ import { isIP } from 'node:net';
 
 export const PORT_TOKEN_BYTES = 16;
 /** So many IPv6 addresses still fit a PMI value. */
-export const MOST_PORT_HOSTS = 16;
+export const MAX_PORT_HOSTS = 16;
 
 export interface PortName {
   readonly hosts: readonly string[];
@@ -27,6 +27,6 @@ export function readPortName(text: string): PortName | undefined {
   if (!match) return undefined;
   const port = Number(match[1]);
   const hosts = match[3].split(',');
-  if (port < 1 || port > 65_535 || hosts.length > MOST_PORT_HOSTS || !hosts.every(isIP)) return undefined;
+  if (port < 1 || port > 65_535 || hosts.length > MAX_PORT_HOSTS || !hosts.every(isIP)) return undefined;
   return { hosts, port, token: Buffer.from(match[2], 'hex') };
 }

@@ -11,9 +11,9 @@ import { STREAM_WINDOW_BYTES } from './credit.js';
 import { readU53, writeU53 } from './fragment.js';
 
 export const PAIR_BYTES = 16;
-export const MOST_PULLED_PARTS = 128;
+export const MAX_PULLED_PARTS = 128;
 /** A smaller message can leave without the receiver's event loop, which a pull would have to wait for. */
-export const SMALLEST_PULLED_BYTES = STREAM_WINDOW_BYTES;
+export const MIN_PULLED_BYTES = STREAM_WINDOW_BYTES;
 
 export function pullableBytes(messageBytes: number): number {
   return Math.max(Math.ceil(messageBytes / 8) * 8 - 8, 0);

@@ -5,7 +5,7 @@
  * A Stripe's payload is a part of that run. Its subject is the position in units of 8 bytes, doubled, plus a bit that
  * flips from each of a rail's Stripes to the next. So two in a row have one subject only if the device has cut them.
  *
- * A Receipt has the subject 0 and this payload:
+ * A StripeAck has the subject 0 and this payload:
  *
  *   0  u64  delivered  the position up to which the bond's shard has taken the bytes, in units of 8
  *   8  u64  received   the payloads of all Stripes that have come on this rail, in units of 8
@@ -17,15 +17,15 @@ import { readU53, writeU53 } from './fragment.js';
 export const BOND_WINDOW_BYTES = 16 * 1024 * 1024;
 /** A subject holds no more. */
 export const LAST_POSITION = 2 ** 55 - 8;
-export const RECEIPT_BYTES = 24;
+export const ACK_BYTES = 24;
 
-export const enum ReceiptFlag {
+export const enum AckFlag {
   /** It wants an answer at once. */
   Asks = 1,
   Answers = 2,
 }
 
-export interface Receipt {
+export interface StripeAck {
   readonly delivered: number;
   readonly receivedBytes: number;
   readonly flags: number;
@@ -39,13 +39,13 @@ export function stripePosition(subject: number): number {
   return Math.floor(subject / 2) * 8;
 }
 
-export function writeReceipt(words: Int32Array, at: number, { delivered, receivedBytes, flags }: Receipt): void {
+export function writeAck(words: Int32Array, at: number, { delivered, receivedBytes, flags }: StripeAck): void {
   writeU53(words, at >> 2, delivered / 8);
   writeU53(words, (at >> 2) + 2, receivedBytes / 8);
   writeU53(words, (at >> 2) + 4, flags);
 }
 
-export function readReceipt(words: Int32Array, at: number): Receipt {
+export function readAck(words: Int32Array, at: number): StripeAck {
   return {
     delivered: 8 * readU53(words, at >> 2),
     receivedBytes: 8 * readU53(words, (at >> 2) + 2),

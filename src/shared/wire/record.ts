@@ -10,7 +10,7 @@ const enum Offset {
 }
 // Unlike an exported constant, the enum compiles to a literal, which shows in the functions that run per message.
 export const RECORD_HEADER_BYTES: number = Offset.Message;
-export const LONGEST_MESSAGE_BYTES = 2 ** 32 - 16;
+export const MAX_MESSAGE_BYTES = 2 ** 32 - 16;
 
 export function recordBytes(messageBytes: number): number {
   return Offset.Message + messageBytes + ((0 - messageBytes) & 7);

@@ -55,10 +55,10 @@ export const enum Size {
   EmptySpan = Cut / 2,
   /** Every path is taken to carry this. */
   BaseSegment = 1200,
-  LargestSegment = 65_488,
+  MaxSegment = 65_488,
 }
 
-export const MOST_RANGES = 32;
+export const MAX_RANGES = 32;
 
 export const enum Flag {
   /** It is to be acknowledged. Only such a segment has a number, a stamp or chunks. */
@@ -68,8 +68,8 @@ export const enum Flag {
   /** What follows the header is zeros, and no chunks. */
   Padded = 8,
   /** These two are between udp devices, before there is a link. */
-  Knock = 16,
-  Welcome = 32,
+  Syn = 16,
+  SynAck = 32,
   /** These three are between udp devices too: see path-segment.ts. */
   Challenge = 64,
   Response = 128,
@@ -190,7 +190,7 @@ export class Segment {
     let start: number = Size.Header;
     if (flags & Flag.Acks) {
       const rangeCount = length < Size.Header + Size.Ack ? -1 : words[index + HeaderWord.Words + AckWord.RangeCount];
-      if (rangeCount < 0 || rangeCount > MOST_RANGES) return -1;
+      if (rangeCount < 0 || rangeCount > MAX_RANGES) return -1;
       start += Size.Ack + rangeCount * Size.Range;
     }
     if (start > length) return -1;

@@ -14,7 +14,7 @@ export const enum RingWord {
   ReaderAwake = 16,
   Released = 32,
   WriterWaits = 48,
-  Mark = 64,
+  FlushId = 64,
 }
 
 export const FIRST_FRAGMENT_OFFSET = 320;

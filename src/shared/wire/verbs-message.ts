@@ -8,11 +8,11 @@
  *   16       a fragment's header; in a Grant, only its length counts
  *   32       in a Piece the payload, and otherwise a u64: the window's address
  */
-export const enum Step {
+export const enum MessageType {
   /** A fragment, or a part of one. */
   Piece = 1,
   /** Only the credit and the mark. */
-  Pulse,
+  Heartbeat,
   /** A fragment lies in the window. Taken answers it, and invalidates the window. */
   Offer,
   Taken,
@@ -23,9 +23,9 @@ export const enum Step {
 }
 
 export const enum MessageWord {
-  Step,
+  MessageType,
   Credit,
-  Mark,
+  FlushId,
   Key,
   Address = 8,
 }
@@ -33,6 +33,6 @@ export const enum MessageWord {
 export const FRAGMENT_AT = 16;
 export const PAYLOAD_AT = 32;
 export const CONTROL_BYTES = 40;
-export const LONGEST_MESSAGE_BYTES = 16 * 1024 + 128;
+export const MAX_MESSAGE_BYTES = 16 * 1024 + 128;
 /** A side may be this many Pieces ahead of its credit. */
 export const PIECE_WINDOW = 64;

@@ -9,7 +9,7 @@ import { createEngine } from '../../engine.js';
 import { readSecret } from '../../secret.js';
 import { parseInteger, parseList, parseSeconds } from '../values.js';
 import { type Flow, PerfClient, type Progress, type RoundTrips } from './client.js';
-import { GREETING, LARGEST_MESSAGE_BYTES } from './protocol.js';
+import { GREETING, MAX_PERF_MESSAGE_BYTES } from './protocol.js';
 import { listenForPerf } from './server.js';
 
 const SMALL_BYTES = 64;
@@ -64,7 +64,7 @@ async function serve({ device, rails, insecure, port, json, ...options }: ServeO
     throw new ShardwireError('ERR_INVALID_ARGUMENT', `--host ${host} is beyond loopback. ${advice}`);
 
   const devices = device ?? (SHARDWIRE_DEVICES ? undefined : DEVICE_KINDS);
-  const engine = await createEngine({ devices, rails, maxMessageBytes: LARGEST_MESSAGE_BYTES });
+  const engine = await createEngine({ devices, rails, maxMessageBytes: MAX_PERF_MESSAGE_BYTES });
   const stopped = Promise.race(['SIGINT', 'SIGTERM'].map((signal) => once(process, signal)));
   const listener = await listenForPerf(engine, { host, port, insecure }, (client) =>
     console.error(`${client.remoteAddress} is measuring over ${client.device}.`),
@@ -78,7 +78,7 @@ async function serve({ device, rails, insecure, port, json, ...options }: ServeO
 }
 
 async function measure(address: string, { device, rails, seconds, size, json }: MeasureOptions): Promise<void> {
-  checkInteger('--size', size, 1, LARGEST_MESSAGE_BYTES);
+  checkInteger('--size', size, 1, MAX_PERF_MESSAGE_BYTES);
   const say = (line: string): void => (json ? undefined : console.log(line));
   const show = async <F>(
     title: string,

@@ -1,6 +1,6 @@
 /** Each side's private data. */
 export const GREETING = Buffer.from('shardwire perf 1');
-export const LARGEST_MESSAGE_BYTES = 64 * 2 ** 20;
+export const MAX_PERF_MESSAGE_BYTES = 64 * 2 ** 20;
 
 export const enum PerfStream {
   /** Each message comes back. */

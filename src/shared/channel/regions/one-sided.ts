@@ -2,10 +2,10 @@ import { isUint8Array } from 'node:util/types';
 import { checkDeadline, type Deadline, Waiters } from '../../base/deadline.js';
 import { invalidArgument, protocolError, type ShardwireError } from '../../base/errors.js';
 import type { ExpectRegion } from '../../link/peer-memory.js';
-import { KEY_BYTES, LARGEST_REGION_BYTES, Operation, type Reply, WORD_BYTES } from '../../wire/one-sided.js';
+import { KEY_BYTES, MAX_REGION_BYTES, Operation, type Reply, WORD_BYTES } from '../../wire/one-sided.js';
 import type { RemoteRegion } from '../api.js';
 import { accessDenied, type RegionAccess } from './access.js';
-import type { CallSpec, RegionPort } from './calls.js';
+import type { OperationSpec, RegionRequester } from './region-client.js';
 import { MappedAccess } from './mapped-access.js';
 import { CheckedRegion, type OperationGate } from './remote-region.js';
 
@@ -17,7 +17,7 @@ export class OneSided implements OperationGate {
   private refusal: ShardwireError | undefined = undefined;
 
   constructor(
-    public port: RegionPort,
+    public requester: RegionRequester,
     private readonly expectRegion: ExpectRegion | undefined,
     private readonly onIdle?: () => void,
   ) {}
@@ -71,11 +71,11 @@ export class OneSided implements OperationGate {
     key: Uint8Array,
     deadline: Deadline | undefined,
   ): Promise<RegionAccess> {
-    const rendezvous = expectRegion(key);
+    const receiver = expectRegion(key);
     try {
-      const operands = new BigUint64Array(Uint8Array.from(rendezvous.name).buffer);
-      await this.port.requestMap({ key, operation: Operation.Map, offset: 0, length: 0, operands }, deadline);
-      const grant = rendezvous.take();
+      const operands = new BigUint64Array(Uint8Array.from(receiver.name).buffer);
+      await this.requester.requestMap({ key, operation: Operation.Map, offset: 0, length: 0, operands }, deadline);
+      const grant = receiver.take();
       if (!grant) throw accessDenied();
       const access = new MappedAccess(grant, (unmapped) => this.mapped.delete(unmapped));
       this.mapped.add(access);
@@ -83,14 +83,15 @@ export class OneSided implements OperationGate {
       if (this.refusal) access.close(this.refusal);
       return access;
     } finally {
-      rendezvous.close();
+      receiver.close();
     }
   }
 
   private async ask(key: Uint8Array, deadline: Deadline | undefined): Promise<RegionAccess> {
-    const call = (spec: CallSpec, options: Deadline | undefined): Promise<Reply> => this.port.call(spec, options);
+    const call = (spec: OperationSpec, options: Deadline | undefined): Promise<Reply> =>
+      this.requester.call(spec, options);
     const { writable, value } = await call({ key, operation: Operation.Open, offset: 0, length: 0 }, deadline);
-    if (value > LARGEST_REGION_BYTES) throw protocolError('it described its region wrongly');
+    if (value > MAX_REGION_BYTES) throw protocolError('it described its region wrongly');
     return {
       byteLength: Number(value),
       writable,

@@ -1,13 +1,13 @@
-import type { DataHalf } from '../device.js';
+import type { DataPath } from '../device.js';
 import { BondQueue } from './queue.js';
 
 /** Bonds of that device's links, as a device of their own: so all above a shard is the same with rails and without. */
-export function bondOf({ kind, explainLoss }: DataHalf): DataHalf {
+export function bondOf({ kind, explainFailure }: DataPath): DataPath {
   return {
     kind,
-    explainLoss,
+    explainFailure,
     offloadsBulk: true,
-    mostOvertaking: 0,
+    maxOvertaking: 0,
     createQueue: (layout, context) => new BondQueue(layout, context),
   };
 }

@@ -1,5 +1,5 @@
 import { clearInterval, monotonicMs, setInterval, setTimeout } from '../../base/timers.js';
-import { type LinkId, Loss, MAX_LINKS } from '../../link/link.js';
+import { type LinkId, LinkFailure, MAX_LINKS } from '../../link/link.js';
 import { Bond } from '../../link/rails/bond.js';
 import { openGauges } from '../../link/rails/gauges.js';
 import type { RailLink } from '../../link/rails/rail.js';
@@ -10,7 +10,7 @@ import { FRAGMENT_ID_LIMIT, type FragmentId, Reserve } from '../../memory/pool.j
 import { NONE } from '../../memory/table.js';
 import { PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { HEADER_BYTES, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
-import type { BondEndpoint, Endpoint, Queue, QueueContext, Transmitter } from '../device.js';
+import type { BondEndpoint, Endpoint, DeviceQueue, QueueContext, Transmitter } from '../device.js';
 import { isSealed } from '../sealing.js';
 import type { ByteSource } from '../sockets/protocol.js';
 import { SocketReceiver } from '../sockets/receiver.js';
@@ -22,7 +22,7 @@ const STALL_CHECK_MS = 100;
  * Links that are each a bond of rails. Only its shard's worker drives it, which also uses the rails' shards, so its
  * state is ordinary objects. Rails call the bonds outside the lock; what a bond reports waits for the next round.
  */
-export class BondQueue implements Queue, Transmitter, ByteSource {
+export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
   readonly transmitter = this;
   readonly needsNoHeartbeat = true;
   readonly shortReadEmpties = true;
@@ -52,7 +52,7 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
   /** False if the bond is over. */
   addRail(link: LinkId, index: number, rail: RailLink): boolean {
     const bond = this.bonds.get(link);
-    if (bond?.loss !== Loss.None) return false;
+    if (bond?.loss !== LinkFailure.None) return false;
     bond.addRail(index, rail);
     return true;
   }
@@ -78,7 +78,8 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
     const { completions } = this.context;
     const bond = this.bondOf(link);
     bond.close();
-    for (let held = bond.backlog.takeAny(); held; held = bond.backlog.takeAny()) completions.sent(link, held);
+    for (let held = bond.retransmitQueue.takeAny(); held; held = bond.retransmitQueue.takeAny())
+      completions.sent(link, held);
     while (this.posted.first(link) !== NONE) completions.sent(link, this.posted.shift(link));
     this.receiver.detach(link);
     this.bonds.delete(link);
@@ -108,7 +109,7 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
     return bond.reorder.read(bytes, at, length) || (bond.loss ? 0 : WOULD_BLOCK);
   }
 
-  lossOf(link: LinkId): Loss {
+  failureOf(link: LinkId): LinkFailure {
     return this.bondOf(link).loss;
   }
 
@@ -128,8 +129,8 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
     return work;
   }
 
-  /** A Mark has come. Its sender sees it acknowledged when its bytes are. */
-  pulse(link: LinkId): boolean {
+  /** A FlushRequest has come. Its sender sees it acknowledged when its bytes are. */
+  sendHeartbeat(link: LinkId): boolean {
     this.bondOf(link).acknowledge();
     return true;
   }
@@ -155,13 +156,13 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
     return bond;
   }
 
-  private admit(link: LinkId, { backlog }: Bond): number {
+  private admit(link: LinkId, { retransmitQueue }: Bond): number {
     const { posted, context } = this;
     let count = 0;
     for (; posted.first(link) !== NONE && isSealed(context, link, posted.first(link)); count++) {
       const fragment = posted.shift(link);
       const at = context.pool.offsetOf(fragment);
-      backlog.add(fragment, at, HEADER_BYTES + lengthOf(context.pool.words, at));
+      retransmitQueue.add(fragment, at, HEADER_BYTES + lengthOf(context.pool.words, at));
     }
     return count;
   }
@@ -169,14 +170,14 @@ export class BondQueue implements Queue, Transmitter, ByteSource {
   private settle(link: LinkId, bond: Bond): number {
     const { pool, completions } = this.context;
     let count = 0;
-    for (let done = bond.backlog.takeDelivered(); done; done = bond.backlog.takeDelivered(), count++) {
+    for (let done = bond.retransmitQueue.takeDelivered(); done; done = bond.retransmitQueue.takeDelivered(), count++) {
       const at = pool.offsetOf(done);
-      if (kindOf(pool.words, at) === Kind.Mark) completions.acknowledged(link, subjectOf(pool.words, at) | 0);
+      if (kindOf(pool.words, at) === Kind.FlushRequest) completions.acknowledged(link, subjectOf(pool.words, at) | 0);
       completions.sent(link, done);
     }
     if (count === 0) return 0;
     completions.heard(link);
-    completions.pipeHolds(link, bond.pipeBytes);
+    completions.onBdpEstimate(link, bond.bdpBytes);
     return count;
   }
 

@@ -2,11 +2,11 @@ import { constants } from 'node:os';
 import { ShardwireError } from '../../base/errors.js';
 import { clearTimeout, setImmediate, setTimeout } from '../../base/timers.js';
 import { addon, checked, SctpEvent } from '../../native/addon.js';
-import type { Device, Endpoint, Meeting } from '../device.js';
+import type { Device, Endpoint, LinkSetup } from '../device.js';
 import { checkInterface } from '../network-interface.js';
 import { SocketQueue } from '../sockets/queue.js';
 import { Associations } from './associations.js';
-import { SctpReception } from './reception.js';
+import { SctpAcceptor } from './acceptor.js';
 import { CONTROL_STREAM, SctpStreams, STREAMS } from './streams.js';
 
 /** The peer's kernel answers, whatever its event loop does. This is time for three tries. */
@@ -19,18 +19,18 @@ export const sctp: Device = {
   takesSocket: false,
   offloadsBulk: true,
   // More than a socket's buffer holds.
-  mostOvertaking: 2048 * STREAMS,
+  maxOvertaking: 2048 * STREAMS,
 
-  offer(meeting) {
-    checkInterface(meeting);
+  offer(setup) {
+    checkInterface(setup);
     let onChange: (association: number | undefined) => void = () => undefined;
-    const associations = new Associations(meeting.socket, false, (event, association) =>
+    const associations = new Associations(setup.socket, false, (event, association) =>
       onChange(event === SctpEvent.Up ? association : undefined),
     );
     return {
       fields: {},
       async complete() {
-        const result = addon.connectLike(associations.socket, meeting.socket, 0);
+        const result = addon.connectLike(associations.socket, setup.socket, 0);
         if (result !== -constants.errno.EINPROGRESS) checked(result, 'connect over SCTP');
         let timer: NodeJS.Timeout | undefined;
         const association = await new Promise<number | undefined>((resolve) => {
@@ -39,7 +39,7 @@ export const sctp: Device = {
           timer = setTimeout(() => setImmediate(resolve, undefined), ASSOCIATE_MS);
         });
         clearTimeout(timer);
-        if (association !== undefined) return introduce(associations.peelOff(association), meeting);
+        if (association !== undefined) return introduce(associations.peelOff(association), setup);
         throw new ShardwireError(
           'ERR_UNREACHABLE',
           "no association came about, so SCTP to the listener's port seems to be blocked",
@@ -49,12 +49,12 @@ export const sctp: Device = {
     };
   },
 
-  listen: () => new SctpReception(),
+  listen: () => new SctpAcceptor(),
 
   createQueue: (layout, context) => new SocketQueue(layout, context, new SctpStreams(layout)),
 };
 
-function introduce(peeled: number, { token }: Meeting): Endpoint {
+function introduce(peeled: number, { token }: LinkSetup): Endpoint {
   const socket = checked(peeled, 'give an SCTP association a socket');
   const result = addon.sendSctp(socket, CONTROL_STREAM, token, token, 0, 0);
   if (result < 0) addon.close(socket);

@@ -2,9 +2,9 @@
  * Fragments on SCTP's streams. Each is a message, or several if it is large, on the stream that its lane maps to.
  * One that must keep its place among all lanes goes out on every stream, with that stream's number in its header.
  */
-import type { Patience } from '../../link/heartbeat.js';
-import { Lane, laneOf } from '../../link/lane.js';
-import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
+import type { Timeouts } from '../../link/heartbeat.js';
+import { Ordering, orderingOf } from '../../link/ordering.js';
+import { type LinkId, MAX_LINKS, type PathMetrics } from '../../link/link.js';
 import { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import { type FragmentPool, MEDIUM_FRAGMENT_BYTES } from '../../memory/pool.js';
@@ -33,11 +33,11 @@ export class SctpStreams implements SocketProtocol {
     this.fences = layout.words(MAX_LINKS * STREAMS);
   }
 
-  pipeOf(socket: number): Pipe | undefined {
-    return addon.sctpPipe(socket);
+  metricsOf(socket: number): PathMetrics | undefined {
+    return addon.sctpMetrics(socket);
   }
 
-  attach(link: LinkId, socket: number, { peerMs }: Patience): void {
+  attach(link: LinkId, socket: number, { peerMs }: Timeouts): void {
     this.fences.fill(0, link * STREAMS, (link + 1) * STREAMS);
     // The kernel drops what a slow reader has no room for, and heartbeats then wait behind its doubling timer.
     addon.limitSctpBackOff(socket, Math.ceil(peerMs / RETRIES_PER_TIMEOUT));
@@ -98,13 +98,13 @@ export class SctpStreams implements SocketProtocol {
 }
 
 function isFence(kind: Kind): boolean {
-  return kind === Kind.Mark || kind === Kind.Close || kind === Kind.Done || kind === Kind.Ready;
+  return kind === Kind.FlushRequest || kind === Kind.Close || kind === Kind.Done || kind === Kind.Ready;
 }
 
 function streamOf(kind: Kind, subject: number): number {
-  const lane = kind === Kind.Pulse ? Lane.Unordered : laneOf(kind, subject);
+  const ordering = kind === Kind.Heartbeat ? Ordering.Unordered : orderingOf(kind, subject);
   // An odd count, as the ids of opened streams go in twos.
-  return lane === Lane.Unordered || lane === Lane.PathTest
+  return ordering === Ordering.Unordered || ordering === Ordering.PathTest
     ? CONTROL_STREAM
-    : 1 + ((lane + STREAMS - 1) % (STREAMS - 1));
+    : 1 + ((ordering + STREAMS - 1) % (STREAMS - 1));
 }

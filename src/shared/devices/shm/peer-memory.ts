@@ -7,11 +7,11 @@
  */
 import { debug } from '../../base/debug.js';
 import { messageOf, protocolError, ShardwireError } from '../../base/errors.js';
-import type { MappedGrant, PeerMemory, Rendezvous } from '../../link/peer-memory.js';
+import type { MappedGrant, PeerMemory, RegionReceiver } from '../../link/peer-memory.js';
 import { createSharedFile, mapParts, unmapAll } from '../../memory/shared-file.js';
 import { addon, errorName } from '../../native/addon.js';
 import { Guard, GUARD_COUNT, GUARDS_BYTES, guardsOffset, REVOKED } from '../../wire/guard.js';
-import { KEY_BYTES, LARGEST_REGION_BYTES } from '../../wire/one-sided.js';
+import { KEY_BYTES, MAX_REGION_BYTES } from '../../wire/one-sided.js';
 import type { RegionGrant } from '../device.js';
 import { listenLocally, receiveFile, sendFile } from './local-socket.js';
 
@@ -33,7 +33,7 @@ export function passRegion(name: Uint8Array, key: Uint8Array, grant: RegionGrant
   }
 }
 
-export function expectRegion(key: Uint8Array): Rendezvous {
+export function expectRegion(key: Uint8Array): RegionReceiver {
   const { name, listening } = listenLocally();
   return { name, take: () => takeRegion(listening, key), close: () => addon.close(listening) };
 }
@@ -72,7 +72,7 @@ function takeRegion(listening: number, key: Uint8Array): MappedGrant | undefined
   try {
     const [byteLength, writable, index, generation] = new Uint32Array(note.buffer, note.byteOffset + KEY_BYTES, 4);
     if (generation === 0) return undefined;
-    if (byteLength === 0 || byteLength > LARGEST_REGION_BYTES || index >= GUARD_COUNT) {
+    if (byteLength === 0 || byteLength > MAX_REGION_BYTES || index >= GUARD_COUNT) {
       throw protocolError('it described its region wrongly');
     }
     const mappings = mapParts(file, [

@@ -1,20 +1,20 @@
-import type { Patience } from '../../link/heartbeat.js';
-import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
+import type { Timeouts } from '../../link/heartbeat.js';
+import { type LinkId, LinkFailure, MAX_LINKS, withErrno } from '../../link/link.js';
 import { elapsedUs } from '../../link/time.js';
 import type { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import { type FragmentId, NO_FRAGMENT } from '../../memory/pool.js';
-import { Records } from '../../memory/records.js';
+import { LineTable } from '../../memory/line-table.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { isHangUp } from '../../native/errno.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
 import { sealAsWritten } from '../../wire/open-fragment.js';
 import { FIRST_FRAGMENT_OFFSET, publishedWord, RING_BYTES, RingWord } from '../../wire/shm-ring.js';
-import { Alarm } from '../alarm.js';
+import { Timer } from '../timer.js';
 import { Backoff } from '../backoff.js';
-import type { Endpoint, Queue, QueueContext } from '../device.js';
-import { ALARM_TOKEN, Poller } from '../poller.js';
+import type { Endpoint, DeviceQueue, QueueContext } from '../device.js';
+import { TIMER_TOKEN, Poller } from '../poller.js';
 import { MappedRing } from './mapped-ring.js';
 
 /** What one link may bring in a round, before the others have their turn. */
@@ -43,13 +43,13 @@ const enum Field {
 }
 
 /** Finds the fragments that peers have written into their rings. Nothing that it reads there is trusted. */
-export class ShmQueue implements Queue {
-  private readonly records: Records<Field>;
+export class ShmQueue implements DeviceQueue {
+  private readonly records: LineTable<Field>;
   /** The links whose rings are watched. The others have asked their peers to ring. */
   private readonly hot: IndexSet;
   private readonly poller: Poller;
   private readonly backoff: Backoff;
-  private readonly alarm: Alarm;
+  private readonly timer: Timer;
   private readonly views: ({ inbound: MappedRing; outbound: MappedRing } | undefined)[] = [];
   private readonly bells = new Uint8Array(4096);
   private lastPollUs = 0;
@@ -59,16 +59,16 @@ export class ShmQueue implements Queue {
     layout: Layout,
     private readonly context: QueueContext,
   ) {
-    this.records = new Records(layout, MAX_LINKS);
+    this.records = new LineTable(layout, MAX_LINKS);
     this.hot = new IndexSet(layout, MAX_LINKS);
     this.poller = new Poller(context.poller);
     this.backoff = new Backoff(layout, (link) => this.retry(link));
-    this.alarm = new Alarm(layout, context.alarm);
+    this.timer = new Timer(layout, context.timer);
   }
 
-  attach(link: LinkId, { socket, mappings: [outbound, inbound] }: Endpoint, patience: Patience): number {
+  attach(link: LinkId, { socket, mappings: [outbound, inbound] }: Endpoint, timeouts: Timeouts): number {
     const { records } = this;
-    this.backoff.attach(link, patience);
+    this.backoff.attach(link, timeouts);
     records.clear(link);
     records.set(link, Field.Socket, socket);
     records.set(link, Field.Outbound, outbound);
@@ -101,16 +101,16 @@ export class ShmQueue implements Queue {
     return work;
   }
 
-  pulse(link: LinkId, mark: number): boolean {
+  sendHeartbeat(link: LinkId, flushId: number): boolean {
     const { inbound } = this.viewsOf(link);
-    Atomics.store(inbound.block.words, RingWord.Mark, mark);
+    Atomics.store(inbound.block.words, RingWord.FlushId, flushId);
     this.ringPeer(link);
     return true;
   }
 
   finish(link: LinkId): void {
     const result = addon.shutdown(this.records.get(link, Field.Socket), false);
-    if (result < 0 && !isHangUp(result)) this.end(link, withErrno(Loss.CannotSend, result));
+    if (result < 0 && !isHangUp(result)) this.end(link, withErrno(LinkFailure.CannotSend, result));
   }
 
   rest(now: number): boolean {
@@ -118,7 +118,7 @@ export class ShmQueue implements Queue {
     for (let position = 0; position < this.hot.size; position++) {
       if (this.context.completions.canReceive(this.hot.at(position))) return false;
     }
-    return this.alarm.ringWithin(this.backoff.idleUs(now), now);
+    return this.timer.expireWithin(this.backoff.idleUs(now), now);
   }
 
   pendingErrorOf(link: LinkId): number {
@@ -137,12 +137,12 @@ export class ShmQueue implements Queue {
     const count = poller.poll();
     for (let index = 0; index < count; index++) {
       const link = poller.linkAt(index);
-      if (link === ALARM_TOKEN) {
-        this.alarm.onRung();
+      if (link === TIMER_TOKEN) {
+        this.timer.onExpired();
         continue;
       }
       this.clearBells(link);
-      if (poller.flagsAt(index) & PollFlag.HungUp) this.end(link, Loss.HungUp);
+      if (poller.flagsAt(index) & PollFlag.HungUp) this.end(link, LinkFailure.HungUp);
       this.answer(link);
     }
   }
@@ -150,7 +150,7 @@ export class ShmQueue implements Queue {
   /** A bell does not say what it is for, so each one has every cause looked at. */
   private answer(link: LinkId): void {
     const { completions } = this.context;
-    completions.acknowledged(link, Atomics.load(this.viewsOf(link).outbound.block.words, RingWord.Mark));
+    completions.acknowledged(link, Atomics.load(this.viewsOf(link).outbound.block.words, RingWord.FlushId));
     completions.roomMade(link);
     this.records.set(link, Field.LastReadUs, this.lastPollUs);
     this.hot.add(link);
@@ -161,12 +161,17 @@ export class ShmQueue implements Queue {
     const result = addon.receive(this.records.get(link, Field.Socket), this.bells, 0, this.bells.length);
     // The peer is not to blame for a read that fails.
     if (result !== WOULD_BLOCK) this.context.completions.heard(link);
-    return result >= 0 || result === WOULD_BLOCK || isHangUp(result) || this.onFailed(link, Loss.CannotReceive, result);
+    return (
+      result >= 0 ||
+      result === WOULD_BLOCK ||
+      isHangUp(result) ||
+      this.onFailed(link, LinkFailure.CannotReceive, result)
+    );
   }
 
   private ringPeer(link: LinkId): boolean {
     const result = this.viewsOf(link).inbound.ringPeer();
-    return result === 0 || this.onFailed(link, Loss.CannotSend, result);
+    return result === 0 || this.onFailed(link, LinkFailure.CannotSend, result);
   }
 
   /** Either may have failed, and one bell too many does no harm. */
@@ -176,12 +181,12 @@ export class ShmQueue implements Queue {
     this.answer(link);
   }
 
-  private onFailed(link: LinkId, loss: Loss, result: number): false {
+  private onFailed(link: LinkId, loss: LinkFailure, result: number): false {
     if (!this.backoff.defer(link, result)) this.end(link, withErrno(loss, result));
     return false;
   }
 
-  private end(link: LinkId, loss: Loss): void {
+  private end(link: LinkId, loss: LinkFailure): void {
     if (!this.records.get(link, Field.Ending)) this.records.set(link, Field.Ending, loss);
     this.hot.add(link);
   }
@@ -196,12 +201,12 @@ export class ShmQueue implements Queue {
       if (elapsedUs(now, records.get(link, Field.LastReadUs)) >= COOLING_US) this.tryCool(link);
       return 0;
     }
-    if (unread < 0) return this.lose(link, Loss.Malformed);
+    if (unread < 0) return this.lose(link, LinkFailure.Malformed);
 
     let work = 0;
     for (; unread > 0 && work < BATCH_FRAGMENTS && completions.canReceive(link); unread -= 2, work++) {
       if (unread === OPEN_FRAGMENT && !linger.isOver(link, now)) break;
-      if (!this.take(link, ring, unread === OPEN_FRAGMENT)) return this.lose(link, Loss.Malformed);
+      if (!this.take(link, ring, unread === OPEN_FRAGMENT)) return this.lose(link, LinkFailure.Malformed);
       linger.reset(link);
     }
     records.set(link, Field.LastReadUs, now);
@@ -248,7 +253,7 @@ export class ShmQueue implements Queue {
     if (this.unread(link, ring) <= 0 && !this.records.get(link, Field.Ending)) this.hot.delete(link);
   }
 
-  private lose(link: LinkId, loss: Loss): number {
+  private lose(link: LinkId, loss: LinkFailure): number {
     this.context.completions.lost(link, loss);
     return 1;
   }

@@ -2,13 +2,13 @@ import { createSharedFile, mapParts, unmapAll } from '../../memory/shared-file.j
 import { addon } from '../../native/addon.js';
 import type { Frame } from '../../wire/handshake.js';
 import { RING_BYTES } from '../../wire/shm-ring.js';
-import type { Answer, Device, Endpoint, Meeting } from '../device.js';
+import type { Answer, Device, Endpoint, LinkSetup } from '../device.js';
 import { listenLocally, NAME_BYTES, receiveFile, sendFile } from './local-socket.js';
 import { MappedRing } from './mapped-ring.js';
 import { expectRegion, passRegion, ShmPeerMemory } from './peer-memory.js';
 import { ShmQueue } from './queue.js';
-import { RingInlet } from './ring-inlet.js';
-import { RingOutlet } from './ring-outlet.js';
+import { RingRxQueue } from './ring-rx-queue.js';
+import { RingTxQueue } from './ring-tx-queue.js';
 
 const CONNECTORS_RING = [0, RING_BYTES] as const;
 const LISTENERS_RING = [RING_BYTES, RING_BYTES] as const;
@@ -23,7 +23,7 @@ export const shm: Device = {
   probeBytes: 16 * 1024,
   takesSocket: false,
   offloadsBulk: false,
-  mostOvertaking: 0,
+  maxOvertaking: 0,
 
   offer({ token }) {
     const { name, listening } = listenLocally();
@@ -35,16 +35,16 @@ export const shm: Device = {
   createQueue: (layout, context) => new ShmQueue(layout, context),
 
   openMemory({ socket, mappings: [outbound, inbound] }, requests, position) {
-    const outlet = new RingOutlet(new MappedRing(outbound, socket), requests, position?.[0]);
-    const inlet = new RingInlet(new MappedRing(inbound, socket), requests, position?.[1]);
-    return { outlet, inlet, peerMemory: new ShmPeerMemory(socket), position: () => [outlet.saved, inlet.saved] };
+    const txQueue = new RingTxQueue(new MappedRing(outbound, socket), requests, position?.[0]);
+    const rxQueue = new RingRxQueue(new MappedRing(inbound, socket), requests, position?.[1]);
+    return { txQueue, rxQueue, peerMemory: new ShmPeerMemory(socket), position: () => [txQueue.saved, rxQueue.saved] };
   },
 
   expectRegion,
   passRegion,
 };
 
-function sendRings({ token }: Meeting, offer: Frame): Answer {
+function sendRings({ token }: LinkSetup, offer: Frame): Answer {
   const name = offer.bytes('name', NAME_BYTES);
   const file = createSharedFile(2 * RING_BYTES);
   let mappings: number[] = [];

@@ -9,7 +9,7 @@ const LOWEST_BYTES = 64 * 1024;
 /** More would save wake-ups, but the bytes would leave the cache before they are read. */
 const HIGHEST_BYTES = 256 * 1024;
 /** Bytes below a mark are a slow link's only sign of life, so the first round after this long lowers all marks. */
-const LONGEST_US = 5000;
+const MAX_RAISED_US = 5000;
 
 /**
  * Keeps a socket from waking its thread for every segment of a large fragment (SO_RCVLOWAT). Without it, tcp's 1 MiB
@@ -50,7 +50,7 @@ export class LowWaterMarks {
   /** The kernel then reports the sockets that hold anything. */
   lowerIfDue(now: number): void {
     const { raised } = this;
-    if (raised.size === 0 || elapsedUs(now, this.loweredUs[0]) < LONGEST_US) return;
+    if (raised.size === 0 || elapsedUs(now, this.loweredUs[0]) < MAX_RAISED_US) return;
     this.loweredUs[0] = now;
     for (let position = raised.size - 1; position >= 0; position--) this.expect(raised.at(position), 0);
   }

@@ -1,9 +1,9 @@
-import type { Patience } from '../../link/heartbeat.js';
-import type { LinkId, Loss, Pipe } from '../../link/link.js';
+import type { Timeouts } from '../../link/heartbeat.js';
+import type { LinkId, LinkFailure, PathMetrics } from '../../link/link.js';
 import type { FragmentPool } from '../../memory/pool.js';
 
-/** Added to the mark in a Pulse's subject: the peer is to answer with a Pulse at once. */
-export const PULSE_ASKS = 2 ** 32;
+/** Added to the mark in a Heartbeat's subject: the peer is to answer with a Heartbeat at once. */
+export const HEARTBEAT_ASKS = 2 ** 32;
 
 /** Where a `SocketReceiver` reads. A result that is negative is -errno. */
 export interface ByteSource {
@@ -14,7 +14,7 @@ export interface ByteSource {
   /** The socket counts as readable once it holds that much. */
   wakeAt?(socket: number, byteCount: number): number;
   /** Why there are no more, if that may be other than a hang-up. */
-  lossOf?(link: LinkId): Loss;
+  failureOf?(link: LinkId): LinkFailure;
   /** False for a fragment that is not to be reported. */
   admits?(link: LinkId, pool: FragmentPool, at: number): boolean;
 }
@@ -29,9 +29,9 @@ export interface SocketProtocol extends ByteSource {
    */
   send(socket: number, pool: FragmentPool, spans: Int32Array, count: number, sentBytes: number): number;
   /** A shallow socket takes little more than it can send at once. */
-  keepShallow?(socket: number, isShallow: boolean): void;
+  limitUnsent?(socket: number, isLimited: boolean): void;
   /** The peer gets what has been sent, and then the end. */
   shutdown(socket: number, bothWays: boolean): number;
-  pipeOf(socket: number): Pipe | undefined;
-  attach?(link: LinkId, socket: number, patience: Patience): void;
+  metricsOf(socket: number): PathMetrics | undefined;
+  attach?(link: LinkId, socket: number, timeouts: Timeouts): void;
 }

@@ -1,27 +1,27 @@
-import type { Patience } from '../../link/heartbeat.js';
-import { type LinkId, MAX_LINKS, type Pipe } from '../../link/link.js';
+import type { Timeouts } from '../../link/heartbeat.js';
+import { type LinkId, MAX_LINKS, type PathMetrics } from '../../link/link.js';
 import { elapsedUs } from '../../link/time.js';
 import type { Block } from '../../memory/block.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { addon, PollFlag } from '../../native/addon.js';
-import { Alarm } from '../alarm.js';
-import type { Endpoint, Queue, QueueContext } from '../device.js';
-import { ALARM_TOKEN, Poller } from '../poller.js';
+import { Timer } from '../timer.js';
+import type { Endpoint, DeviceQueue, QueueContext } from '../device.js';
+import { TIMER_TOKEN, Poller } from '../poller.js';
 import type { SocketProtocol } from './protocol.js';
 import { SocketReceiver } from './receiver.js';
 import { SocketTransmitter } from './transmitter.js';
 
 /** While rounds read only the talker's socket, the others wait no longer than this. */
-const LONGEST_UNASKED_US = 50;
+const MAX_UNASKED_US = 50;
 
 /** Links that are each a kernel socket of a reliable protocol. */
-export class SocketQueue implements Queue {
+export class SocketQueue implements DeviceQueue {
   readonly transmitter: SocketTransmitter;
   private readonly receiver: SocketReceiver;
   private readonly sockets: Int32Array;
   private readonly poller: Poller;
-  private readonly alarm: Alarm;
+  private readonly timer: Timer;
   private askedAllUs = 0;
   /** The talker's next message is then furthest away, so asking the poller delays it least. */
   private hasJustRead = false;
@@ -37,14 +37,14 @@ export class SocketQueue implements Queue {
     );
     this.receiver = new SocketReceiver(layout, context, protocol, this.sockets);
     this.poller = new Poller(context.poller);
-    this.alarm = new Alarm(layout, context.alarm);
+    this.timer = new Timer(layout, context.timer);
   }
 
-  attach(link: LinkId, { socket }: Endpoint, patience: Patience): number {
+  attach(link: LinkId, { socket }: Endpoint, timeouts: Timeouts): number {
     this.sockets[link] = socket;
-    this.transmitter.attach(link, patience);
-    this.receiver.attach(link, patience);
-    this.protocol.attach?.(link, socket, patience);
+    this.transmitter.attach(link, timeouts);
+    this.receiver.attach(link, timeouts);
+    this.protocol.attach?.(link, socket, timeouts);
     return addon.addToPoller(this.poller.fd, socket, link, true);
   }
 
@@ -61,8 +61,8 @@ export class SocketQueue implements Queue {
 
   poll(now: number, signalled: boolean): number {
     const { receiver } = this;
-    const asksAll = signalled || this.hasJustRead || elapsedUs(now, this.askedAllUs) >= LONGEST_UNASKED_US;
-    const work = asksAll || !receiver.hasTalker ? this.askAll(now) : receiver.tryTalker();
+    const asksAll = signalled || this.hasJustRead || elapsedUs(now, this.askedAllUs) >= MAX_UNASKED_US;
+    const work = asksAll || !receiver.canBusyPoll ? this.askAll(now) : receiver.busyPollOnce();
     this.hasJustRead = work > 0;
     return work;
   }
@@ -71,12 +71,12 @@ export class SocketQueue implements Queue {
     return this.receiver.releaseStalled();
   }
 
-  pulse(link: LinkId, mark: number): boolean {
-    return this.transmitter.pulse(link, mark);
+  sendHeartbeat(link: LinkId, flushId: number): boolean {
+    return this.transmitter.sendHeartbeat(link, flushId);
   }
 
-  solicit(link: LinkId, mark: number): void {
-    this.transmitter.pulse(link, mark, true);
+  solicit(link: LinkId, flushId: number): void {
+    this.transmitter.sendHeartbeat(link, flushId, true);
   }
 
   finish(link: LinkId): void {
@@ -86,15 +86,15 @@ export class SocketQueue implements Queue {
   rest(now: number): boolean {
     const { transmitter, receiver } = this;
     const idleUs = Math.min(transmitter.backoff.idleUs(now), receiver.backoff.idleUs(now));
-    return transmitter.isIdle && this.alarm.ringWithin(idleUs, now);
+    return transmitter.isIdle && this.timer.expireWithin(idleUs, now);
   }
 
   pendingErrorOf(link: LinkId): number {
     return this.transmitter.backoff.errorOf(link) || this.receiver.backoff.errorOf(link);
   }
 
-  pipeOf(link: LinkId): Pipe | undefined {
-    return this.protocol.pipeOf(this.sockets[link]);
+  metricsOf(link: LinkId): PathMetrics | undefined {
+    return this.protocol.metricsOf(this.sockets[link]);
   }
 
   private askAll(now: number): number {
@@ -105,8 +105,8 @@ export class SocketQueue implements Queue {
     const count = poller.poll();
     for (let index = 0; index < count; index++) {
       const link = poller.linkAt(index);
-      if (link === ALARM_TOKEN) {
-        this.alarm.onRung();
+      if (link === TIMER_TOKEN) {
+        this.timer.onExpired();
         continue;
       }
       const flags = poller.flagsAt(index);

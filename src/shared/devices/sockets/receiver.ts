@@ -1,5 +1,5 @@
-import type { Patience } from '../../link/heartbeat.js';
-import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
+import type { Timeouts } from '../../link/heartbeat.js';
+import { type LinkId, LinkFailure, MAX_LINKS, withErrno } from '../../link/link.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import {
@@ -9,15 +9,15 @@ import {
   Reserve,
   SMALL_FRAGMENT_BYTES,
 } from '../../memory/pool.js';
-import { Records } from '../../memory/records.js';
+import { LineTable } from '../../memory/line-table.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
 import { isHangUp } from '../../native/errno.js';
 import { HEADER_BYTES, isValidLength, Kind, kindOf, lengthOf, subjectOf, writeHeader } from '../../wire/fragment.js';
 import { Backoff } from '../backoff.js';
 import type { QueueContext } from '../device.js';
 import { LowWaterMarks } from './low-water.js';
-import { type ByteSource, PULSE_ASKS } from './protocol.js';
-import { NO_TALKER, Talker } from './talker.js';
+import { type ByteSource, HEARTBEAT_ASKS } from './protocol.js';
+import { NO_LINK, BusyPollLink } from './busy-poll.js';
 
 /** How far a read goes past a large fragment. That part has to be moved, so it is little more than the next header. */
 const READ_AHEAD_BYTES = 32;
@@ -28,7 +28,7 @@ const enum Field {
   /** `PollFlag`s that have not been used up. */
   Flags,
   /** The pool fragment being read into. A link holds one only while it has bytes that it could not report yet. */
-  Landing,
+  ReceiveBuffer,
   Filled,
   Reported,
   /** How large a landing the last read suggests. */
@@ -42,13 +42,13 @@ const enum Field {
 /** Reads sockets into the pool so that each of the peer's fragments lies in one piece, and reports them in place. */
 export class SocketReceiver {
   readonly backoff: Backoff;
-  private readonly records: Records<Field>;
+  private readonly records: LineTable<Field>;
   /** The links with bytes in their socket, or whole fragments in their landing. */
   private readonly ready: IndexSet;
   /** The links that have emptied their socket in mid-fragment, and perhaps others. */
   private readonly unfinished: IndexSet;
   private readonly lowWater: LowWaterMarks;
-  private readonly talker: Talker;
+  private readonly busyPoll: BusyPollLink;
 
   constructor(
     layout: Layout,
@@ -56,22 +56,22 @@ export class SocketReceiver {
     private readonly source: ByteSource,
     private readonly sockets: Int32Array,
   ) {
-    this.records = new Records(layout, MAX_LINKS);
+    this.records = new LineTable(layout, MAX_LINKS);
     this.ready = new IndexSet(layout, MAX_LINKS);
     this.unfinished = new IndexSet(layout, MAX_LINKS);
     this.lowWater = new LowWaterMarks(layout, source, sockets, (link, result) => {
-      if (!this.backoff.defer(link, result)) this.fail(link, withErrno(Loss.CannotReceive, result));
+      if (!this.backoff.defer(link, result)) this.fail(link, withErrno(LinkFailure.CannotReceive, result));
     });
     this.backoff = new Backoff(layout, (link) => this.onReadable(link, PollFlag.Readable));
-    this.talker = new Talker(layout);
+    this.busyPoll = new BusyPollLink(layout);
   }
 
-  attach(link: LinkId, patience: Patience): void {
-    this.backoff.attach(link, patience);
+  attach(link: LinkId, timeouts: Timeouts): void {
+    this.backoff.attach(link, timeouts);
   }
 
   /** The link is lost, after what its socket still holds has been reported. */
-  fail(link: LinkId, loss: Loss): void {
+  fail(link: LinkId, loss: LinkFailure): void {
     if (!this.records.get(link, Field.Failure)) this.records.set(link, Field.Failure, loss);
     this.onReadable(link, PollFlag.Readable | PollFlag.HungUp);
   }
@@ -88,7 +88,7 @@ export class SocketReceiver {
     this.unfinished.delete(link);
     this.lowWater.detach(link);
     this.backoff.reset(link);
-    this.talker.reset();
+    this.busyPoll.reset();
   }
 
   /** Call it before asking the kernel which sockets are readable. */
@@ -115,33 +115,33 @@ export class SocketReceiver {
     let count = 0;
     for (let position = unfinished.size - 1; position >= 0; position--) {
       const link = unfinished.at(position);
-      const landing = records.get(link, Field.Landing);
-      if (landing === NO_FRAGMENT || pool.capacityOf(landing) === SMALL_FRAGMENT_BYTES) {
+      const receiveBuffer = records.get(link, Field.ReceiveBuffer);
+      if (receiveBuffer === NO_FRAGMENT || pool.capacityOf(receiveBuffer) === SMALL_FRAGMENT_BYTES) {
         unfinished.delete(link);
       } else if (!records.get(link, Field.IsStale)) {
         records.set(link, Field.IsStale, 1);
       } else if (!this.ready.has(link) && completions.canReceive(link)) {
         const small = pool.allocate(Reserve.Receive, 0, owner);
         if (small === NO_FRAGMENT) break;
-        this.moveLanding(link, small);
+        this.moveReceiveBuffer(link, small);
         count++;
       }
     }
     return count;
   }
 
-  /** Whether `tryTalker` may stand in for a poll and `receive`: nothing else is ready, and no fragment is under way. */
-  get hasTalker(): boolean {
-    const { link } = this.talker;
-    return link !== NO_TALKER && this.ready.size === 0 && this.unreportedBytes(link) === 0;
+  /** Whether `busyPollOnce` may stand in for a poll and `receive`: nothing else is ready, and no fragment is under way. */
+  get canBusyPoll(): boolean {
+    const { link } = this.busyPoll;
+    return link !== NO_LINK && this.ready.size === 0 && this.unreportedBytes(link) === 0;
   }
 
   /** Reads the talker's socket on the chance that it holds something, which saves its message a system call. */
-  tryTalker(): number {
-    const { link } = this.talker;
-    if (!this.prepareLanding(link)) {
+  busyPollOnce(): number {
+    const { link } = this.busyPoll;
+    if (!this.prepareReceiveBuffer(link)) {
       // Each try would report a shortage, which counts as work and keeps the thread awake.
-      this.talker.reset();
+      this.busyPoll.reset();
       return 0;
     }
     this.onReadable(link, PollFlag.Readable);
@@ -161,12 +161,12 @@ export class SocketReceiver {
     if (!completions.canReceive(link)) return 0;
     if (!this.reportWhole(link)) return 1;
     if (records.get(link, Field.Flags) & PollFlag.Readable) {
-      if (!this.prepareLanding(link)) return 0;
+      if (!this.prepareReceiveBuffer(link)) return 0;
       if (!this.read(link) || !this.reportWhole(link)) return 1;
     }
     if (records.get(link, Field.Flags) & PollFlag.Readable) return 1;
     this.ready.delete(link);
-    if (records.get(link, Field.Landing) !== NO_FRAGMENT) this.unfinished.add(link);
+    if (records.get(link, Field.ReceiveBuffer) !== NO_FRAGMENT) this.unfinished.add(link);
     this.lowWater.expect(link, this.wantedBytes(link) - this.unreportedBytes(link));
     return 1;
   }
@@ -175,16 +175,16 @@ export class SocketReceiver {
   private read(link: LinkId): boolean {
     const { records } = this;
     const { pool } = this.context;
-    const landing = records.get(link, Field.Landing);
+    const receiveBuffer = records.get(link, Field.ReceiveBuffer);
     const filled = records.get(link, Field.Filled);
     const wanted = this.wantedBytes(link);
     const enough =
       wanted > MEDIUM_FRAGMENT_BYTES
         ? records.get(link, Field.Reported) + wanted + READ_AHEAD_BYTES
         : filled + BATCH_BYTES;
-    const room = Math.min(pool.capacityOf(landing), enough) - filled;
+    const room = Math.min(pool.capacityOf(receiveBuffer), enough) - filled;
 
-    const result = this.source.receive(this.sockets[link], pool.bytes, pool.offsetOf(landing) + filled, room);
+    const result = this.source.receive(this.sockets[link], pool.bytes, pool.offsetOf(receiveBuffer) + filled, room);
     if (result <= 0 && (result !== WOULD_BLOCK || records.get(link, Field.Failure)))
       return this.onReadFailed(link, result);
     if (result > 0) {
@@ -192,8 +192,8 @@ export class SocketReceiver {
       records.set(link, Field.Filled, filled + result);
       // One more, so that a read that filled its landing gets the next size up.
       records.set(link, Field.ExpectedBytes, filled + result + 1);
-      if (result < Math.min(room, SMALL_FRAGMENT_BYTES) && this.source.shortReadEmpties) this.talker.spoke(link);
-      else this.talker.reset();
+      if (result < Math.min(room, SMALL_FRAGMENT_BYTES) && this.source.shortReadEmpties) this.busyPoll.spoke(link);
+      else this.busyPoll.reset();
     }
     // A short read has emptied the socket, but a hang-up behind it gives no second event.
     const flags = records.get(link, Field.Flags);
@@ -206,13 +206,15 @@ export class SocketReceiver {
   /** False if the link was lost. */
   private onReadFailed(link: LinkId, result: number): boolean {
     const { records } = this;
-    this.talker.reset();
+    this.busyPoll.reset();
     if (this.backoff.defer(link, result)) {
       records.set(link, Field.Flags, records.get(link, Field.Flags) & ~PollFlag.Readable);
       return true;
     }
     const isEnd = result === 0 || isHangUp(result);
-    const loss = isEnd ? (this.source.lossOf?.(link) ?? Loss.HungUp) : withErrno(Loss.CannotReceive, result);
+    const loss = isEnd
+      ? (this.source.failureOf?.(link) ?? LinkFailure.HungUp)
+      : withErrno(LinkFailure.CannotReceive, result);
     this.context.completions.lost(link, records.get(link, Field.Failure) || loss);
     return false;
   }
@@ -221,16 +223,16 @@ export class SocketReceiver {
   private reportWhole(link: LinkId): boolean {
     const { records } = this;
     const { pool, completions } = this.context;
-    const landing = records.get(link, Field.Landing);
-    if (landing === NO_FRAGMENT) return true;
+    const receiveBuffer = records.get(link, Field.ReceiveBuffer);
+    if (receiveBuffer === NO_FRAGMENT) return true;
     const filled = records.get(link, Field.Filled);
     let reported = records.get(link, Field.Reported);
     while (filled - reported >= HEADER_BYTES) {
-      const length = lengthOf(pool.words, pool.offsetOf(landing) + reported);
+      const length = lengthOf(pool.words, pool.offsetOf(receiveBuffer) + reported);
       if (!isValidLength(length)) return this.reject(link);
       if (reported + HEADER_BYTES + length > filled) break;
       if (!completions.canReceive(link)) return false;
-      if (!this.report(link, landing, reported, length)) return this.reject(link);
+      if (!this.report(link, receiveBuffer, reported, length)) return this.reject(link);
       reported += HEADER_BYTES + length;
       records.set(link, Field.Reported, reported);
       records.set(link, Field.IsStale, 0);
@@ -240,29 +242,29 @@ export class SocketReceiver {
   }
 
   private reject(link: LinkId): false {
-    this.context.completions.lost(link, Loss.Malformed);
+    this.context.completions.lost(link, LinkFailure.Malformed);
     return false;
   }
 
   /** False if the fragment has broken the protocol. */
-  private report(link: LinkId, landing: FragmentId, offset: number, length: number): boolean {
+  private report(link: LinkId, receiveBuffer: FragmentId, offset: number, length: number): boolean {
     const { pool, completions } = this.context;
-    const at = pool.offsetOf(landing) + offset;
+    const at = pool.offsetOf(receiveBuffer) + offset;
     const kind = kindOf(pool.words, at);
     const subject = subjectOf(pool.words, at);
     if (this.source.admits?.(link, pool, at) === false) return true;
-    if (kind === Kind.Pulse) {
+    if (kind === Kind.Heartbeat) {
       completions.acknowledged(link, subject | 0);
-      if (subject >= PULSE_ASKS) completions.pulseDue(link);
+      if (subject >= HEARTBEAT_ASKS) completions.heartbeatDue(link);
       return true;
     }
-    pool.retain(landing);
+    pool.retain(receiveBuffer);
     return completions.received(
       link,
       kind,
       subject,
-      landing,
-      pool.offsetInBlock(landing) + offset + HEADER_BYTES,
+      receiveBuffer,
+      pool.offsetInBlock(receiveBuffer) + offset + HEADER_BYTES,
       length,
     );
   }
@@ -276,56 +278,56 @@ export class SocketReceiver {
     const { records } = this;
     const { pool } = this.context;
     if (this.unreportedBytes(link) < HEADER_BYTES) return HEADER_BYTES;
-    const at = pool.offsetOf(records.get(link, Field.Landing)) + records.get(link, Field.Reported);
+    const at = pool.offsetOf(records.get(link, Field.ReceiveBuffer)) + records.get(link, Field.Reported);
     return HEADER_BYTES + lengthOf(pool.words, at);
   }
 
   /** Sees to it that the link has a landing with room for the next fragment. False if it has to wait, or was lost. */
-  private prepareLanding(link: LinkId): boolean {
+  private prepareReceiveBuffer(link: LinkId): boolean {
     const { records } = this;
     const { pool, owner, completions } = this.context;
-    const old = records.get(link, Field.Landing);
+    const old = records.get(link, Field.ReceiveBuffer);
     const reported = records.get(link, Field.Reported);
     const wanted = this.wantedBytes(link);
     if (old !== NO_FRAGMENT && reported + wanted <= pool.capacityOf(old)) return true;
     if (!completions.canReceive(link)) return false;
 
     const expected = records.get(link, Field.ExpectedBytes);
-    const landing = pool.allocate(Reserve.Receive, Math.max(wanted, expected), owner);
-    if (landing === NO_FRAGMENT) {
+    const receiveBuffer = pool.allocate(Reserve.Receive, Math.max(wanted, expected), owner);
+    if (receiveBuffer === NO_FRAGMENT) {
       completions.starve();
       return false;
     }
     if (old === NO_FRAGMENT) {
-      this.land(link, landing, 0);
+      this.land(link, receiveBuffer, 0);
       return true;
     }
-    return this.moveLanding(link, landing);
+    return this.moveReceiveBuffer(link, receiveBuffer);
   }
 
   /** Takes the fragment that has begun to arrive along, or reports that part if the rest would not fit. False if the link was lost. */
-  private moveLanding(link: LinkId, landing: FragmentId): boolean {
+  private moveReceiveBuffer(link: LinkId, receiveBuffer: FragmentId): boolean {
     const { pool } = this.context;
-    const old = this.records.get(link, Field.Landing);
+    const old = this.records.get(link, Field.ReceiveBuffer);
     const reported = this.records.get(link, Field.Reported);
     const wanted = this.wantedBytes(link);
     const from = pool.offsetOf(old) + reported;
-    const to = pool.offsetOf(landing);
+    const to = pool.offsetOf(receiveBuffer);
     const arrived = this.unreportedBytes(link);
-    const cut = wanted > pool.capacityOf(landing) ? (arrived - HEADER_BYTES) & ~7 : 0;
+    const cut = wanted > pool.capacityOf(receiveBuffer) ? (arrived - HEADER_BYTES) & ~7 : 0;
     addon.copy(pool.bytes, to, pool.bytes, from + cut, arrived - cut);
     if (cut > 0) {
       writeHeader(pool.words, to, kindOf(pool.words, from), subjectOf(pool.words, from), wanted - HEADER_BYTES - cut);
     }
     const isSound = cut === 0 || this.report(link, old, reported, cut);
-    this.land(link, landing, arrived - cut);
+    this.land(link, receiveBuffer, arrived - cut);
     return isSound || this.reject(link);
   }
 
-  private land(link: LinkId, landing: FragmentId, filled: number): void {
-    const old = this.records.get(link, Field.Landing);
+  private land(link: LinkId, receiveBuffer: FragmentId, filled: number): void {
+    const old = this.records.get(link, Field.ReceiveBuffer);
     if (old !== NO_FRAGMENT) this.context.pool.release(old);
-    this.records.set(link, Field.Landing, landing);
+    this.records.set(link, Field.ReceiveBuffer, receiveBuffer);
     this.records.set(link, Field.Filled, filled);
     this.records.set(link, Field.Reported, 0);
     this.records.set(link, Field.IsStale, 0);

@@ -1,9 +1,9 @@
-import type { Patience } from '../../link/heartbeat.js';
-import { type LinkId, Loss, MAX_LINKS, withErrno } from '../../link/link.js';
+import type { Timeouts } from '../../link/heartbeat.js';
+import { type LinkId, LinkFailure, MAX_LINKS, withErrno } from '../../link/link.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import { FRAGMENT_ID_LIMIT, type FragmentId, NO_FRAGMENT, Reserve } from '../../memory/pool.js';
-import { Records } from '../../memory/records.js';
+import { LineTable } from '../../memory/line-table.js';
 import { WOULD_BLOCK } from '../../native/addon.js';
 import { isHangUp } from '../../native/errno.js';
 import { HEADER_BYTES, Kind, lengthOf, writeHeader } from '../../wire/fragment.js';
@@ -11,7 +11,7 @@ import { isOpen } from '../../wire/open-fragment.js';
 import { Backoff } from '../backoff.js';
 import type { QueueContext, Transmitter } from '../device.js';
 import { isSealed } from '../sealing.js';
-import { PULSE_ASKS, type SocketProtocol } from './protocol.js';
+import { HEARTBEAT_ASKS, type SocketProtocol } from './protocol.js';
 
 /** What one link may send in a round, before the others have their turn. */
 const BATCH_FRAGMENTS = 256;
@@ -23,11 +23,11 @@ const enum Field {
   /** Of the first fragment. */
   SentBytes,
   SocketFull,
-  IsShallow,
-  QueuedPulse,
+  IsLimited,
+  QueuedHeartbeat,
   /** Another is to follow that one, with this mark. */
-  OwesPulse,
-  OwedMark,
+  OwesHeartbeat,
+  OwedFlushId,
   Finishing,
   /** Fragments have been dropped, and nothing may follow the gap. */
   HasFailed,
@@ -36,7 +36,7 @@ const enum Field {
 /** Writes each link's fragments to its socket, many to a system call. */
 export class SocketTransmitter implements Transmitter {
   readonly backoff: Backoff;
-  private readonly records: Records<Field>;
+  private readonly records: LineTable<Field>;
   /** Chains a link's fragments. */
   private readonly next: Int32Array;
   /** The links that have something to send and a socket that may take it. */
@@ -48,9 +48,9 @@ export class SocketTransmitter implements Transmitter {
     private readonly context: QueueContext,
     private readonly protocol: SocketProtocol,
     private readonly sockets: Int32Array,
-    private readonly onFailed: (link: LinkId, loss: Loss) => void,
+    private readonly onFailed: (link: LinkId, loss: LinkFailure) => void,
   ) {
-    this.records = new Records(layout, MAX_LINKS);
+    this.records = new LineTable(layout, MAX_LINKS);
     this.next = layout.words(FRAGMENT_ID_LIMIT);
     this.ready = new IndexSet(layout, MAX_LINKS);
     this.backoff = new Backoff(layout, (link) => this.ready.add(link));
@@ -60,8 +60,8 @@ export class SocketTransmitter implements Transmitter {
     return this.ready.size === 0;
   }
 
-  attach(link: LinkId, patience: Patience): void {
-    this.backoff.attach(link, patience);
+  attach(link: LinkId, timeouts: Timeouts): void {
+    this.backoff.attach(link, timeouts);
   }
 
   post(link: LinkId, fragment: FragmentId): void {
@@ -73,19 +73,19 @@ export class SocketTransmitter implements Transmitter {
     if (!this.isBlocked(link)) this.ready.add(link);
   }
 
-  pulse(link: LinkId, mark: number, asks = false): boolean {
+  sendHeartbeat(link: LinkId, flushId: number, asks = false): boolean {
     const { pool, owner } = this.context;
-    if (this.records.get(link, Field.QueuedPulse) !== NO_FRAGMENT) {
+    if (this.records.get(link, Field.QueuedHeartbeat) !== NO_FRAGMENT) {
       // Were it left to the shard, every round would try every stalled link.
-      this.records.set(link, Field.OwesPulse, 1);
-      this.records.set(link, Field.OwedMark, mark);
+      this.records.set(link, Field.OwesHeartbeat, 1);
+      this.records.set(link, Field.OwedFlushId, flushId);
       return true;
     }
     const fragment = pool.allocate(Reserve.Control, HEADER_BYTES, owner);
     if (fragment === NO_FRAGMENT) return false;
-    writeHeader(pool.words, pool.offsetOf(fragment), Kind.Pulse, (mark >>> 0) + (asks ? PULSE_ASKS : 0), 0);
-    this.records.set(link, Field.OwesPulse, 0);
-    this.records.set(link, Field.QueuedPulse, fragment);
+    writeHeader(pool.words, pool.offsetOf(fragment), Kind.Heartbeat, (flushId >>> 0) + (asks ? HEARTBEAT_ASKS : 0), 0);
+    this.records.set(link, Field.OwesHeartbeat, 0);
+    this.records.set(link, Field.QueuedHeartbeat, fragment);
     this.post(link, fragment);
     return true;
   }
@@ -137,7 +137,7 @@ export class SocketTransmitter implements Transmitter {
     this.records.set(link, Field.HasFailed, 1);
     this.complete(link, Infinity);
     // The receiver meets a hang-up by itself, after it has read what the peer sent before.
-    if (!isHangUp(result)) this.onFailed(link, withErrno(Loss.CannotSend, result));
+    if (!isHangUp(result)) this.onFailed(link, withErrno(LinkFailure.CannotSend, result));
   }
 
   private sendBatch(link: LinkId): number {
@@ -161,7 +161,7 @@ export class SocketTransmitter implements Transmitter {
       return 1;
     }
 
-    this.fitDepth(link);
+    this.applyUnsentLimit(link);
     const result = this.protocol.send(this.sockets[link], pool, spans, count, records.get(link, Field.SentBytes));
     if (result < 0) {
       this.onRefused(link, result);
@@ -169,17 +169,17 @@ export class SocketTransmitter implements Transmitter {
       if (result < batchBytes && this.protocol.shortWriteFills) records.set(link, Field.SocketFull, 1);
       this.backoff.reset(link);
       this.complete(link, result);
-      if (records.get(link, Field.OwesPulse)) this.pulse(link, records.get(link, Field.OwedMark));
+      if (records.get(link, Field.OwesHeartbeat)) this.sendHeartbeat(link, records.get(link, Field.OwedFlushId));
     }
     return 1;
   }
 
   /** A thread that also produces needs a deep socket, which keeps the link busy meanwhile. */
-  private fitDepth(link: LinkId): void {
-    const isShallow = this.context.isOffloaded(link);
-    if (Number(isShallow) === this.records.get(link, Field.IsShallow)) return;
-    this.records.set(link, Field.IsShallow, Number(isShallow));
-    this.protocol.keepShallow?.(this.sockets[link], isShallow);
+  private applyUnsentLimit(link: LinkId): void {
+    const isLimited = this.context.isOffloaded(link);
+    if (Number(isLimited) === this.records.get(link, Field.IsLimited)) return;
+    this.records.set(link, Field.IsLimited, Number(isLimited));
+    this.protocol.limitUnsent?.(this.sockets[link], isLimited);
   }
 
   /** Lets go of the fragments that `sentBytes` more bytes have finished. */
@@ -194,8 +194,8 @@ export class SocketTransmitter implements Transmitter {
       left -= size;
       const done = fragment;
       fragment = this.next[done];
-      if (done === records.get(link, Field.QueuedPulse)) {
-        records.set(link, Field.QueuedPulse, NO_FRAGMENT);
+      if (done === records.get(link, Field.QueuedHeartbeat)) {
+        records.set(link, Field.QueuedHeartbeat, NO_FRAGMENT);
         pool.release(done);
       } else {
         completions.sent(link, done);

@@ -1,5 +1,5 @@
 import { addon, checked } from '../../native/addon.js';
-import type { Device, Endpoint, Meeting } from '../device.js';
+import type { Device, Endpoint, LinkSetup } from '../device.js';
 import { checkInterface, networkInterfacePorts } from '../network-interface.js';
 import type { SocketProtocol } from '../sockets/protocol.js';
 import { SocketQueue } from '../sockets/queue.js';
@@ -8,17 +8,17 @@ import { SocketQueue } from '../sockets/queue.js';
  * TCP_NOTSENT_LOWAT while the worker sends. More would only wait in the kernel, where it drops out of the processor's
  * cache: without the limit, the 1 MiB bandwidth is a tenth lower.
  */
-const MOST_UNSENT_BYTES = 128 * 1024;
+const MAX_UNSENT_BYTES = 128 * 1024;
 
 const BYTE_STREAM: SocketProtocol = {
   shortReadEmpties: true,
   shortWriteFills: true,
   receive: (socket, bytes, at, length) => addon.receive(socket, bytes, at, length),
   wakeAt: (socket, byteCount) => addon.setLowWater(socket, byteCount),
-  keepShallow: (socket, isShallow) => addon.limitUnsent(socket, isShallow ? MOST_UNSENT_BYTES : 0),
+  limitUnsent: (socket, isLimited) => addon.limitUnsent(socket, isLimited ? MAX_UNSENT_BYTES : 0),
   send: (socket, pool, spans, count) => addon.send(socket, pool.bytes, spans, count),
   shutdown: (socket, bothWays) => addon.shutdown(socket, bothWays),
-  pipeOf: (socket) => addon.tcpPipe(socket),
+  metricsOf: (socket) => addon.tcpMetrics(socket),
 };
 
 /** The link is the handshake's own socket, so it takes the one route that is known to reach this peer. */
@@ -27,18 +27,18 @@ export const tcp: Device = {
   probeBytes: 16 * 1024,
   takesSocket: true,
   offloadsBulk: true,
-  mostOvertaking: 0,
+  maxOvertaking: 0,
   ports: networkInterfacePorts,
 
-  offer(meeting) {
-    checkInterface(meeting);
-    return { fields: {}, complete: () => takeSocket(meeting), close: () => undefined };
+  offer(setup) {
+    checkInterface(setup);
+    return { fields: {}, complete: () => takeSocket(setup), close: () => undefined };
   },
 
   listen: () => ({
-    answer(meeting) {
-      checkInterface(meeting);
-      const endpoint = takeSocket(meeting);
+    answer(setup) {
+      checkInterface(setup);
+      const endpoint = takeSocket(setup);
       return { fields: {}, complete: () => endpoint };
     },
   }),
@@ -46,6 +46,6 @@ export const tcp: Device = {
   createQueue: (layout, context) => new SocketQueue(layout, context, BYTE_STREAM),
 };
 
-function takeSocket({ socket }: Meeting): Endpoint {
+function takeSocket({ socket }: LinkSetup): Endpoint {
   return { socket: checked(addon.duplicate(socket), 'take over the socket'), mappings: [] };
 }

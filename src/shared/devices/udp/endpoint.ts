@@ -3,10 +3,10 @@ import { addon, ADDRESS_BYTES, checked } from '../../native/addon.js';
 import { PATH_KEY_BYTES } from '../../wire/path-segment.js';
 import { Flag, type Identity, Segment, Size } from '../../wire/segment.js';
 import type { Endpoint } from '../device.js';
-import { openLifeline } from '../lifelines.js';
+import { openControlSocket } from '../control-sockets.js';
 
 export interface UdpEndpoint extends Endpoint {
-  readonly lifeline: number;
+  readonly controlSocket: number;
   readonly identity: Identity;
   /** For path segments. The listening side draws it. */
   readonly pathKey: Uint8Array;
@@ -16,32 +16,32 @@ export interface UdpEndpoint extends Endpoint {
 
 /** Its socket is neither bound nor connected yet, and its key is still to be filled in. */
 export function openEndpoint(handshakeSocket: number, identity: Identity): UdpEndpoint {
-  const lifeline = openLifeline({ socket: handshakeSocket });
+  const controlSocket = openControlSocket({ socket: handshakeSocket });
   try {
     return {
-      socket: checked(addon.createDatagrams(lifeline), 'create a UDP socket'),
+      socket: checked(addon.createDatagrams(controlSocket), 'create a UDP socket'),
       mappings: [],
-      lifeline,
+      controlSocket,
       identity,
       pathKey: new Uint8Array(PATH_KEY_BYTES),
       firstAddress: new Uint8Array(ADDRESS_BYTES),
     };
   } catch (error) {
-    addon.close(lifeline);
+    addon.close(controlSocket);
     throw error;
   }
 }
 
 /** To the handshake's peer, so no datagram can turn a new link on a third party. A `port` of 0 is the handshake's too. */
-export function connectEndpoint({ socket, lifeline, firstAddress }: UdpEndpoint, port: number): void {
-  checked(addon.connectLike(socket, lifeline, port), 'connect a UDP socket');
+export function connectEndpoint({ socket, controlSocket, firstAddress }: UdpEndpoint, port: number): void {
+  checked(addon.connectLike(socket, controlSocket, port), 'connect a UDP socket');
   checked(addon.peerAddress(socket, firstAddress), "read a UDP socket's address");
 }
 
 const greeting = new Block(new ArrayBuffer(Size.BaseSegment));
 const WHOLE = Int32Array.of(0, Size.BaseSegment);
 
-/** A Knock or a Welcome has the size that every path must carry, and so tests for that. Returns -errno on failure. */
+/** A Syn or a SynAck has the size that every path must carry, and so tests for that. Returns -errno on failure. */
 export function greet({ socket, identity }: UdpEndpoint, flag: Flag): number {
   const segment = new Segment(greeting.words).begin(identity.tokenLow, identity.tokenHigh, identity.generation);
   segment.addFlags(flag | Flag.Padded);

@@ -1,6 +1,6 @@
 import { type LinkId, MAX_LINKS } from '../../link/link.js';
 import type { Layout } from '../../memory/layout.js';
-import { Records } from '../../memory/records.js';
+import { LineTable } from '../../memory/line-table.js';
 import { addon, ADDRESS_BYTES } from '../../native/addon.js';
 import { isProven, makeProven, type Nonce, PATH_KEY_BYTES, type PathIdentity } from '../../wire/path-segment.js';
 import { Flag } from '../../wire/segment.js';
@@ -24,14 +24,14 @@ const enum Field {
  * probably forgotten its lifeline too, so a link that has moved also hangs up with a datagram.
  */
 export class Migrations {
-  private readonly records: Records<Field>;
+  private readonly records: LineTable<Field>;
   private readonly address = Buffer.alloc(ADDRESS_BYTES);
 
   constructor(
     layout: Layout,
     private readonly sockets: Int32Array,
   ) {
-    this.records = new Records(layout, MAX_LINKS);
+    this.records = new LineTable(layout, MAX_LINKS);
   }
 
   attach(link: LinkId, { identity, pathKey, firstAddress }: UdpEndpoint): void {

@@ -1,79 +1,79 @@
 import { constants } from 'node:os';
 import { Drop } from '../../link/drops.js';
-import type { Patience } from '../../link/heartbeat.js';
-import { type LinkId, Loss, MAX_LINKS, type Pipe, withErrno } from '../../link/link.js';
+import type { Timeouts } from '../../link/heartbeat.js';
+import { type LinkId, LinkFailure, MAX_LINKS, type PathMetrics, withErrno } from '../../link/link.js';
 import { ReliableLinks } from '../../link/reliable/reliable-links.js';
 import { Block } from '../../memory/block.js';
 import { IndexSet } from '../../memory/index-set.js';
 import type { Layout } from '../../memory/layout.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { addon, PollFlag, WOULD_BLOCK } from '../../native/addon.js';
-import { Alarm } from '../alarm.js';
+import { Timer } from '../timer.js';
 import { Backoff } from '../backoff.js';
-import type { Endpoint, Queue, QueueContext, Transmitter } from '../device.js';
-import { Lifelines } from '../lifelines.js';
-import { ALARM_TOKEN, Poller } from '../poller.js';
-import { UdpCarrier } from './carrier.js';
+import type { Endpoint, DeviceQueue, QueueContext, Transmitter } from '../device.js';
+import { ControlSockets } from '../control-sockets.js';
+import { TIMER_TOKEN, Poller } from '../poller.js';
+import { UdpSockets } from './sockets.js';
 import type { UdpEndpoint } from './endpoint.js';
 import { isPathError } from './path-errors.js';
 
 /** Holds any datagram. The extra keeps the slots' starts apart in the cache. */
 const SLOT_BYTES = 65_536 + 192;
 /** What one read takes: many single datagrams, or as many trains as stay in the cache. */
-const MOST_SLOTS = 64;
+const MAX_SLOTS = 64;
 const BATCH_BYTES = 256 * 1024;
 
-export class UdpQueue implements Queue, Transmitter {
+export class UdpQueue implements DeviceQueue, Transmitter {
   readonly transmitter = this;
   private readonly links: ReliableLinks;
-  private readonly carrier: UdpCarrier;
-  private readonly alarm: Alarm;
+  private readonly device: UdpSockets;
+  private readonly timer: Timer;
   private readonly poller: Poller;
-  private readonly lifelines: Lifelines;
+  private readonly controlSockets: ControlSockets;
   /** The links that may have datagrams in their socket. */
   private readonly readable: IndexSet;
   private readonly backoff: Backoff;
-  private readonly inbound = new Block(new ArrayBuffer(MOST_SLOTS * SLOT_BYTES));
-  private readonly sizes = new Int32Array(2 * MOST_SLOTS);
-  private slots = MOST_SLOTS;
+  private readonly inbound = new Block(new ArrayBuffer(MAX_SLOTS * SLOT_BYTES));
+  private readonly sizes = new Int32Array(2 * MAX_SLOTS);
+  private slots = MAX_SLOTS;
 
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
   ) {
-    this.lifelines = new Lifelines(layout, context, (link) => this.isDrained(link));
-    this.carrier = new UdpCarrier(layout, context, this.lifelines, this.inbound, {
+    this.controlSockets = new ControlSockets(layout, context, (link) => this.isDrained(link));
+    this.device = new UdpSockets(layout, context, this.controlSockets, this.inbound, {
       onTooLarge: (link) => this.links.onTooLarge(link),
       ping: (link) => this.links.ping(link),
     });
-    this.links = new ReliableLinks(layout, context, this.carrier, this.inbound);
-    this.alarm = new Alarm(layout, context.alarm);
+    this.links = new ReliableLinks(layout, context, this.device, this.inbound);
+    this.timer = new Timer(layout, context.timer);
     this.poller = new Poller(context.poller);
     this.readable = new IndexSet(layout, MAX_LINKS);
     this.backoff = new Backoff(layout, (link) => this.readable.add(link));
   }
 
-  attach(link: LinkId, endpoint: Endpoint, patience: Patience): number {
-    const { socket, lifeline, identity } = endpoint as UdpEndpoint;
+  attach(link: LinkId, endpoint: Endpoint, timeouts: Timeouts): number {
+    const { socket, controlSocket, identity } = endpoint as UdpEndpoint;
     const { fd } = this.poller;
     const bufferBytes = addon.receiveBufferBytes(socket);
     if (bufferBytes < 0) return bufferBytes;
-    const result = addon.addToPoller(fd, socket, link, false) || this.lifelines.attach(link, lifeline);
+    const result = addon.addToPoller(fd, socket, link, false) || this.controlSockets.attach(link, controlSocket);
     if (result < 0) {
       addon.removeFromPoller(fd, socket);
       return result;
     }
-    this.carrier.attach(link, endpoint as UdpEndpoint);
-    this.backoff.attach(link, patience);
+    this.device.attach(link, endpoint as UdpEndpoint);
+    this.backoff.attach(link, timeouts);
     // The kernel charges a datagram up to twice its size.
     this.links.attach(link, identity, bufferBytes / 2);
     return 0;
   }
 
   detach(link: LinkId): void {
-    this.carrier.migrations.sendFinIfMoved(link);
-    addon.removeFromPoller(this.poller.fd, this.carrier.sockets[link]);
-    this.lifelines.detach(link);
+    this.device.migrations.sendFinIfMoved(link);
+    addon.removeFromPoller(this.poller.fd, this.device.sockets[link]);
+    this.controlSockets.detach(link);
     this.readable.delete(link);
     this.backoff.reset(link);
     this.links.detach(link);
@@ -89,19 +89,19 @@ export class UdpQueue implements Queue, Transmitter {
     const count = poller.poll();
     for (let index = 0; index < count; index++) {
       const token = poller.linkAt(index);
-      if (token === ALARM_TOKEN) {
-        this.alarm.onRung();
+      if (token === TIMER_TOKEN) {
+        this.timer.onExpired();
       } else if (token < MAX_LINKS) {
         readable.add(token);
       } else {
         readable.add(token - MAX_LINKS);
-        this.onLifelineEvent(token, poller.flagsAt(index));
+        this.onControlSocketEvent(token, poller.flagsAt(index));
       }
     }
     const work = this.links.resume(now) + readable.size;
     readable.rotate();
     for (let position = readable.size - 1; position >= 0; position--) this.read(readable.at(position));
-    return work + this.lifelines.reportHangUps();
+    return work + this.controlSockets.reportHangUps();
   }
 
   releaseStalled(): number {
@@ -118,7 +118,7 @@ export class UdpQueue implements Queue, Transmitter {
   }
 
   /** The mark needs no answer: its sender sees it acknowledged. */
-  pulse(link: LinkId): boolean {
+  sendHeartbeat(link: LinkId): boolean {
     this.links.ping(link);
     return true;
   }
@@ -128,27 +128,27 @@ export class UdpQueue implements Queue, Transmitter {
   }
 
   rest(now: number): boolean {
-    return this.alarm.ringWithin(Math.min(this.links.idleUs(now), this.backoff.idleUs(now)), now);
+    return this.timer.expireWithin(Math.min(this.links.idleUs(now), this.backoff.idleUs(now)), now);
   }
 
   pendingErrorOf(link: LinkId): number {
-    return this.carrier.sendErrors[link] || this.backoff.errorOf(link);
+    return this.device.sendErrors[link] || this.backoff.errorOf(link);
   }
 
   retransmitsOf(link: LinkId): number {
     return this.links.retransmitsOf(link);
   }
 
-  pipeOf(link: LinkId): Pipe {
-    return this.links.pipeOf(link);
+  metricsOf(link: LinkId): PathMetrics {
+    return this.links.metricsOf(link);
   }
 
   /** A NAT that has moved a link may reset its lifeline. A peer that hangs up or dies closes it in order. */
-  private onLifelineEvent(token: number, flags: number): void {
+  private onControlSocketEvent(token: number, flags: number): void {
     const link = token - MAX_LINKS;
-    if (flags & PollFlag.HungUp && this.carrier.migrations.hasMoved(link) && this.lifelines.ignoreIfBroken(link))
+    if (flags & PollFlag.HungUp && this.device.migrations.hasMoved(link) && this.controlSockets.ignoreIfBroken(link))
       return;
-    this.lifelines.onEvent(token, flags);
+    this.controlSockets.onEvent(token, flags);
   }
 
   private isDrained(link: LinkId): boolean {
@@ -160,12 +160,13 @@ export class UdpQueue implements Queue, Transmitter {
     // An ICMP message is reported once, with perhaps datagrams behind it.
     if (isPathError(result)) return;
     this.readable.delete(link);
-    if (!this.backoff.defer(link, result)) this.lifelines.abandon(link, withErrno(Loss.CannotReceive, result));
+    if (!this.backoff.defer(link, result))
+      this.controlSockets.abandon(link, withErrno(LinkFailure.CannotReceive, result));
   }
 
   private read(link: LinkId): void {
     const { sizes, slots } = this;
-    const count = addon.receiveTrains(this.carrier.sockets[link], this.inbound.bytes, sizes, SLOT_BYTES, slots);
+    const count = addon.receiveTrains(this.device.sockets[link], this.inbound.bytes, sizes, SLOT_BYTES, slots);
     if (count < 0 && count !== WOULD_BLOCK) return this.onReadFailed(link, count);
     this.backoff.reset(link);
     if (count < slots) this.readable.delete(link);
@@ -177,6 +178,6 @@ export class UdpQueue implements Queue, Transmitter {
       if (sizes[2 * slot] === 0) this.context.drops.count(Drop.Malformed);
       else if (!this.links.receive(link, at, at + sizes[2 * slot], sizes[2 * slot + 1], now)) return;
     }
-    if (count > 0) this.slots = Math.min(Math.ceil((BATCH_BYTES * count) / (byteCount + 1)), MOST_SLOTS);
+    if (count > 0) this.slots = Math.min(Math.ceil((BATCH_BYTES * count) / (byteCount + 1)), MAX_SLOTS);
   }
 }

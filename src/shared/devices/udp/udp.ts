@@ -3,9 +3,9 @@ import { PATH_KEY_BYTES } from '../../wire/path-segment.js';
 import { identityOf, nextGeneration } from '../../wire/segment.js';
 import { closeEndpoint, type Device } from '../device.js';
 import { checkInterface, networkInterfacePorts } from '../network-interface.js';
-import { Door } from './door.js';
+import { UdpAcceptor } from './acceptor.js';
 import { connectEndpoint, openEndpoint } from './endpoint.js';
-import { Knocker } from './knocker.js';
+import { UdpConnector } from './connector.js';
 import { UdpQueue } from './queue.js';
 
 /**
@@ -18,21 +18,21 @@ export const udp: Device = {
   takesSocket: false,
   offloadsBulk: true,
   // More than a link's budget holds.
-  mostOvertaking: 16_384,
+  maxOvertaking: 16_384,
   ports: networkInterfacePorts,
 
-  offer(meeting) {
-    checkInterface(meeting);
+  offer(setup) {
+    checkInterface(setup);
     const generation = nextGeneration();
-    const endpoint = openEndpoint(meeting.socket, identityOf(meeting.token, generation));
+    const endpoint = openEndpoint(setup.socket, identityOf(setup.token, generation));
     let isTaken = false;
     return {
       fields: { generation },
       async complete(answer, ping) {
         endpoint.pathKey.set(answer.bytes('pathKey', PATH_KEY_BYTES));
-        checked(addon.bindLike(endpoint.socket, endpoint.lifeline, false), 'bind a UDP socket');
+        checked(addon.bindLike(endpoint.socket, endpoint.controlSocket, false), 'bind a UDP socket');
         connectEndpoint(endpoint, 0);
-        await new Knocker(endpoint, meeting.signal).getIn(ping);
+        await new UdpConnector(endpoint, setup.signal).connect(ping);
         isTaken = true;
         return endpoint;
       },
@@ -40,7 +40,7 @@ export const udp: Device = {
     };
   },
 
-  listen: (socket, drops) => new Door(socket, drops),
+  listen: (socket, drops) => new UdpAcceptor(socket, drops),
 
   createQueue: (layout, context) => new UdpQueue(layout, context),
 };

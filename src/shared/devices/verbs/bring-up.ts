@@ -1,12 +1,12 @@
 import { Access, type PairChange, PairState, type QueuePair, verbs } from '../../native/verbs.js';
 import { SCALES } from '../../wire/path-record.js';
 import { made } from './failures.js';
-import type { Way } from './route.js';
+import type { ResolvedPath } from './path.js';
 
 /** The exponent for 1.07 s. With all retries, an adapter gives up on a silent peer after 7.5 s. */
-const LEAST_TIMEOUT = 18;
+const MIN_TIMEOUT = 18;
 /** Soft-RoCE takes 7 for no limit. */
-const MOST_RETRIES = 6;
+const MAX_RETRIES = 6;
 /** As a count of retries when the peer has no buffer. The heartbeat decides when such a peer is lost. */
 const FOR_EVER = 7;
 /** The code for 0.64 ms. */
@@ -14,7 +14,7 @@ const RNR_TIMER = 12;
 /** Keys with the top bit set are the kernel's. */
 export const QUEUE_KEY = 0x5357_4952;
 
-export interface PairTerms {
+export interface PairParameters {
   readonly sendPsn: number;
   readonly receivePsn: number;
   readonly peerNumber: number;
@@ -25,14 +25,14 @@ export interface PairTerms {
 export function connectPair(
   pair: QueuePair,
   where: string,
-  way: Way,
-  { sendPsn, receivePsn, peerNumber, usesWindows }: PairTerms,
+  way: ResolvedPath,
+  { sendPsn, receivePsn, peerNumber, usesWindows }: PairParameters,
 ): Promise<void> {
   const { route, pkeyIndex, mtuBytes, packetLifetime } = way;
   const reads = Number(usesWindows);
   const mtu = SCALES.mtuBytes.values.indexOf(mtuBytes);
   // There and back.
-  const timeout = Math.min(Math.max(packetLifetime + 1, LEAST_TIMEOUT), 31);
+  const timeout = Math.min(Math.max(packetLifetime + 1, MIN_TIMEOUT), 31);
   return apply(pair, where, [
     {
       state: PairState.Init,
@@ -41,7 +41,7 @@ export function connectPair(
       access: usesWindows ? Access.RemoteRead | Access.RemoteWrite : 0,
     },
     { state: PairState.ReadyToReceive, route, mtu, peerNumber, receivePsn, peersReads: reads, rnrTimer: RNR_TIMER },
-    { state: PairState.ReadyToSend, sendPsn, timeout, retries: MOST_RETRIES, rnrRetries: FOR_EVER, ownReads: reads },
+    { state: PairState.ReadyToSend, sendPsn, timeout, retries: MAX_RETRIES, rnrRetries: FOR_EVER, ownReads: reads },
   ]);
 }
 

@@ -1,6 +1,6 @@
 import { constants } from 'node:os';
 import { ShardwireError } from '../../base/errors.js';
-import { Loss, withErrno } from '../../link/link.js';
+import { LinkFailure, withErrno } from '../../link/link.js';
 import { errorName, systemError } from '../../native/addon.js';
 import { type Made, verbs } from '../../native/verbs.js';
 
@@ -53,10 +53,10 @@ const EXPLANATIONS: Record<number, string | undefined> = {
 };
 
 /** `result` is -errno, if a call has failed. */
-export function lossOf(statusOrFault: number, result = 0): Loss {
-  return withErrno(Loss.Device + statusOrFault, result);
+export function failureOf(statusOrFault: number, result = 0): LinkFailure {
+  return withErrno(LinkFailure.Device + statusOrFault, result);
 }
 
-export function explainLoss(detail: number): string {
+export function explainFailure(detail: number): string {
   return EXPLANATIONS[detail] ?? `a work request ended with the status ${detail}`;
 }

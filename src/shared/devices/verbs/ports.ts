@@ -2,12 +2,12 @@ import { constants } from 'node:os';
 import { ShardwireError } from '../../base/errors.js';
 import { GidType, verbs, type VerbsPort } from '../../native/verbs.js';
 import { gidOfIp, isIpv4Gid, NO_GID, readGid } from '../../wire/gid.js';
-import type { Meeting } from '../device.js';
-import type { Ports } from '../ports.js';
+import type { LinkSetup } from '../device.js';
+import type { PortMatcher } from '../ports.js';
 import { made } from './failures.js';
 
 /** A port, with one of its GIDs. */
-export interface Origin {
+export interface LocalGid {
   readonly name: string;
   readonly port: VerbsPort;
   readonly gid: string;
@@ -15,7 +15,7 @@ export interface Origin {
   readonly gidType: GidType;
 }
 
-type Peer = Pick<Origin, 'gid' | 'gidType'>;
+type Peer = Pick<LocalGid, 'gid' | 'gidType'>;
 
 let listing: Promise<VerbsPort[]> | undefined;
 
@@ -31,10 +31,10 @@ function listPorts(): Promise<VerbsPort[]> {
 }
 
 /** The best that `deviceName` allows, which is `adapter[:port[:GID index]]`, and that could reach `peer`. */
-export async function chooseOrigin(
-  { deviceName, localAddress }: Pick<Meeting, 'deviceName' | 'localAddress'>,
+export async function chooseLocalGid(
+  { deviceName, localAddress }: Pick<LinkSetup, 'deviceName' | 'localAddress'>,
   peer?: Peer,
-): Promise<Origin> {
+): Promise<LocalGid> {
   const all = await listPorts();
   const origins = originsNamed(all, deviceName);
   const active = origins.filter(({ port }) => port.isActive);
@@ -45,7 +45,7 @@ export async function chooseOrigin(
   const best = fitting.toSorted((a, b) => rank(b, handshakeGid, peer) - rank(a, handshakeGid, peer)).at(0);
   if (best) return best;
 
-  const shown = (list: readonly Origin[]): string => [...new Set(list.map(({ name }) => name))].join(', ');
+  const shown = (list: readonly LocalGid[]): string => [...new Set(list.map(({ name }) => name))].join(', ');
   let reason = 'this host has no RDMA device';
   if (peer && active.length > 0) reason = `no GID of ${shown(active)} is of the same kind as ${peer.gid}`;
   else if (origins.length > 0) reason = `${shown(origins)} is not active`;
@@ -55,7 +55,7 @@ export async function chooseOrigin(
 }
 
 /** A port's addresses are its GIDs. Those that come from IP addresses pair by them, and the others in order. */
-export const adapterPorts: Ports = {
+export const adapterPorts: PortMatcher = {
   async list(deviceName) {
     const active = originsNamed(await listPorts(), deviceName).filter(({ port }) => port.isActive);
     const namesGid = deviceName?.split(':').length === 3;
@@ -67,11 +67,11 @@ export const adapterPorts: Ports = {
 
   match(own, peer) {
     const routable = own.addresses.filter((gid) => !gid.startsWith('fe80:'));
-    return { merit: Math.max(0, ...routable.flatMap((a) => peer.addresses.map((b) => sharedLength(a, b)))) };
+    return { affinity: Math.max(0, ...routable.flatMap((a) => peer.addresses.map((b) => sharedLength(a, b)))) };
   },
 };
 
-function originsNamed(ports: readonly VerbsPort[], deviceName: string | undefined): Origin[] {
+function originsNamed(ports: readonly VerbsPort[], deviceName: string | undefined): LocalGid[] {
   const named = deviceName?.split(':') ?? [];
   return ports.flatMap(originsOf).filter(({ port, gidIndex }) => {
     const parts = [port.adapter, String(port.number), String(gidIndex)];
@@ -89,7 +89,7 @@ function nameOf({ adapter, number }: VerbsPort): string {
   return `${adapter}:${number}`;
 }
 
-function originsOf(port: VerbsPort): Origin[] {
+function originsOf(port: VerbsPort): LocalGid[] {
   return port.gids
     .map(({ index, type, bytes }) => ({
       name: nameOf(port),
@@ -115,7 +115,7 @@ function familyOf({ gid, gidType }: Peer): Family {
 }
 
 /** InfiniBand; then RoCE v2, which routers pass; the handshake's own address; IPv4; and the peer's neighbourhood. */
-function rank(origin: Origin, handshakeGid: string | undefined, peer: Peer | undefined): number {
+function rank(origin: LocalGid, handshakeGid: string | undefined, peer: Peer | undefined): number {
   const { gid, gidType } = origin;
   const merits = [
     gidType === GidType.Infiniband,
@@ -124,5 +124,5 @@ function rank(origin: Origin, handshakeGid: string | undefined, peer: Peer | und
     familyOf(origin),
     peer ? sharedLength(gid, peer.gid) : 0,
   ];
-  return merits.reduce<number>((sum, merit) => 64 * sum + Number(merit), 0);
+  return merits.reduce<number>((sum, affinity) => 64 * sum + Number(affinity), 0);
 }

@@ -1,5 +1,5 @@
-import { MOST_AT_ONCE, type Opcode, RequestField, SendFlag, verbs } from '../../native/verbs.js';
-import { SEND_ID } from './adapter.js';
+import { MAX_AT_ONCE, type Opcode, RequestField, SendFlag, verbs } from '../../native/verbs.js';
+import { SEND_ID } from './completion-poller.js';
 
 /** Ids wrap here. */
 export const ID_MASK = SEND_ID - 1;
@@ -7,7 +7,7 @@ export const ID_MASK = SEND_ID - 1;
 /** Work requests of one queue pair, to be posted with one call. Only the last is signalled. */
 export class Requests {
   count = 0;
-  private readonly values = new Float64Array(MOST_AT_ONCE * RequestField.Width);
+  private readonly values = new Float64Array(MAX_AT_ONCE * RequestField.Width);
 
   add(id: number, opcode: Opcode, piece: number, offset: number, length: number, isInline = false): this {
     const { values } = this;

@@ -1,15 +1,15 @@
-import { Loss, withoutErrno } from '../link.js';
-import { Backlog } from './backlog.js';
+import { LinkFailure, withoutErrno } from '../link.js';
+import { RetransmitQueue } from './retransmit-queue.js';
 import type { Gauges } from './gauges.js';
 import { Rail, type RailLink, type RailOwner } from './rail.js';
-import { Reorder } from './reorder.js';
+import { ReorderBuffer } from './reorder-buffer.js';
 
 /** Bytes sent in one round, before other bonds have their turn. */
 const BATCH_BYTES = 512 * 1024;
 /** A rail with room is passed over if a full one would still be this much sooner. */
-const MOST_LAG_MS = 20;
+const MAX_LAG_MS = 20;
 
-export interface BondSurroundings {
+export interface BondContext {
   /** Where the backlog's fragments lie. */
   readonly poolBytes: Uint8Array;
   readonly gauges: Gauges;
@@ -20,21 +20,21 @@ export interface BondSurroundings {
 
 /** Makes one reliable, ordered link of several. It lasts as long as any of them does. */
 export class Bond implements RailOwner {
-  readonly backlog = new Backlog();
-  readonly reorder = new Reorder();
+  readonly retransmitQueue = new RetransmitQueue();
+  readonly reorder = new ReorderBuffer();
   readonly gauges: Gauges;
   readonly nowMs: () => number;
   readonly wake: () => void;
   /** Once it is set, nothing more arrives. */
-  loss = Loss.None;
+  loss = LinkFailure.None;
   private readonly poolBytes: Uint8Array;
   private rails: readonly Rail[] = [];
   private isFinishing = false;
-  private hasSaidFarewell = false;
+  private hasSentFin = false;
   /** What the peer would otherwise learn of only by asking. */
   private toldDelivered = 0;
 
-  constructor({ poolBytes, gauges, nowMs, wake }: BondSurroundings) {
+  constructor({ poolBytes, gauges, nowMs, wake }: BondContext) {
     this.poolBytes = poolBytes;
     this.gauges = gauges;
     this.nowMs = nowMs;
@@ -43,12 +43,12 @@ export class Bond implements RailOwner {
 
   /** Whether it needs `tick`. */
   get isBusy(): boolean {
-    const { backlog, reorder, rails } = this;
-    return !backlog.isEmpty || reorder.delivered > this.toldDelivered || rails.some((rail) => rail.isBusy);
+    const { retransmitQueue, reorder, rails } = this;
+    return !retransmitQueue.isEmpty || reorder.delivered > this.toldDelivered || rails.some((rail) => rail.isBusy);
   }
 
-  get pipeBytes(): number {
-    return this.rails.reduce((sum, { pace }) => sum + pace.pipeBytes, 0);
+  get bdpBytes(): number {
+    return this.rails.reduce((sum, { estimator }) => sum + estimator.bdpBytes, 0);
   }
 
   /** It replaces a rail of that index, which the peer has given up. */
@@ -61,7 +61,7 @@ export class Bond implements RailOwner {
 
   /** Tells the peer at once how far this side has got. */
   acknowledge(): void {
-    for (const rail of this.rails) if (!rail.isStalled) rail.oweReceipt();
+    for (const rail of this.rails) if (!rail.isStalled) rail.oweAck();
     this.toldDelivered = this.reorder.delivered;
   }
 
@@ -74,7 +74,7 @@ export class Bond implements RailOwner {
   close(): void {
     for (const rail of this.rails) {
       // A rail that is cut would not show the peer this side's hanging up.
-      rail.sayFarewell();
+      rail.sendFin();
       this.remove(rail);
     }
   }
@@ -88,17 +88,17 @@ export class Bond implements RailOwner {
 
   /** False if there is more to send. */
   transmit(): boolean {
-    const { rails, backlog } = this;
+    const { rails, retransmitQueue } = this;
     for (const rail of rails) if (rails.some((other) => rail.lagsBehind(other))) rail.recall();
-    const askingMs = backlog.isEmpty ? -Infinity : this.nowMs();
-    this.hasSaidFarewell ||= this.isFinishing && backlog.isEmpty;
+    const askingMs = retransmitQueue.isEmpty ? -Infinity : this.nowMs();
+    this.hasSentFin ||= this.isFinishing && retransmitQueue.isEmpty;
     for (const rail of rails) {
       rail.askIfDue(askingMs);
-      rail.sendReceipt();
-      if (this.hasSaidFarewell) rail.sayFarewell();
+      rail.sendAck();
+      if (this.hasSentFin) rail.sendFin();
     }
     for (let sentBytes = 0; sentBytes < BATCH_BYTES;) {
-      const next = backlog.next();
+      const next = retransmitQueue.next();
       const rail = next && this.soonestFor(next.length);
       if (!rail) return true;
       const { length } = next;
@@ -108,14 +108,14 @@ export class Bond implements RailOwner {
     return false;
   }
 
-  onFarewell(): void {
-    this.end(Loss.HungUp);
+  onFin(): void {
+    this.end(LinkFailure.HungUp);
   }
 
-  onRailLost(rail: Rail, loss: Loss): void {
+  onRailLost(rail: Rail, loss: LinkFailure): void {
     this.remove(rail);
-    const isAnswer = this.hasSaidFarewell && withoutErrno(loss) === Loss.HungUp;
-    if (this.rails.length === 0 || loss === Loss.Malformed || isAnswer) this.end(loss);
+    const isAnswer = this.hasSentFin && withoutErrno(loss) === LinkFailure.HungUp;
+    if (this.rails.length === 0 || loss === LinkFailure.Malformed || isAnswer) this.end(loss);
     this.wake();
   }
 
@@ -124,9 +124,9 @@ export class Bond implements RailOwner {
     let bestMs = Infinity;
     for (const rail of this.rails) {
       if (rail.isStalled) continue;
-      const { pace, isFull } = rail;
-      const delayMs = pace.delayMs(rail.flightBytes + Math.min(byteCount, pace.stripeBytes));
-      const rankMs = isFull ? delayMs + MOST_LAG_MS : delayMs;
+      const { estimator, isFull } = rail;
+      const delayMs = estimator.delayMs(rail.flightBytes + Math.min(byteCount, estimator.stripeBytes));
+      const rankMs = isFull ? delayMs + MAX_LAG_MS : delayMs;
       if (rankMs >= bestMs) continue;
       best = isFull ? undefined : rail;
       bestMs = rankMs;
@@ -140,7 +140,7 @@ export class Bond implements RailOwner {
     rail.close();
   }
 
-  private end(loss: Loss): void {
+  private end(loss: LinkFailure): void {
     this.loss ||= loss;
     this.close();
   }

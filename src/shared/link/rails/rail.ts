@@ -3,42 +3,42 @@ import { List } from '../../base/list.js';
 import { type Block, copyBytes } from '../../memory/block.js';
 import { HEADER_BYTES, Kind, writeHeader } from '../../wire/fragment.js';
 import {
-  readReceipt,
-  type Receipt,
-  RECEIPT_BYTES,
-  ReceiptFlag,
+  readAck,
+  type StripeAck,
+  ACK_BYTES,
+  AckFlag,
   stripePosition,
   stripeSubject,
-  writeReceipt,
+  writeAck,
 } from '../../wire/rail.js';
-import { Loss } from '../link.js';
+import { LinkFailure } from '../link.js';
 import { Commit, type Transport, type TransportListener } from '../transport.js';
-import type { Backlog, Stripe } from './backlog.js';
+import type { RetransmitQueue, Stripe } from './retransmit-queue.js';
 import { Gauge, type Gauges } from './gauges.js';
-import { Pace, PROMPT_RECEIPT_BYTES } from './pace.js';
-import type { Reorder } from './reorder.js';
+import { RailEstimator, PROMPT_ACK_BYTES } from './rail-estimator.js';
+import type { ReorderBuffer } from './reorder-buffer.js';
 
 /** While its bond sends. The answers show which rail is the quickest, and that an unused one still works. */
 const ASK_EVERY_MS = 50;
 /** Each stripe may hold one of the sender's fragments. */
-const PROMPT_RECEIPT_STRIPES = 16;
+const PROMPT_ACK_STRIPES = 16;
 /** So that rails which are slow alike do not pass their stripes back and forth. */
 const LAG_FACTOR = 4;
 
 export interface RailLink extends Pick<Transport, 'listener' | 'claim' | 'commit' | 'drop'> {
-  readonly loss: Loss;
+  readonly loss: LinkFailure;
   readonly retransmits: number;
 }
 
 export interface RailOwner {
-  readonly backlog: Backlog;
-  readonly reorder: Reorder;
+  readonly retransmitQueue: RetransmitQueue;
+  readonly reorder: ReorderBuffer;
   readonly gauges: Gauges;
   nowMs(): number;
-  /** Asks for a call of `send` or `sendReceipt`. */
+  /** Asks for a call of `send` or `sendAck`. */
   wake(): void;
-  onFarewell(): void;
-  onRailLost(rail: Rail, loss: Loss): void;
+  onFin(): void;
+  onRailLost(rail: Rail, loss: LinkFailure): void;
 }
 
 /**
@@ -46,7 +46,7 @@ export interface RailOwner {
  * count is overdue the rail is stalled: it gets no stripes until it is heard from again, and nothing is torn down.
  */
 export class Rail implements TransportListener {
-  readonly pace = new Pace();
+  readonly estimator = new RailEstimator();
   isStalled = false;
   private lacksRoom = false;
 
@@ -68,9 +68,9 @@ export class Rail implements TransportListener {
   private receivedBytes = 0;
   private untoldBytes = 0;
   private untoldStripes = 0;
-  private owesReceipt = false;
+  private owesAck = false;
   private owesAnswer = false;
-  private hasSaidFarewell = false;
+  private hasSentFin = false;
 
   constructor(
     private readonly bond: RailOwner,
@@ -86,7 +86,7 @@ export class Rail implements TransportListener {
   }
 
   get isFull(): boolean {
-    return this.lacksRoom || this.flightBytes >= this.pace.windowBytes;
+    return this.lacksRoom || this.flightBytes >= this.estimator.windowBytes;
   }
 
   /** Whether `tick` has anything to do. */
@@ -96,7 +96,7 @@ export class Rail implements TransportListener {
 
   /** Sends the front of `bytes`, unless the link has no room. */
   send(bytes: Stripe, pool: Uint8Array): void {
-    const wantedBytes = Math.min(bytes.length, this.pace.stripeBytes);
+    const wantedBytes = Math.min(bytes.length, this.estimator.stripeBytes);
     const claim = this.link.claim(wantedBytes, wantedBytes);
     if (!claim) return void (this.lacksRoom = true);
     const { block, offset, payloadCapacity: length } = claim;
@@ -107,39 +107,39 @@ export class Rail implements TransportListener {
     stripe.railBytes = this.sentBytes += length;
     stripe.sentMs = this.listenedMs;
     this.flight.push(stripe);
-    if (this.flightBytes >= PROMPT_RECEIPT_BYTES) this.loadedSinceMs ??= this.bond.nowMs();
+    if (this.flightBytes >= PROMPT_ACK_BYTES) this.loadedSinceMs ??= this.bond.nowMs();
   }
 
-  /** Has a receipt go out with the next `sendReceipt`. */
-  oweReceipt(): void {
-    this.owesReceipt = true;
+  /** Has a receipt go out with the next `sendAck`. */
+  oweAck(): void {
+    this.owesAck = true;
   }
 
-  sendReceipt(): void {
+  sendAck(): void {
     const asks = this.question === 'due';
-    if (this.lacksRoom || !(this.owesReceipt || asks)) return;
-    const claim = this.link.claim(RECEIPT_BYTES, RECEIPT_BYTES);
+    if (this.lacksRoom || !(this.owesAck || asks)) return;
+    const claim = this.link.claim(ACK_BYTES, ACK_BYTES);
     if (!claim) return void (this.lacksRoom = true);
     const { words } = claim.block;
-    writeHeader(words, claim.offset, Kind.Receipt, 0, RECEIPT_BYTES);
-    writeReceipt(words, claim.offset + HEADER_BYTES, {
+    writeHeader(words, claim.offset, Kind.StripeAck, 0, ACK_BYTES);
+    writeAck(words, claim.offset + HEADER_BYTES, {
       delivered: this.bond.reorder.delivered,
       receivedBytes: this.receivedBytes,
-      flags: (asks ? ReceiptFlag.Asks : 0) | (this.owesAnswer ? ReceiptFlag.Answers : 0),
+      flags: (asks ? AckFlag.Asks : 0) | (this.owesAnswer ? AckFlag.Answers : 0),
     });
-    this.commit(RECEIPT_BYTES, Commit.Control);
+    this.commit(ACK_BYTES, Commit.Control);
     this.untoldBytes = this.untoldStripes = 0;
-    this.owesReceipt = this.owesAnswer = false;
+    this.owesAck = this.owesAnswer = false;
     if (!asks) return;
-    this.question = this.flightBytes < PROMPT_RECEIPT_BYTES ? 'timed' : 'queued';
+    this.question = this.flightBytes < PROMPT_ACK_BYTES ? 'timed' : 'queued';
     this.askedMs = this.bond.nowMs();
   }
 
-  sayFarewell(): void {
-    const claim = !this.hasSaidFarewell && this.link.claim(0, 0);
+  sendFin(): void {
+    const claim = !this.hasSentFin && this.link.claim(0, 0);
     if (!claim) return;
-    this.hasSaidFarewell = true;
-    writeHeader(claim.block.words, claim.offset, Kind.Farewell, 0, 0);
+    this.hasSentFin = true;
+    writeHeader(claim.block.words, claim.offset, Kind.Fin, 0, 0);
     this.commit(0, Commit.Urgent);
   }
 
@@ -149,10 +149,10 @@ export class Rail implements TransportListener {
 
   tick(listenedMs: number): void {
     this.listenedMs += listenedMs;
-    if (this.untoldBytes > 0) this.oweReceipt();
+    if (this.untoldBytes > 0) this.oweAck();
     if (this.flightBytes === 0 && this.question === 'none') return;
     this.overdueMs += listenedMs;
-    if (this.overdueMs >= this.pace.patienceMs) this.setStalled(true);
+    if (this.overdueMs >= this.estimator.stallTimeoutMs) this.setStalled(true);
   }
 
   /** Whether `other` should take its stripes. One that has slowed to a trickle never stalls, yet holds up all behind it. */
@@ -161,15 +161,16 @@ export class Rail implements TransportListener {
     if (this.isStalled) return true;
     const ageMs = this.listenedMs - this.flight.first.sentMs;
     return (
-      ageMs >= this.pace.patienceMs && ageMs >= LAG_FACTOR * other.pace.delayMs(other.flightBytes + this.flightBytes)
+      ageMs >= this.estimator.stallTimeoutMs &&
+      ageMs >= LAG_FACTOR * other.estimator.delayMs(other.flightBytes + this.flightBytes)
     );
   }
 
   /** Gives the stripes that have not been confirmed to the other rails. */
   recall(): void {
-    const { backlog, gauges } = this.bond;
+    const { retransmitQueue, gauges } = this.bond;
     for (let stripe = this.flight.shift(); stripe; stripe = this.flight.shift()) {
-      backlog.recall(stripe);
+      retransmitQueue.recall(stripe);
       gauges.add(this.index, Gauge.Retransmits, 1);
     }
   }
@@ -181,8 +182,8 @@ export class Rail implements TransportListener {
 
   onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): number {
     if (kind === Kind.Stripe && length > 0) this.onStripe(subject, block, offset, length);
-    else if (kind === Kind.Receipt && length === RECEIPT_BYTES) this.onReceipt(readReceipt(block.words, offset));
-    else if (kind === Kind.Farewell) this.bond.onFarewell();
+    else if (kind === Kind.StripeAck && length === ACK_BYTES) this.onAck(readAck(block.words, offset));
+    else if (kind === Kind.Fin) this.bond.onFin();
     else throw protocolError(`a rail has brought a fragment of kind ${kind} and ${length} bytes`);
     this.bond.wake();
     return 0;
@@ -202,7 +203,10 @@ export class Rail implements TransportListener {
   }
 
   onLost({ code }: ShardwireError): void {
-    this.bond.onRailLost(this, this.link.loss || (code === 'ERR_PROTOCOL' ? Loss.Malformed : Loss.Crashed));
+    this.bond.onRailLost(
+      this,
+      this.link.loss || (code === 'ERR_PROTOCOL' ? LinkFailure.Malformed : LinkFailure.Crashed),
+    );
   }
 
   private onStripe(subject: number, { bytes }: Block, offset: number, length: number): void {
@@ -212,43 +216,43 @@ export class Rail implements TransportListener {
     this.nextPosition = position + length;
     this.receivedBytes += length;
     this.untoldBytes += length;
-    if (this.untoldBytes >= PROMPT_RECEIPT_BYTES || ++this.untoldStripes >= PROMPT_RECEIPT_STRIPES) this.oweReceipt();
+    if (this.untoldBytes >= PROMPT_ACK_BYTES || ++this.untoldStripes >= PROMPT_ACK_STRIPES) this.oweAck();
   }
 
-  private onReceipt({ delivered, receivedBytes, flags }: Receipt): void {
+  private onAck({ delivered, receivedBytes, flags }: StripeAck): void {
     if (receivedBytes < this.confirmedBytes || receivedBytes > this.sentBytes)
       throw protocolError("it miscounted a rail's bytes");
-    this.bond.backlog.onDelivered(delivered);
+    this.bond.retransmitQueue.onDelivered(delivered);
     if (receivedBytes > this.confirmedBytes) this.confirm(receivedBytes);
-    if (flags & ReceiptFlag.Answers) this.onAnswer();
-    if (flags & ReceiptFlag.Asks) this.owesReceipt = this.owesAnswer = true;
+    if (flags & AckFlag.Answers) this.onAnswer();
+    if (flags & AckFlag.Asks) this.owesAck = this.owesAnswer = true;
     this.updateGauges();
   }
 
   private updateGauges(): void {
-    const { index, pace } = this;
+    const { index, estimator } = this;
     const { gauges } = this.bond;
     const { retransmits } = this.link;
     gauges.add(index, Gauge.Retransmits, retransmits - this.countedRetransmits);
     this.countedRetransmits = retransmits;
-    gauges.set(index, Gauge.RoundTripUs, Math.ceil(1000 * pace.roundTripMs));
-    gauges.set(index, Gauge.WindowBytes, Math.floor(pace.windowBytes));
+    gauges.set(index, Gauge.RoundTripUs, Math.ceil(1000 * estimator.roundTripMs));
+    gauges.set(index, Gauge.WindowBytes, Math.floor(estimator.windowBytes));
   }
 
   private confirm(receivedBytes: number): void {
     const { flight, loadedSinceMs } = this;
     const nowMs = this.bond.nowMs();
     if (loadedSinceMs !== undefined && !this.isStalled)
-      this.pace.onDelivered(receivedBytes - this.confirmedBytes, nowMs - loadedSinceMs);
+      this.estimator.onDelivered(receivedBytes - this.confirmedBytes, nowMs - loadedSinceMs);
     this.confirmedBytes = receivedBytes;
-    this.loadedSinceMs = this.flightBytes >= PROMPT_RECEIPT_BYTES ? nowMs : undefined;
+    this.loadedSinceMs = this.flightBytes >= PROMPT_ACK_BYTES ? nowMs : undefined;
     while (flight.first && flight.first.railBytes <= receivedBytes) flight.shift();
     this.setStalled(false);
   }
 
   private onAnswer(): void {
     if (this.question === 'none' || this.question === 'due') throw protocolError('it answered no question on a rail');
-    if (this.question === 'timed') this.pace.onRoundTrip(this.bond.nowMs() - this.askedMs);
+    if (this.question === 'timed') this.estimator.onRoundTrip(this.bond.nowMs() - this.askedMs);
     this.question = 'none';
     this.setStalled(false);
   }

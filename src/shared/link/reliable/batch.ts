@@ -1,12 +1,12 @@
 import { Block, copyBytes, scatterBytes } from '../../memory/block.js';
 import { Acknowledgement, type ChunkHeader, Flag, Segment, Size } from '../../wire/segment.js';
-import { LARGEST_QUANTUM_BYTES } from './bbr.js';
+import { MAX_QUANTUM_BYTES } from './bbr.js';
 
 /** What Linux segments in one go. */
-export const MOST_TRAIN_SEGMENTS = 64;
-const MOST_TRAINS = 64;
+export const MAX_TRAIN_SEGMENTS = 64;
+const MAX_TRAINS = 64;
 /** A quantum, the train that overshoots it, and a probe. */
-const CAPACITY_BYTES = LARGEST_QUANTUM_BYTES + 4 * Size.LargestSegment;
+const CAPACITY_BYTES = MAX_QUANTUM_BYTES + 4 * Size.MaxSegment;
 
 export const enum Train {
   Offset,
@@ -21,12 +21,12 @@ export const enum Train {
  */
 export class Batch {
   readonly block = new Block(new ArrayBuffer(CAPACITY_BYTES));
-  readonly trains = new Int32Array(MOST_TRAINS * Train.Words);
+  readonly trains = new Int32Array(MAX_TRAINS * Train.Words);
   trainCount = 0;
   /** The number of the last segment, or of the next if that has none. */
   number = 0;
   /** Of each train's first segment, likewise. */
-  private readonly numbers = new Float64Array(MOST_TRAINS);
+  private readonly numbers = new Float64Array(MAX_TRAINS);
   private readonly segment = new Segment(this.block.words);
   private readonly ack = new Acknowledgement(this.block.words);
   private end = 0;
@@ -49,7 +49,7 @@ export class Batch {
 
   /** Keeps room for a ping and a probe. */
   get isFull(): boolean {
-    return this.trainCount >= MOST_TRAINS - 2 || this.end > LARGEST_QUANTUM_BYTES + Size.LargestSegment;
+    return this.trainCount >= MAX_TRAINS - 2 || this.end > MAX_QUANTUM_BYTES + Size.MaxSegment;
   }
 
   /** The length of the last segment. */
@@ -72,9 +72,9 @@ export class Batch {
     this.growOpen(this.ack.byteLength);
   }
 
-  /** Adds a chunk to the last segment if that then has at most `largestBytes`, or else to a new one. */
-  addChunk(chunk: ChunkHeader, source: Uint8Array, from: number, largestBytes: number): void {
-    if (!this.isOpen || this.segment.length + Size.Chunk + chunk.length > largestBytes) this.beginTrain();
+  /** Adds a chunk to the last segment if that then has at most `maxBytes`, or else to a new one. */
+  addChunk(chunk: ChunkHeader, source: Uint8Array, from: number, maxBytes: number): void {
+    if (!this.isOpen || this.segment.length + Size.Chunk + chunk.length > maxBytes) this.beginTrain();
     this.segment.setNumber(this.number, this.stamp);
     chunk.write(this.block.words, this.end);
     copyBytes(this.block.bytes, this.end + Size.Chunk, source, from, chunk.length);
@@ -86,8 +86,8 @@ export class Batch {
     const { words, bytes } = this.block;
     const pieceBytes = chunk.length;
     const stride = Size.Header + Size.Chunk + pieceBytes;
-    const mostSegments = Math.min(Math.floor(Size.LargestSegment / stride), MOST_TRAIN_SEGMENTS);
-    const takenBytes = Math.min(byteCount, mostSegments * pieceBytes);
+    const maxSegments = Math.min(Math.floor(Size.MaxSegment / stride), MAX_TRAIN_SEGMENTS);
+    const takenBytes = Math.min(byteCount, maxSegments * pieceBytes);
     this.beginTrain();
     const start = this.end - Size.Header;
     for (let at = start, left = takenBytes; ; this.number++) {

@@ -14,19 +14,19 @@ const STARTUP_GAIN = 2.885;
 const WINDOW_GAIN = 2;
 const CYCLE_GAINS = [1.25, 0.75, 1, 1, 1, 1, 1, 1];
 const FIRST_WINDOW_BYTES = 20 * 1024;
-const FEWEST_SEGMENTS = 4;
-const LARGEST_WINDOW_BYTES = 32 * 1024 * 1024;
+const MIN_SEGMENTS = 4;
+const MAX_WINDOW_BYTES = 32 * 1024 * 1024;
 /** Less than this in flight may be one burst of a sender that is otherwise idle. */
-const LEAST_OVERFILL_BYTES = 1024 * 1024;
+const MIN_OVERFILL_BYTES = 1024 * 1024;
 
 /** What leaves in one go is this much time's worth, since a thread cannot wake for each segment. */
 const QUANTUM_US = 500;
-export const LARGEST_QUANTUM_BYTES = 256 * 1024;
+export const MAX_QUANTUM_BYTES = 256 * 1024;
 
 /** Maxima are kept for two epochs. An epoch lasts long enough that a thread's pause does not pass for a slow path. */
 const EPOCH_ROUNDS = 5;
-const SHORTEST_EPOCH_US = 50_000;
-const SHORTEST_PHASE_US = 2 * QUANTUM_US;
+const MIN_EPOCH_US = 50_000;
+const MIN_PHASE_US = 2 * QUANTUM_US;
 const MIN_RTT_LIFE_US = 10_000_000;
 const PROBE_RTT_US = 200_000;
 
@@ -87,19 +87,19 @@ export class Bbr {
   windowBytes(link: LinkId): number {
     const { links } = this;
     const windowBytes = links.get(link, Field.ProbeRttEndUs)
-      ? this.pipeBytes(link) / 2 + this.quantumBytes(link)
+      ? this.bdpBytes(link) / 2 + this.quantumBytes(link)
       : links.get(link, Field.WindowBytes);
-    return Math.max(windowBytes, FEWEST_SEGMENTS * this.mtu.segmentBytes(link));
+    return Math.max(windowBytes, MIN_SEGMENTS * this.mtu.segmentBytes(link));
   }
 
   /** What the path holds without a queue. */
-  pipeBytes(link: LinkId): number {
+  bdpBytes(link: LinkId): number {
     const bandwidth = this.bandwidth(link);
     return bandwidth === 0 ? FIRST_WINDOW_BYTES : bandwidth * this.links.get(link, Field.MinRttUs);
   }
 
   quantumBytes(link: LinkId): number {
-    const paced = Math.min(this.links.get(link, Field.PacingRate) * QUANTUM_US, LARGEST_QUANTUM_BYTES);
+    const paced = Math.min(this.links.get(link, Field.PacingRate) * QUANTUM_US, MAX_QUANTUM_BYTES);
     return Math.max(paced, 2 * this.mtu.segmentBytes(link));
   }
 
@@ -142,7 +142,7 @@ export class Bbr {
     if (!endsRound) return false;
     links.set(link, Field.RoundEndBytes, sample.deliveredBytes);
     if (links.get(link, Field.ProbeRttEndUs) > 0) return false;
-    return !sample.wasIdle || peakBytes >= Math.max(1.5 * this.pipeBytes(link), LEAST_OVERFILL_BYTES);
+    return !sample.wasIdle || peakBytes >= Math.max(1.5 * this.bdpBytes(link), MIN_OVERFILL_BYTES);
   }
 
   private measureRoundTrip(link: LinkId, { roundTripUs, wasIdle }: RateSample, now: number): void {
@@ -161,7 +161,7 @@ export class Bbr {
   private age(link: LinkId, now: number): void {
     const { links } = this;
     if (links.add(link, Field.EpochRounds, 1) < EPOCH_ROUNDS) return;
-    if (now - links.get(link, Field.EpochUs) < SHORTEST_EPOCH_US) return;
+    if (now - links.get(link, Field.EpochUs) < MIN_EPOCH_US) return;
     links.set(link, Field.EarlierBandwidth, links.get(link, Field.Bandwidth));
     links.set(link, Field.EarlierBurstBytes, links.get(link, Field.BurstBytes));
     links.set(link, Field.Bandwidth, 0);
@@ -213,9 +213,9 @@ export class Bbr {
     const { links } = this;
     const phase = links.get(link, Field.Phase);
     const gain = CYCLE_GAINS[phase];
-    let isOver = now - links.get(link, Field.PhaseUs) > Math.max(links.get(link, Field.MinRttUs), SHORTEST_PHASE_US);
-    if (gain > 1) isOver &&= hasLoss || wasIdle || earlierInFlightBytes >= gain * this.pipeBytes(link);
-    if (gain < 1) isOver ||= earlierInFlightBytes <= this.pipeBytes(link);
+    let isOver = now - links.get(link, Field.PhaseUs) > Math.max(links.get(link, Field.MinRttUs), MIN_PHASE_US);
+    if (gain > 1) isOver &&= hasLoss || wasIdle || earlierInFlightBytes >= gain * this.bdpBytes(link);
+    if (gain < 1) isOver ||= earlierInFlightBytes <= this.bdpBytes(link);
     if (!isOver) return;
     links.set(link, Field.Phase, (phase + 1) % CYCLE_GAINS.length);
     links.set(link, Field.PhaseUs, now);
@@ -226,11 +226,11 @@ export class Bbr {
     const mode: Mode = links.get(link, Field.Mode);
     let gain = CYCLE_GAINS[links.get(link, Field.Phase)];
     if (mode !== Mode.ProbeBandwidth) gain = mode === Mode.Startup ? STARTUP_GAIN : 1 / STARTUP_GAIN;
-    const leastBytes = mode === Mode.Startup ? FIRST_WINDOW_BYTES : FEWEST_SEGMENTS * this.mtu.segmentBytes(link);
+    const minBytes = mode === Mode.Startup ? FIRST_WINDOW_BYTES : MIN_SEGMENTS * this.mtu.segmentBytes(link);
     links.set(
       link,
       Field.PacingRate,
-      gain * Math.max(this.bandwidth(link), leastBytes / this.roundTrips.smoothedUs(link)),
+      gain * Math.max(this.bandwidth(link), minBytes / this.roundTrips.smoothedUs(link)),
     );
   }
 
@@ -240,12 +240,12 @@ export class Bbr {
     const burstBytes = Math.max(links.get(link, Field.BurstBytes), links.get(link, Field.EarlierBurstBytes));
     const targetBytes = this.targetBytes(link, isStarting ? STARTUP_GAIN : WINDOW_GAIN) + burstBytes;
     const windowBytes = links.get(link, Field.WindowBytes);
-    const grownBytes = Math.min(windowBytes + acknowledgedBytes, targetBytes, LARGEST_WINDOW_BYTES);
+    const grownBytes = Math.min(windowBytes + acknowledgedBytes, targetBytes, MAX_WINDOW_BYTES);
     links.set(link, Field.WindowBytes, isStarting ? Math.max(windowBytes, grownBytes) : grownBytes);
   }
 
   /** With a quantum each for the sender, the path and the receiver to work on. */
   private targetBytes(link: LinkId, gain: number): number {
-    return gain * this.pipeBytes(link) + 3 * this.quantumBytes(link);
+    return gain * this.bdpBytes(link) + 3 * this.quantumBytes(link);
   }
 }

@@ -33,7 +33,7 @@ export class PathMtu {
 
   constructor(
     layout: Layout,
-    private readonly carrier: { largestSegmentBytes(link: LinkId): number },
+    private readonly device: { maxSegmentBytes(link: LinkId): number },
   ) {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
   }
@@ -62,7 +62,7 @@ export class PathMtu {
     const { links } = this;
     if (now >= links.get(link, Field.SearchUs)) {
       links.set(link, Field.SearchUs, Infinity);
-      links.set(link, Field.CeilingBytes, Math.min(this.carrier.largestSegmentBytes(link), Size.LargestSegment) & ~7);
+      links.set(link, Field.CeilingBytes, Math.min(this.device.maxSegmentBytes(link), Size.MaxSegment) & ~7);
       this.aim(link, links.get(link, Field.CeilingBytes), now);
     }
     const probeBytes = links.get(link, Field.IsProbing) ? 0 : links.get(link, Field.ProbeBytes);

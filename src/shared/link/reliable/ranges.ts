@@ -1,6 +1,6 @@
 import type { Layout } from '../../memory/layout.js';
 import { Lists } from '../../memory/lists.js';
-import { NONE, Slab } from '../../memory/table.js';
+import { NONE, RowPool } from '../../memory/table.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 
 /** The first two fields of every range. A user's own follow. */
@@ -12,11 +12,11 @@ export const enum Bound {
 
 /** For each link, ranges of numbers that are sorted and do not overlap. */
 export class Ranges<Field extends number = Bound> extends Lists {
-  readonly slab: Slab<Field | Bound>;
+  readonly slab: RowPool<Field | Bound>;
 
   constructor(layout: Layout, capacity: number, width: number = Bound.Width) {
     super(layout, MAX_LINKS, capacity);
-    this.slab = new Slab(layout, capacity, width);
+    this.slab = new RowPool(layout, capacity, width);
   }
 
   startOf(range: number): number {

@@ -3,13 +3,13 @@ import type { Layout } from '../../memory/layout.js';
 import { NONE } from '../../memory/table.js';
 import { type ChunkHeader, Size } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
-import { Landings } from './landings.js';
+import { ReceiveBuffers } from './receive-buffers.js';
 import { Ranges } from './ranges.js';
-import type { Surroundings } from './surroundings.js';
+import type { ReliableContext } from './context.js';
 
 /** How far past the first missing byte a chunk may lie. No sender holds that much. */
 const WINDOW_BYTES = 32 * 1024 * 1024;
-const MOST_GAPS_PER_LINK = 2048;
+const MAX_GAPS_PER_LINK = 2048;
 
 export const enum Placed {
   New,
@@ -23,26 +23,26 @@ export const enum Placed {
 
 /** Takes each byte of a link once, whatever the order, the repeats and the cuts in which they come. */
 export class Reassembly {
-  readonly landings: Landings;
+  readonly receiveBuffers: ReceiveBuffers;
   /** The positions that have arrived. A link's first range begins at 0. */
   private readonly held: Ranges;
 
   constructor(
     layout: Layout,
-    private readonly surroundings: Surroundings,
+    private readonly context: ReliableContext,
   ) {
-    this.landings = new Landings(layout, surroundings);
+    this.receiveBuffers = new ReceiveBuffers(layout, context);
     this.held = new Ranges(layout, 4 * MAX_LINKS);
   }
 
   attach(link: LinkId, firstPosition: number): void {
     this.held.insert(link, NONE, 0, firstPosition);
-    this.landings.attach(link, firstPosition);
+    this.receiveBuffers.attach(link, firstPosition);
   }
 
   detach(link: LinkId): void {
     this.held.clear(link);
-    this.landings.detach(link);
+    this.receiveBuffers.detach(link);
   }
 
   firstMissing(link: LinkId): number {
@@ -51,7 +51,7 @@ export class Reassembly {
 
   /** For `count` chunks of one length that follow each other in a fragment, and lie `stride` apart in `source`. */
   place(link: LinkId, chunk: ChunkHeader, count: number, source: Uint8Array, from: number, stride: number): Placed {
-    const { held, landings } = this;
+    const { held, receiveBuffers } = this;
     const { position: start, length } = chunk;
     const end = start + (count * length || Size.EmptySpan);
     if (end > this.firstMissing(link) + WINDOW_BYTES) return Placed.OutOfWindow;
@@ -64,16 +64,16 @@ export class Reassembly {
       if (position >= upTo) {
         const isInOrder = position === this.firstMissing(link);
         const makesGap = position > upTo;
-        if (makesGap && (held.size(link) > MOST_GAPS_PER_LINK || held.slab.isHalfTaken)) return Placed.Refused;
-        const landing = landings.landingFor(link, chunk, isInOrder);
-        if (landing === NONE) return isInOrder ? Placed.Starved : Placed.Refused;
+        if (makesGap && (held.size(link) > MAX_GAPS_PER_LINK || held.slab.isHalfTaken)) return Placed.Refused;
+        const receiveBuffer = receiveBuffers.receiveBufferFor(link, chunk, isInOrder);
+        if (receiveBuffer === NONE) return isInOrder ? Placed.Starved : Placed.Refused;
 
-        upTo = Math.min(end, held.startAfter(range), landings.endOf(landing));
-        const at = landings.offsetOf(landing, position);
-        const { bytes } = this.surroundings.pool;
+        upTo = Math.min(end, held.startAfter(range), receiveBuffers.endOf(receiveBuffer));
+        const at = receiveBuffers.offsetOf(receiveBuffer, position);
+        const { bytes } = this.context.pool;
         if (length > 0) gatherBytes(bytes, at, source, from, length, stride, position - start, upTo - position);
         held.cover(link, range, position, upTo);
-        landings.fill(link, landing, upTo - position);
+        receiveBuffers.fill(link, receiveBuffer, upTo - position);
         placed = Placed.New;
       }
       chunk.advance(upTo - position);

@@ -6,10 +6,10 @@ import { Table } from '../../memory/table.js';
 import { type Acknowledgement, ChunkHeader, Flag, type Segment, Size } from '../../wire/segment.js';
 import { Drop } from '../drops.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
-import { Arrivals } from './arrivals.js';
-import { Flow } from './landings.js';
+import { AckTracker } from './ack-tracker.js';
+import { FlowState } from './receive-buffers.js';
 import { Placed, Reassembly } from './reassembly.js';
-import type { Surroundings } from './surroundings.js';
+import type { ReliableContext } from './context.js';
 
 const enum Field {
   /** What the device can hold for the link while no thread reads it. */
@@ -19,8 +19,8 @@ const enum Field {
 }
 
 /** Takes in each link's numbered segments. It acknowledges only what it holds, and closes the window when it is full. */
-export class Receiver {
-  readonly arrivals: Arrivals;
+export class ReliableReceiver {
+  readonly ackTracker: AckTracker;
   /** The links that wait for the inbox's reader. */
   readonly stalled: IndexSet;
   private readonly reassembly: Reassembly;
@@ -29,34 +29,34 @@ export class Receiver {
 
   constructor(
     layout: Layout,
-    private readonly surroundings: Surroundings,
+    private readonly context: ReliableContext,
     private readonly inbound: Block,
   ) {
-    this.arrivals = new Arrivals(layout);
+    this.ackTracker = new AckTracker(layout);
     this.stalled = new IndexSet(layout, MAX_LINKS);
-    this.reassembly = new Reassembly(layout, surroundings);
+    this.reassembly = new Reassembly(layout, context);
     this.links = new Table(layout, MAX_LINKS, Field.Width);
   }
 
   attach(link: LinkId, firstNumber: number, firstPosition: number, windowBytes: number): void {
     this.links.set(link, Field.WindowBytes, windowBytes);
     this.links.set(link, Field.IsStarved, 0);
-    this.arrivals.attach(link, firstNumber);
+    this.ackTracker.attach(link, firstNumber);
     this.reassembly.attach(link, firstPosition);
   }
 
   detach(link: LinkId): void {
     this.stalled.delete(link);
-    this.arrivals.detach(link);
+    this.ackTracker.detach(link);
     this.reassembly.detach(link);
   }
 
-  flowOf(link: LinkId): Flow {
-    return this.reassembly.landings.flowOf(link);
+  flowOf(link: LinkId): FlowState {
+    return this.reassembly.receiveBuffers.flowOf(link);
   }
 
   writeAck(link: LinkId, ack: Acknowledgement, now: number): void {
-    this.arrivals.write(link, ack, this.isStalled(link) ? 0 : this.links.get(link, Field.WindowBytes), now);
+    this.ackTracker.write(link, ack, this.isStalled(link) ? 0 : this.links.get(link, Field.WindowBytes), now);
   }
 
   /**
@@ -64,10 +64,10 @@ export class Receiver {
    * it in one copy. Returns how many segments that made.
    */
   take(link: LinkId, segment: Segment, at: number, chunksAt: number, end: number, now: number): number {
-    const { arrivals, chunk, reassembly } = this;
+    const { ackTracker, chunk, reassembly } = this;
     const { words, bytes } = this.inbound;
     const { length } = segment;
-    const number = arrivals.admit(link, segment.number);
+    const number = ackTracker.admit(link, segment.number);
     let placed = number < 0 ? Placed.OutOfWindow : Placed.Duplicate;
     let count = 1;
     for (let next = chunksAt; next < at + length && placed <= Placed.Duplicate; next += Size.Chunk + chunk.length) {
@@ -79,32 +79,32 @@ export class Receiver {
       if (outcome !== Placed.Duplicate) placed = outcome;
     }
 
-    if (placed <= Placed.Duplicate) arrivals.add(link, number, count, segment.stamp, now);
+    if (placed <= Placed.Duplicate) ackTracker.add(link, number, count, segment.stamp, now);
     if (placed !== Placed.New && chunksAt < at + length) this.onDropped(link, placed, count, now);
-    else if (segment.flags & Flag.AckNow) arrivals.owe(link, now);
+    else if (segment.flags & Flag.AckNow) ackTracker.owe(link, now);
     if (this.isStalled(link)) this.stalled.add(link);
     return count;
   }
 
   /** The links that `cutIfStalled` is for. */
   get holders(): IndexSet {
-    return this.reassembly.landings.holders;
+    return this.reassembly.receiveBuffers.holders;
   }
 
   /** True if the link has stopped waiting for the rest of a fragment, and delivers the part that has come. */
   cutIfStalled(link: LinkId): boolean {
-    if (!this.reassembly.landings.cutIfStalled(link, this.reassembly.firstMissing(link))) return false;
+    if (!this.reassembly.receiveBuffers.cutIfStalled(link, this.reassembly.firstMissing(link))) return false;
     if (this.isStalled(link)) this.stalled.add(link);
     return true;
   }
 
   /** For a stalled link. True if it no longer is, which the peer is then to hear. */
   resume(link: LinkId, now: number): boolean {
-    const { pool, owner, completions } = this.surroundings;
+    const { pool, owner, completions } = this.context;
     // The peer is not to blame, and what it was told has arrived must not be thrown away.
     completions.heard(link);
     if (!completions.canReceive(link)) return false;
-    this.reassembly.landings.resume(link);
+    this.reassembly.receiveBuffers.resume(link);
     if (this.links.get(link, Field.IsStarved)) {
       const spare = pool.allocate(Reserve.Receive, 0, owner);
       if (spare === NO_FRAGMENT) completions.starve();
@@ -112,7 +112,7 @@ export class Receiver {
     }
     if (this.isStalled(link)) return false;
     this.stalled.delete(link);
-    this.arrivals.owe(link, now);
+    this.ackTracker.owe(link, now);
     return true;
   }
 
@@ -120,12 +120,12 @@ export class Receiver {
     let cause = Drop.NoRoom;
     if (placed === Placed.Duplicate) cause = Drop.Duplicate;
     if (placed === Placed.OutOfWindow) cause = Drop.OutOfWindow;
-    this.surroundings.drops.count(cause, count);
+    this.context.drops.count(cause, count);
     if (placed === Placed.Starved) this.links.set(link, Field.IsStarved, 1);
-    this.arrivals.owe(link, now);
+    this.ackTracker.owe(link, now);
   }
 
   private isStalled(link: LinkId): boolean {
-    return this.links.get(link, Field.IsStarved) === 1 || this.flowOf(link) === Flow.BackedUp;
+    return this.links.get(link, Field.IsStarved) === 1 || this.flowOf(link) === FlowState.BackedUp;
   }
 }

@@ -4,15 +4,15 @@ import type { FragmentId } from '../../memory/pool.js';
 import { NONE, Table } from '../../memory/table.js';
 import { Acknowledgement, Flag, type Identity, Segment, Size } from '../../wire/segment.js';
 import { Drop } from '../drops.js';
-import { type LinkId, Loss, MAX_LINKS, type Pipe } from '../link.js';
-import { Agenda } from './agenda.js';
+import { type LinkId, LinkFailure, MAX_LINKS, type PathMetrics } from '../link.js';
+import { TimerQueue } from './timer-queue.js';
 import { Batch } from './batch.js';
-import { Flow } from './landings.js';
-import { Receiver } from './receiver.js';
-import { isWhole, mismatchOf } from './screen.js';
+import { FlowState } from './receive-buffers.js';
+import { ReliableReceiver } from './receiver.js';
+import { isWhole, mismatchOf } from './validate.js';
 import { Stage } from './send-queue.js';
-import { Sender } from './sender.js';
-import type { Carrier, Surroundings } from './surroundings.js';
+import { ReliableSender } from './sender.js';
+import type { DatagramDevice, ReliableContext } from './context.js';
 
 const enum Field {
   TokenLow,
@@ -28,9 +28,9 @@ const enum Field {
  */
 export class ReliableLinks {
   private readonly links: Table<Field>;
-  private readonly agenda: Agenda;
-  private readonly sender: Sender;
-  private readonly receiver: Receiver;
+  private readonly timers: TimerQueue;
+  private readonly sender: ReliableSender;
+  private readonly receiver: ReliableReceiver;
   private readonly batch = new Batch();
   private readonly segment: Segment;
   private readonly ack: Acknowledgement;
@@ -38,14 +38,14 @@ export class ReliableLinks {
   /** `inbound` is where the device puts what it has received. */
   constructor(
     layout: Layout,
-    private readonly surroundings: Surroundings,
-    private readonly carrier: Carrier,
+    private readonly context: ReliableContext,
+    private readonly device: DatagramDevice,
     inbound: Block,
   ) {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
-    this.agenda = new Agenda(layout);
-    this.sender = new Sender(layout, surroundings, carrier, this.batch);
-    this.receiver = new Receiver(layout, surroundings, inbound);
+    this.timers = new TimerQueue(layout);
+    this.sender = new ReliableSender(layout, context, device, this.batch);
+    this.receiver = new ReliableReceiver(layout, context, inbound);
     this.segment = new Segment(inbound.words);
     this.ack = new Acknowledgement(inbound.words);
   }
@@ -63,62 +63,62 @@ export class ReliableLinks {
 
   /** Lets go of each of the link's fragments, once. */
   detach(link: LinkId): void {
-    this.agenda.remove(link);
+    this.timers.remove(link);
     this.sender.detach(link);
     this.receiver.detach(link);
   }
 
   post(link: LinkId, fragment: FragmentId): void {
     this.sender.queue.post(link, fragment);
-    this.agenda.ready.add(link);
+    this.timers.ready.add(link);
   }
 
   /** Has the peer hear from this side, however many tries that takes. */
   ping(link: LinkId): void {
-    this.sender.flight.requestPing(link);
-    this.agenda.ready.add(link);
+    this.sender.recovery.requestPing(link);
+    this.timers.ready.add(link);
   }
 
   finish(link: LinkId): void {
     this.links.set(link, Field.IsFinishing, 1);
-    this.agenda.ready.add(link);
+    this.timers.ready.add(link);
   }
 
   /** The device has heard that some segment was too large, which may have been only a probe. */
   onTooLarge(link: LinkId): void {
-    if (this.segmentBytesOf(link) > this.carrier.largestSegmentBytes(link)) this.sender.flight.mtu.reset(link);
+    if (this.segmentBytesOf(link) > this.device.maxSegmentBytes(link)) this.sender.recovery.mtu.reset(link);
   }
 
   segmentBytesOf(link: LinkId): number {
-    return this.sender.flight.mtu.segmentBytes(link);
+    return this.sender.recovery.mtu.segmentBytes(link);
   }
 
   retransmitsOf(link: LinkId): number {
     return this.sender.retransmitsOf(link);
   }
 
-  pipeOf(link: LinkId): Pipe {
-    return this.sender.flight.pipeOf(link);
+  metricsOf(link: LinkId): PathMetrics {
+    return this.sender.recovery.metricsOf(link);
   }
 
   /** Whether something has arrived that could be delivered, but for the inbox. */
   isBackedUp(link: LinkId): boolean {
-    return this.receiver.flowOf(link) === Flow.BackedUp;
+    return this.receiver.flowOf(link) === FlowState.BackedUp;
   }
 
   /** Whether any link is ready, or waits for a time. */
   get hasWork(): boolean {
-    return this.agenda.earliestUs < Infinity;
+    return this.timers.earliestUs < Infinity;
   }
 
   /** How long until `transmit` has something to do. */
   idleUs(clock: number): number {
-    return this.agenda.earliestUs - this.agenda.advance(clock);
+    return this.timers.earliestUs - this.timers.advance(clock);
   }
 
   /** For segments in `inbound` that, but for the last, have `segmentBytes` each. False if the link was lost. */
   receive(link: LinkId, at: number, end: number, segmentBytes: number, clock: number): boolean {
-    const now = this.agenda.advance(clock);
+    const now = this.timers.advance(clock);
     while (at < end) {
       const byteCount = Math.min(segmentBytes, end - at);
       const count = at & 7 ? this.drop(Drop.Malformed) : this.take(link, at, byteCount, end, now);
@@ -135,8 +135,8 @@ export class ReliableLinks {
     stalled.rotate();
     for (let position = stalled.size - 1; position >= 0; position--) {
       const link = stalled.at(position);
-      const hasResumed = this.receiver.resume(link, this.agenda.advance(clock));
-      if (hasResumed) this.agenda.ready.add(link);
+      const hasResumed = this.receiver.resume(link, this.timers.advance(clock));
+      if (hasResumed) this.timers.ready.add(link);
       if (this.isBroken(link) || hasResumed) work++;
     }
     return work;
@@ -157,12 +157,12 @@ export class ReliableLinks {
 
   /** Runs the timers, and sends a batch for each link that may. Returns how many did. */
   transmit(clock: number): number {
-    const { agenda } = this;
-    const now = agenda.advance(clock);
+    const { timers } = this;
+    const now = timers.advance(clock);
     let work = 0;
-    agenda.wake(now);
-    for (let position = agenda.ready.size - 1; position >= 0; position--)
-      work += this.serve(agenda.ready.at(position), now);
+    timers.wake(now);
+    for (let position = timers.ready.size - 1; position >= 0; position--)
+      work += this.serve(timers.ready.at(position), now);
     return work;
   }
 
@@ -179,58 +179,58 @@ export class ReliableLinks {
     );
     if (mismatch !== undefined) return this.drop(mismatch);
     const { flags } = segment;
-    if (flags & Flag.Path) return this.carrier.takePathSegment?.(link, segment, at) ? 1 : this.drop(Drop.Malformed);
+    if (flags & Flag.Path) return this.device.takePathSegment?.(link, segment, at) ? 1 : this.drop(Drop.Malformed);
     const chunksOffset = segment.findChunks();
     if (chunksOffset < 0) return this.drop(Drop.Malformed);
 
     if (flags & Flag.Acks && !this.takeAck(link, at, now)) return this.drop(Drop.FalseAck);
     // The first answer has been lost.
-    if (flags & Flag.Knock) this.receiver.arrivals.owe(link, now);
+    if (flags & Flag.Syn) this.receiver.ackTracker.owe(link, now);
     // Until then the peer's shard may not have the link, and owes no heartbeats.
-    if (flags & (Flag.Acks | Flag.Numbered)) this.surroundings.completions.heard(link);
-    this.agenda.ready.add(link);
+    if (flags & (Flag.Acks | Flag.Numbered)) this.context.completions.heard(link);
+    this.timers.ready.add(link);
     return flags & Flag.Numbered ? this.receiver.take(link, segment, at, at + chunksOffset, end, now) : 1;
   }
 
   private takeAck(link: LinkId, at: number, now: number): boolean {
-    const { flight } = this.sender;
-    if (!flight.onAcknowledgement(link, this.ack.moveTo(at), now)) return false;
-    this.surroundings.completions.pipeHolds(link, flight.congestion.pipeBytes(link));
+    const { recovery } = this.sender;
+    if (!recovery.onAcknowledgement(link, this.ack.moveTo(at), now)) return false;
+    this.context.completions.onBdpEstimate(link, recovery.congestion.bdpBytes(link));
     return true;
   }
 
   private drop(cause: Drop): number {
-    this.surroundings.drops.count(cause);
+    this.context.drops.count(cause);
     return 1;
   }
 
   private isBroken(link: LinkId): boolean {
-    if (this.receiver.flowOf(link) !== Flow.Broken) return false;
-    this.surroundings.completions.lost(link, Loss.Malformed);
+    if (this.receiver.flowOf(link) !== FlowState.Broken) return false;
+    this.context.completions.lost(link, LinkFailure.Malformed);
     return true;
   }
 
   private serve(link: LinkId, now: number): number {
     const { sender, receiver } = this;
-    const { queue, flight } = sender;
+    const { queue, recovery } = sender;
     queue.admit(link);
-    const probes = flight.onTimer(link, now);
+    const probes = recovery.onTimer(link, now);
     const fills = !probes && sender.sendUs(link) <= now;
-    const sends = probes || fills || receiver.arrivals.dueUs(link) <= now;
+    const sends = probes || fills || receiver.ackTracker.dueUs(link) <= now;
     if (sends) {
       this.beginBatch(link, now);
       if (probes) sender.fillProbe(link, now);
       if (fills) sender.fill(link, now);
-      const taken = this.carrier.send(link, this.batch);
-      if (taken > 0) this.surroundings.completions.spoke(link);
+      const taken = this.device.send(link, this.batch);
+      if (taken > 0) this.context.completions.spoke(link);
       if (taken < this.batch.trainCount) sender.onNotTaken(link, this.batch.numberOf(taken), now);
     }
     if (this.links.get(link, Field.IsFinishing) && queue.isEmpty(link)) {
       this.links.set(link, Field.IsFinishing, 0);
-      this.carrier.finished(link);
+      this.device.finished(link);
     }
-    const dueUs = Math.min(sender.sendUs(link), flight.dueUs(link), receiver.arrivals.dueUs(link));
-    if (dueUs > now && queue.first(link, Stage.Posted) === NONE) this.agenda.sleepUntil(link, dueUs);
+    const dueUs = Math.min(sender.sendUs(link), recovery.dueUs(link), receiver.ackTracker.dueUs(link));
+    if (dueUs > now && queue.first(link, Stage.Posted) === NONE) this.timers.sleepUntil(link, dueUs);
     return sends ? 1 : 0;
   }
 
@@ -241,10 +241,10 @@ export class ReliableLinks {
       links.get(link, Field.TokenLow),
       links.get(link, Field.TokenHigh),
       links.get(link, Field.Generation),
-      this.sender.flight.nextNumber(link),
+      this.sender.recovery.nextNumber(link),
       now,
     );
-    if (receiver.arrivals.dueUs(link) === Infinity) return;
+    if (receiver.ackTracker.dueUs(link) === Infinity) return;
     receiver.writeAck(link, batch.beginAck(), now);
     batch.endAck();
   }

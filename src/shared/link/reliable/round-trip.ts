@@ -1,10 +1,10 @@
 import type { Layout } from '../../memory/layout.js';
 import { Table } from '../../memory/table.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
-import { ACK_DELAY_US } from './arrivals.js';
+import { ACK_DELAY_US } from './ack-tracker.js';
 
 const GUESS_US = 10_000;
-const LONGEST_US = 60_000_000;
+const MAX_RAISED_US = 60_000_000;
 /** About what waking a thread takes. */
 const GRANULARITY_US = 150;
 
@@ -32,7 +32,7 @@ export class RoundTrips {
 
   /** False if it cannot be true. */
   addSample(link: LinkId, sampleUs: number): boolean {
-    if (sampleUs <= 0 || sampleUs > LONGEST_US) return false;
+    if (sampleUs <= 0 || sampleUs > MAX_RAISED_US) return false;
     const { links } = this;
     const errorUs = sampleUs - this.smoothedUs(link);
     if (this.latestUs(link) === 0) {

@@ -1,6 +1,6 @@
 import type { Layout } from '../../memory/layout.js';
 import { Lists } from '../../memory/lists.js';
-import { NONE, Slab } from '../../memory/table.js';
+import { NONE, RowPool } from '../../memory/table.js';
 import { Size } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 
@@ -32,7 +32,7 @@ export const enum Run {
  * What each link has sent and the peer has not acknowledged. Every such byte is in exactly one run, which is either in
  * flight or waits to be sent again. A bulk transfer costs a record for each train of segments, not for each segment.
  */
-export class Runs extends Slab<Run> {
+export class Runs extends RowPool<Run> {
   /** By rising number. */
   readonly inFlight: Lists;
   readonly lost: Lists;

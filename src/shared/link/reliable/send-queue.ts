@@ -4,10 +4,10 @@ import { FRAGMENT_ID_LIMIT, type FragmentId, SMALL_FRAGMENT_BYTES } from '../../
 import { NONE, Table } from '../../memory/table.js';
 import { HEADER_BYTES, Kind, kindOf, lengthOf, subjectOf } from '../../wire/fragment.js';
 import { AFTER_ALL, type ChunkHeader, Size } from '../../wire/segment.js';
-import { Lane, laneOf } from '../lane.js';
+import { Ordering, orderingOf } from '../ordering.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
-import { LaneTails } from './lanes.js';
-import type { Carrier, Surroundings } from './surroundings.js';
+import { OrderingTails } from './ordering-tails.js';
+import type { DatagramDevice, ReliableContext } from './context.js';
 
 /** The queues in which a fragment waits for its first sending. */
 export const enum Stage {
@@ -43,18 +43,18 @@ export class SendQueue {
   private readonly waiting: Lists;
   /** Those that have a position, in its order. */
   private readonly placed: Lists;
-  private readonly tails: LaneTails;
+  private readonly tails: OrderingTails;
 
   constructor(
     layout: Layout,
-    private readonly surroundings: Surroundings,
-    private readonly carrier: Carrier,
+    private readonly context: ReliableContext,
+    private readonly device: DatagramDevice,
   ) {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
     this.fragments = new Table(layout, FRAGMENT_ID_LIMIT, Held.Width);
     this.waiting = new Lists(layout, MAX_LINKS * Stage.Sent, FRAGMENT_ID_LIMIT);
     this.placed = new Lists(layout, MAX_LINKS, FRAGMENT_ID_LIMIT);
-    this.tails = new LaneTails(layout);
+    this.tails = new OrderingTails(layout);
   }
 
   attach(link: LinkId, firstPosition: number): void {
@@ -86,7 +86,7 @@ export class SendQueue {
   /** Gives positions to the posted fragments, up to the first that is open. */
   admit(link: LinkId): void {
     for (let next = this.first(link, Stage.Posted); next !== NONE; next = this.first(link, Stage.Posted)) {
-      if (!this.carrier.isSealed(link, next)) return;
+      if (!this.device.isSealed(link, next)) return;
       this.place(link, this.waiting.shift(queueOf(link, Stage.Posted)));
     }
   }
@@ -105,7 +105,7 @@ export class SendQueue {
 
   /** Fills in all but the length, for a chunk that starts `offset` into the fragment. Returns where its bytes lie. */
   describe(fragment: FragmentId, offset: number, chunk: ChunkHeader): number {
-    const { pool } = this.surroundings;
+    const { pool } = this.context;
     const at = pool.offsetOf(fragment);
     chunk.position = this.positionOf(fragment) + offset;
     chunk.kind = kindOf(pool.words, at);
@@ -129,14 +129,14 @@ export class SendQueue {
     this.fragments.add(fragment, Held.UnacknowledgedBytes, -byteCount);
   }
 
-  /** Fragments go in order, so a Mark that goes stands for all before it. */
+  /** Fragments go in order, so a FlushRequest that goes stands for all before it. */
   releaseAcknowledged(link: LinkId): void {
     const { placed, fragments } = this;
-    const { pool, completions } = this.surroundings;
+    const { pool, completions } = this.context;
     for (let oldest = placed.first(link); oldest !== NONE; oldest = placed.first(link)) {
       if (fragments.get(oldest, Held.UnacknowledgedBytes) > 0) return;
       const at = pool.offsetOf(oldest);
-      if (kindOf(pool.words, at) === Kind.Mark) completions.acknowledged(link, subjectOf(pool.words, at) | 0);
+      if (kindOf(pool.words, at) === Kind.FlushRequest) completions.acknowledged(link, subjectOf(pool.words, at) | 0);
       this.raiseFloor(link, oldest);
       this.release(link, placed.shift(link));
     }
@@ -144,20 +144,24 @@ export class SendQueue {
 
   private place(link: LinkId, fragment: FragmentId): void {
     const { links, fragments } = this;
-    const { pool } = this.surroundings;
+    const { pool } = this.context;
     const at = pool.offsetOf(fragment);
     const kind = kindOf(pool.words, at);
     const span = lengthOf(pool.words, at) || Size.EmptySpan;
-    const lane = laneOf(kind, subjectOf(pool.words, at));
-    const previous = lane === Lane.Unordered || lane === Lane.Last ? NONE : this.tails.append(link, lane, fragment);
+    const ordering = orderingOf(kind, subjectOf(pool.words, at));
+    const previous =
+      ordering === Ordering.Unordered || ordering === Ordering.Last
+        ? NONE
+        : this.tails.append(link, ordering, fragment);
     const after = previous === NONE ? links.get(link, Field.Floor) : this.endOf(previous);
-    const followsBulk = lane === Lane.Last || (previous !== NONE && fragments.get(previous, Held.Stage) === Stage.Bulk);
+    const followsBulk =
+      ordering === Ordering.Last || (previous !== NONE && fragments.get(previous, Held.Stage) === Stage.Bulk);
     const stage = followsBulk || span > SMALL_FRAGMENT_BYTES ? Stage.Bulk : Stage.Urgent;
 
     fragments.set(fragment, Held.Stage, stage);
     fragments.set(fragment, Held.Position, links.add(link, Field.NextPosition, span) - span);
     fragments.set(fragment, Held.Span, span);
-    fragments.set(fragment, Held.After, lane === Lane.Last ? AFTER_ALL : after);
+    fragments.set(fragment, Held.After, ordering === Ordering.Last ? AFTER_ALL : after);
     fragments.set(fragment, Held.SentBytes, 0);
     fragments.set(fragment, Held.UnacknowledgedBytes, span);
     this.placed.push(link, fragment);
@@ -176,7 +180,7 @@ export class SendQueue {
 
   private release(link: LinkId, fragment: FragmentId): void {
     this.tails.forget(fragment);
-    this.surroundings.completions.sent(link, fragment);
+    this.context.completions.sent(link, fragment);
   }
 }
 

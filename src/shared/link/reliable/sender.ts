@@ -4,10 +4,10 @@ import { NONE, Table } from '../../memory/table.js';
 import { ChunkHeader, Size } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 import type { Batch } from './batch.js';
-import { Flight } from './flight.js';
+import { LossRecovery } from './loss-recovery.js';
 import { Run } from './runs.js';
 import { SendQueue, Stage } from './send-queue.js';
-import type { Carrier, Surroundings } from './surroundings.js';
+import type { DatagramDevice, ReliableContext } from './context.js';
 
 /** After the device had no room. */
 const RETRY_US = 100;
@@ -21,31 +21,31 @@ const enum Field {
 }
 
 /** Decides what each link sends next, and when: urgent fragments, then what was lost, then bulk. */
-export class Sender {
+export class ReliableSender {
   readonly queue: SendQueue;
-  readonly flight: Flight;
+  readonly recovery: LossRecovery;
   private readonly links: Table<Field>;
   private readonly chunk = new ChunkHeader();
 
   constructor(
     layout: Layout,
-    private readonly surroundings: Surroundings,
-    carrier: Carrier,
+    private readonly context: ReliableContext,
+    device: DatagramDevice,
     private readonly batch: Batch,
   ) {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
-    this.queue = new SendQueue(layout, surroundings, carrier);
-    this.flight = new Flight(layout, this.queue, carrier);
+    this.queue = new SendQueue(layout, context, device);
+    this.recovery = new LossRecovery(layout, this.queue, device);
   }
 
   attach(link: LinkId, firstNumber: number, firstPosition: number, baseBytes: number): void {
     this.links.clear(link);
     this.queue.attach(link, firstPosition);
-    this.flight.attach(link, firstNumber, baseBytes);
+    this.recovery.attach(link, firstNumber, baseBytes);
   }
 
   detach(link: LinkId): void {
-    this.flight.runs.detach(link);
+    this.recovery.runs.detach(link);
     this.queue.flush(link);
   }
 
@@ -56,55 +56,55 @@ export class Sender {
 
   /** When `fill` would add something. Pacing holds back only bulk. */
   sendUs(link: LinkId): number {
-    const { flight, queue } = this;
+    const { recovery, queue } = this;
     const retryUs = this.links.get(link, Field.RetryUs);
-    if (flight.owesPing(link)) return retryUs;
-    if (!this.hasWaiting(link) || flight.roomBytes(link) <= 0) return Infinity;
-    return queue.first(link, Stage.Urgent) === NONE ? Math.max(retryUs, flight.congestion.nextSendUs(link)) : retryUs;
+    if (recovery.owesPing(link)) return retryUs;
+    if (!this.hasWaiting(link) || recovery.roomBytes(link) <= 0) return Infinity;
+    return queue.first(link, Stage.Urgent) === NONE ? Math.max(retryUs, recovery.congestion.nextSendUs(link)) : retryUs;
   }
 
   /** Adds up to a quantum to the batch. */
   fill(link: LinkId, now: number): void {
-    const { flight, batch } = this;
-    const { congestion } = flight;
-    const segmentBytes = flight.segmentBytes(link);
-    const inFlightBytes = flight.inFlightBytes(link);
-    const mostBytes = Math.min(flight.roomBytes(link), congestion.quantumBytes(link));
+    const { recovery, batch } = this;
+    const { congestion } = recovery;
+    const segmentBytes = recovery.segmentBytes(link);
+    const inFlightBytes = recovery.inFlightBytes(link);
+    const maxBytes = Math.min(recovery.roomBytes(link), congestion.quantumBytes(link));
     const onlyUrgent = now < congestion.nextSendUs(link);
     let sentBytes = 0;
-    while (sentBytes < mostBytes && this.addNext(link, onlyUrgent, mostBytes - sentBytes, segmentBytes, now)) {
-      sentBytes = flight.inFlightBytes(link) - inFlightBytes;
+    while (sentBytes < maxBytes && this.addNext(link, onlyUrgent, maxBytes - sentBytes, segmentBytes, now)) {
+      sentBytes = recovery.inFlightBytes(link) - inFlightBytes;
     }
     this.pingIfOwed(link, now);
     congestion.onSent(link, sentBytes, now);
-    if (!this.hasWaiting(link) && flight.roomBytes(link) > 0) flight.onIdle(link);
-    if (sentBytes > Size.BaseSegment || (sentBytes > 0 && flight.roomBytes(link) <= 0)) batch.askForAck();
+    if (!this.hasWaiting(link) && recovery.roomBytes(link) > 0) recovery.onIdle(link);
+    if (sentBytes > Size.BaseSegment || (sentBytes > 0 && recovery.roomBytes(link) <= 0)) batch.askForAck();
     if (sentBytes > Size.BaseSegment) this.probeMtuIfDue(link, now);
   }
 
   /** Adds one segment, of a size that passes whatever has become of the path. */
   fillProbe(link: LinkId, now: number): void {
-    if (this.flight.runs.lost.first(link) !== NONE) this.resend(link, 1, this.flight.mtu.baseBytes(link), now);
+    if (this.recovery.runs.lost.first(link) !== NONE) this.resend(link, 1, this.recovery.mtu.baseBytes(link), now);
     this.pingIfOwed(link, now);
     this.batch.askForAck();
   }
 
   /** For the segments from this number on. */
   onNotTaken(link: LinkId, number: number, now: number): void {
-    this.flight.recall(link, number, now);
+    this.recovery.recall(link, number, now);
     this.links.set(link, Field.RetryUs, now + RETRY_US);
   }
 
   private hasWaiting(link: LinkId): boolean {
     const { queue } = this;
-    const lost = this.flight.runs.lost.first(link);
+    const lost = this.recovery.runs.lost.first(link);
     return queue.first(link, Stage.Urgent) !== NONE || queue.first(link, Stage.Bulk) !== NONE || lost !== NONE;
   }
 
   /** False if there is nothing more, or no room for it. */
-  private addNext(link: LinkId, onlyUrgent: boolean, mostBytes: number, segmentBytes: number, now: number): boolean {
+  private addNext(link: LinkId, onlyUrgent: boolean, maxBytes: number, segmentBytes: number, now: number): boolean {
     const { queue, links } = this;
-    const { runs } = this.flight;
+    const { runs } = this.recovery;
     if (this.batch.isFull) return false;
     let fragment = queue.first(link, Stage.Urgent);
     if (fragment === NONE) {
@@ -112,12 +112,12 @@ export class Sender {
       fragment = queue.first(link, Stage.Bulk);
       const lost = runs.lost.first(link);
       if (lost !== NONE && !this.isBulksTurn(link, fragment, lost))
-        return this.resend(link, mostBytes, segmentBytes, now);
+        return this.resend(link, maxBytes, segmentBytes, now);
       if (fragment === NONE) return false;
       links.set(link, Field.HasJustResent, 0);
     }
     const offset = queue.sentBytesOf(fragment);
-    const run = this.add(link, fragment, offset, queue.unsentBytesOf(fragment), mostBytes, segmentBytes, now);
+    const run = this.add(link, fragment, offset, queue.unsentBytesOf(fragment), maxBytes, segmentBytes, now);
     if (run !== NONE) queue.onSent(link, fragment, runs.get(run, Run.Bytes));
     return run !== NONE;
   }
@@ -125,11 +125,11 @@ export class Sender {
   /** A peer that is short of memory refuses what has overtaken bulk, until that bulk has come. */
   private isBulksTurn(link: LinkId, bulk: FragmentId, lost: number): boolean {
     if (bulk === NONE || this.links.get(link, Field.HasJustResent) === 0) return false;
-    return this.queue.positionOf(bulk) < this.queue.positionOf(this.flight.runs.get(lost, Run.Fragment));
+    return this.queue.positionOf(bulk) < this.queue.positionOf(this.recovery.runs.get(lost, Run.Fragment));
   }
 
-  private resend(link: LinkId, mostBytes: number, segmentBytes: number, now: number): boolean {
-    const { runs } = this.flight;
+  private resend(link: LinkId, maxBytes: number, segmentBytes: number, now: number): boolean {
+    const { runs } = this.recovery;
     const lost = runs.lost.first(link);
     const fragment = runs.get(lost, Run.Fragment);
     const run = this.add(
@@ -137,7 +137,7 @@ export class Sender {
       fragment,
       runs.get(lost, Run.Offset),
       runs.get(lost, Run.Bytes),
-      mostBytes,
+      maxBytes,
       segmentBytes,
       now,
     );
@@ -148,21 +148,21 @@ export class Sender {
     return true;
   }
 
-  /** Sends some of a fragment's `span` bytes from `offset` on: whole segments, until they come to `mostBytes`. */
+  /** Sends some of a fragment's `span` bytes from `offset` on: whole segments, until they come to `maxBytes`. */
   private add(
     link: LinkId,
     fragment: FragmentId,
     offset: number,
     span: number,
-    mostBytes: number,
+    maxBytes: number,
     segmentBytes: number,
     now: number,
   ): number {
-    const { batch, chunk, flight } = this;
-    const { runs } = flight;
+    const { batch, chunk, recovery } = this;
+    const { runs } = recovery;
     const run = runs.take();
     if (run === NONE) return NONE;
-    const { bytes } = this.surroundings.pool;
+    const { bytes } = this.context.pool;
     const from = this.queue.describe(fragment, offset, chunk);
     const pieceBytes = (segmentBytes - Size.Header - Size.Chunk) & -Size.Cut;
     let sentBytes = span;
@@ -173,7 +173,7 @@ export class Sender {
       runs.set(run, Run.OtherBytes, batch.segmentBytes - span);
     } else {
       chunk.length = pieceBytes;
-      sentBytes = batch.addTrain(chunk, bytes, from, Math.min(span, Math.ceil(mostBytes / segmentBytes) * pieceBytes));
+      sentBytes = batch.addTrain(chunk, bytes, from, Math.min(span, Math.ceil(maxBytes / segmentBytes) * pieceBytes));
       count = Math.ceil(sentBytes / pieceBytes);
       runs.set(run, Run.OtherBytes, Size.Header + Size.Chunk);
     }
@@ -183,31 +183,31 @@ export class Sender {
     runs.set(run, Run.Offset, offset);
     runs.set(run, Run.Bytes, sentBytes);
     runs.set(run, Run.PieceBytes, pieceBytes);
-    flight.launch(link, run, now);
+    recovery.launch(link, run, now);
     return run;
   }
 
   private pingIfOwed(link: LinkId, now: number): void {
-    if (!this.flight.owesPing(link) || this.flight.runs.isFull) return;
+    if (!this.recovery.owesPing(link) || this.recovery.runs.isFull) return;
     this.batch.addPing();
     this.launchEmpty(link, 0, now);
   }
 
   private probeMtuIfDue(link: LinkId, now: number): void {
-    const probeBytes = this.flight.runs.isFull ? 0 : this.flight.mtu.takeProbe(link, now);
+    const probeBytes = this.recovery.runs.isFull ? 0 : this.recovery.mtu.takeProbe(link, now);
     if (probeBytes === 0) return;
     this.batch.addMtuProbe(probeBytes);
     this.launchEmpty(link, probeBytes, now);
   }
 
   private launchEmpty(link: LinkId, probeBytes: number, now: number): void {
-    const { runs } = this.flight;
+    const { runs } = this.recovery;
     const run = runs.take();
     runs.set(run, Run.Number, this.batch.number);
     runs.set(run, Run.Count, 1);
     runs.set(run, Run.Fragment, NO_FRAGMENT);
     runs.set(run, Run.Bytes, 0);
     runs.set(run, Run.OtherBytes, probeBytes);
-    this.flight.launch(link, run, now);
+    this.recovery.launch(link, run, now);
   }
 }

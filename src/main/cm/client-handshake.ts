@@ -1,0 +1,104 @@
+import type { Socket } from 'node:net';
+import { type Deadline, watchDeadline } from '../../shared/base/deadline.js';
+import { messageOf, ShardwireError } from '../../shared/base/errors.js';
+import type { Device, Endpoint, LinkSetup } from '../../shared/devices/device.js';
+import { systemError } from '../../shared/native/addon.js';
+import type { FieldValues, Frame } from '../../shared/wire/handshake.js';
+import { formatAddress } from './address.js';
+import type { HandshakeContext } from './transport-parameters.js';
+import { readReason } from './control-channel.js';
+import { Handshake } from './handshake.js';
+import { connectToAny, type Target } from './happy-eyeballs.js';
+
+/** The connecting side of a handshake. */
+export abstract class ClientHandshake extends Handshake {
+  protected readonly address: string;
+  protected readonly aborter = new AbortController();
+  protected waitingFor = 'a TCP connection to';
+  /** Something that it tried failed for lack of resources, on either side. */
+  protected shortage = false;
+
+  constructor(
+    manager: HandshakeContext,
+    protected readonly target: Target,
+  ) {
+    super(manager, true);
+    this.address = formatAddress(target.host, target.port);
+  }
+
+  override abort(cause: Error): void {
+    this.aborter.abort(cause);
+    super.abort(cause);
+  }
+
+  /** Settles as `converse` does, when the handshake holds nothing any more. */
+  protected async place<T>(deadline: Deadline, converse: () => Promise<T>): Promise<T> {
+    const stopWatching = watchDeadline(
+      deadline,
+      () => `${this.waitingFor} ${this.address}`,
+      (error) => this.abort(error),
+    );
+    let socket: Socket | undefined;
+    try {
+      socket = await connectToAny(this.target, this.aborter.signal, deadline.timeoutMs).catch((error: unknown) => {
+        throw this.abortion ?? this.explainHangUp(error as Error);
+      });
+      if (this.abortion) throw this.abortion;
+      this.begin(socket);
+      this.waitingFor = 'an answer from';
+      return await converse();
+    } finally {
+      stopWatching();
+      socket?.destroy();
+    }
+  }
+
+  protected explainHangUp(error: NodeJS.ErrnoException | undefined): Error {
+    const what = `connect to ${this.address}`;
+    if (error) return systemError('ERR_UNREACHABLE', what, error.code ?? error.message, error);
+    return new ShardwireError('ERR_UNREACHABLE', `Cannot ${what}: it hung up during the handshake.`);
+  }
+
+  /** Returns the endpoint, or why there is none. */
+  protected async negotiate(device: Device, setup: LinkSetup, more?: FieldValues): Promise<Endpoint | string> {
+    const offer = await this.attempt(() => device.offer(setup));
+    if (typeof offer === 'string') return offer;
+    try {
+      const answer = await this.propose({ ...offer.fields, ...more, device: device.kind, token: setup.token });
+      if (typeof answer === 'string') return answer;
+      // The offer remembers the descriptor's number, which is anyone's once node:net has closed it.
+      this.control.checkOpen();
+      const complete = async (): Promise<Endpoint> => offer.complete(answer, () => this.ping());
+      return await (device.takesSocket ? complete() : this.attempt(complete));
+    } finally {
+      await offer.close();
+    }
+  }
+
+  /** Returns the answer, or why the offer was refused. */
+  protected async propose(offer: FieldValues): Promise<Frame | string> {
+    void this.control.send('offer', offer);
+    const answer = await this.control.receive('answer', 'refusal');
+    if (answer.type === 'answer') return answer;
+    this.shortage ||= answer.text('code') === 'ERR_NO_RESOURCES';
+    return `the peer says: ${readReason(answer)}`;
+  }
+
+  protected async attempt<T>(step: () => T | Promise<T>): Promise<T | string> {
+    try {
+      return await step();
+    } catch (error) {
+      return this.reasonFrom(error);
+    }
+  }
+
+  protected reasonFrom(error: unknown): string {
+    this.shortage ||= error instanceof ShardwireError && error.code === 'ERR_NO_RESOURCES';
+    return messageOf(error);
+  }
+
+  private async ping(): Promise<void> {
+    void this.control.send('ping');
+    await this.control.receive('pong');
+  }
+}

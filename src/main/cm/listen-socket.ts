@@ -1,0 +1,63 @@
+import { once } from 'node:events';
+import { type AddressInfo, createServer, type Socket } from 'node:net';
+import { ShardwireError } from '../../shared/base/errors.js';
+import type { Device, DeviceAcceptor } from '../../shared/devices/device.js';
+import type { HandshakeContext } from './transport-parameters.js';
+import { descriptorOf } from './control-channel.js';
+
+const BACKLOG = 4096;
+/** A number that is free for TCP may be taken for another protocol. */
+const PORTS_TRIED = 16;
+
+/** One listening socket, and each device's part in it. */
+export class ListenSocket {
+  readonly acceptors = new Map<Device, DeviceAcceptor>();
+  private readonly server;
+
+  constructor(
+    private readonly manager: HandshakeContext,
+    /** It is on another address than the one that the application gave, and takes no new connections. */
+    readonly isForRails: boolean,
+    onSocket: (socket: Socket, listenSocket: ListenSocket) => void,
+  ) {
+    this.server = createServer((socket) => onSocket(socket, this));
+  }
+
+  get address(): AddressInfo {
+    return this.server.address() as AddressInfo;
+  }
+
+  async open(host: string, port: number): Promise<void> {
+    for (let tried = 1; ; tried++) {
+      await once(this.server.listen({ host, port, backlog: BACKLOG, exclusive: true }), 'listening');
+      try {
+        this.openAcceptors();
+        break;
+      } catch (error) {
+        this.closeAcceptors();
+        await once(this.server.close(), 'close');
+        const isTaken = error instanceof ShardwireError && error.code === 'ERR_ADDRESS_IN_USE';
+        if (!isTaken || port !== 0 || tried === PORTS_TRIED) throw error;
+      }
+    }
+    // A failed accept, for lack of descriptors say, concerns that client alone.
+    this.server.on('error', () => undefined);
+  }
+
+  stopAccepting(): void {
+    this.server.close();
+  }
+
+  /** Call it when no handshake is under way. */
+  closeAcceptors(): void {
+    for (const acceptor of this.acceptors.values()) acceptor.close?.();
+    this.acceptors.clear();
+  }
+
+  private openAcceptors(): void {
+    const { settings, shards } = this.manager;
+    for (const device of new Set(settings.devices.map((choice) => choice.device))) {
+      this.acceptors.set(device, device.listen(descriptorOf(this.server), shards.drops));
+    }
+  }
+}

@@ -1,0 +1,138 @@
+import { randomBytes } from 'node:crypto';
+import { checkDeadline, DEADLINE_KEYS, withDefaultTimeout } from '../../shared/base/deadline.js';
+import { ShardwireError } from '../../shared/base/errors.js';
+import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
+import type { Device } from '../../shared/devices/device.js';
+import type { Connection, ConnectOptions } from '../api.js';
+import { publishConnect } from '../diagnostics.js';
+import { listPorts, readPlan, writePorts } from '../rails/plan.js';
+import type { DeviceChoice } from '../settings.js';
+import { parseAddress } from './address.js';
+import {
+  checkPrivateData,
+  type HandshakeContext,
+  readPrivateData,
+  readParameters,
+  type TransportParameters,
+} from './transport-parameters.js';
+import { ClientHandshake } from './client-handshake.js';
+import { authenticateServer } from './authentication.js';
+import { NOT_LISTED_BY_PEER } from './handshake.js';
+import { connectRails } from './rail-handshake.js';
+
+const CONNECT_TIMEOUT_MS = 10_000;
+const CONNECT_KEYS = [...DEADLINE_KEYS, 'privateData'] as const;
+
+/** Makes a connection. Its order of preference decides the device. */
+export class PendingConnect extends ClientHandshake {
+  /** Rejects as soon as the deadline passes. */
+  readonly connection: Promise<Connection>;
+  /** Resolves when the handshake holds nothing any more. */
+  readonly finished: Promise<void>;
+  private resolve!: (connection: Connection) => void;
+  private reject!: (cause: unknown) => void;
+
+  constructor(manager: HandshakeContext, address: string, options: ConnectOptions | undefined) {
+    const target = parseAddress(address);
+    checkDeadline(options, CONNECT_KEYS);
+    const privateData = checkPrivateData(options?.privateData);
+    super(manager, target);
+    this.connection = new Promise((resolve, reject) => {
+      this.resolve = resolve;
+      this.reject = reject;
+    });
+    publishConnect(address, this.connection);
+    const deadline = withDefaultTimeout(options, CONNECT_TIMEOUT_MS);
+    this.finished = this.place(deadline, () => this.run(privateData)).catch(this.reject);
+  }
+
+  override abort(cause: Error): void {
+    this.reject(cause);
+    super.abort(cause);
+  }
+
+  private async run(privateData: Buffer): Promise<void> {
+    const { control } = this;
+    const { settings } = this.manager;
+    await authenticateServer(control, settings.secret);
+
+    this.waitingFor = 'a decision from';
+    void control.send('request', this.writeParameters(privateData));
+    const reply = await control.receive('accept', 'reject');
+    if (reply.type === 'reject') {
+      throw new ShardwireError('ERR_REJECTED', `${this.address} rejected the connection.`, {
+        privateData: readPrivateData(reply),
+      });
+    }
+
+    const parameters = readParameters(reply);
+    for (const choice of settings.devices) {
+      this.waitingFor = `a ${choice.label} link to`;
+      const reason = await this.tryDevice(choice, parameters);
+      if (reason === undefined) return;
+      this.skipped.push({ device: choice.label, reason });
+    }
+    const reasons = this.skipped.map(({ device, reason }) => `${device}: ${reason}`).join('; ');
+    throw new ShardwireError(
+      this.shortage ? 'ERR_NO_RESOURCES' : 'ERR_UNREACHABLE',
+      `No device reaches ${this.address} (${reasons}).`,
+    );
+  }
+
+  /** Returns why the device cannot serve, or undefined once the connection is made. */
+  private async tryDevice(choice: DeviceChoice, parameters: TransportParameters): Promise<string | undefined> {
+    const { device } = choice;
+    if (!parameters.deviceKinds.includes(device.kind)) return NOT_LISTED_BY_PEER;
+    const lack = await this.attempt(() => this.manager.shards.checkRoomFor(device));
+    if (typeof lack === 'string') return lack;
+    const isFirstOfKind = this.manager.settings.devices.find((other) => other.device === device) === choice;
+    if (isFirstOfKind && device.ports && this.manager.settings.rails > 1) {
+      const reason = await this.tryRails(device, parameters);
+      if (reason === undefined) return undefined;
+      this.skipped.push({ device: `${device.kind} rails`, reason });
+    }
+
+    const token = randomBytes(TOKEN_BYTES);
+    const endpoint = await this.negotiate(device, this.setup(choice, token, this.aborter.signal));
+    if (typeof endpoint === 'string') return endpoint;
+    try {
+      await this.testLink(device, endpoint, token, parameters, this.resolve);
+      return undefined;
+    } catch (error) {
+      if (device.takesSocket || this.isFatal(error)) throw error;
+      return `the path test failed: ${this.reasonFrom(error)}`;
+    }
+  }
+
+  /** Returns why the connection has to do with one link, or undefined once it is made. */
+  private async tryRails(device: Device, parameters: TransportParameters): Promise<string | undefined> {
+    const { manager } = this;
+    if (parameters.rails < 2) return 'the peer has not set "rails"';
+    const localAddress = this.control.socket.localAddress ?? '';
+    const own = await this.attempt(() => listPorts(manager.settings, device, localAddress));
+    if (typeof own === 'string') return own;
+    if (own.ports.length < 2) return 'this host has fewer than two ports that could reach the peer';
+    const token = randomBytes(TOKEN_BYTES);
+    const answer = await this.propose({ ...writePorts(own, localAddress), device: device.kind, token });
+    if (typeof answer === 'string') return answer;
+    const plan = await this.attempt(() =>
+      readPlan(device, answer, own, Math.min(manager.settings.rails, parameters.rails)),
+    );
+    if (typeof plan === 'string') return plan;
+
+    const rails = this.openRails(device, plan, token, parameters);
+    const laid = connectRails(manager, rails, { host: this.remoteAddress, port: this.target.port });
+    try {
+      await this.testRails(rails, Promise.all([rails.link.attached, laid]), parameters, this.resolve);
+      return undefined;
+    } catch (error) {
+      if (this.isFatal(error)) throw error;
+      return this.reasonFrom(error);
+    }
+  }
+
+  /** Whether no other way is worth trying. */
+  private isFatal(error: unknown): boolean {
+    return this.abortion !== undefined || !(error instanceof ShardwireError) || error.code === 'ERR_INTERNAL';
+  }
+}

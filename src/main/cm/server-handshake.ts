@@ -1,0 +1,299 @@
+import type { Socket } from 'node:net';
+import { checkOptions, isObject } from '../../shared/base/checks.js';
+import { Deferred } from '../../shared/base/deferred.js';
+import {
+  asShardwireError,
+  invalidArgument,
+  messageOf,
+  protocolError,
+  ShardwireError,
+  throwLater,
+} from '../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
+import { TOKEN_BYTES } from '../../shared/channel/path-test.js';
+import type { Answer, Device, LinkSetup } from '../../shared/devices/device.js';
+import type { Frame } from '../../shared/wire/handshake.js';
+import type { Connection, Decision, ListenOptions } from '../api.js';
+import { publishRefusal } from '../diagnostics.js';
+import { listPorts, pairPorts, writePlan } from '../rails/plan.js';
+import { BOND_ID_BYTES, type RailSet } from '../rails/rail-set.js';
+import {
+  checkPrivateData,
+  type HandshakeContext,
+  readParameters,
+  type TransportParameters,
+} from './transport-parameters.js';
+import { checkSpareDescriptors } from './descriptors.js';
+import type { ListenSocket } from './listen-socket.js';
+import { authenticateClient } from './authentication.js';
+import { Handshake, NOT_LISTED_BY_PEER } from './handshake.js';
+
+/** For the client to get as far as its request, and again for all that follows the decision. */
+const CLIENT_TIMEOUT_MS = 10_000;
+const DECISION_TIMEOUT_MS = 120_000;
+const MAX_OFFERS = 32;
+
+export interface ListenerContext {
+  /** Those of its connections, by id in hex. */
+  readonly bonds: Map<string, RailSet>;
+  /** Stands in for the secret, if there is none. */
+  readonly checkUser: (fd: number) => void;
+  readonly decide: ListenOptions['decide'];
+  readonly onConnection: (connection: Connection) => void;
+  /** Has its port take rails on that address too. False if it cannot. */
+  readonly listenOn: (address: string) => Promise<boolean>;
+}
+
+/** The listening side of a handshake. Whatever goes wrong in it costs its socket and nothing else. */
+export class ServerHandshake extends Handshake {
+  /** Resolves when the handshake holds nothing any more. */
+  readonly finished: Promise<void>;
+  private readonly hungUp = new Deferred<undefined>();
+  private timer: NodeJS.Timeout | undefined = undefined;
+  private connected = false;
+  /** Why each kind that was offered could not serve. */
+  private readonly failures = new Map<string, string>();
+
+  constructor(
+    manager: HandshakeContext,
+    socket: Socket,
+    private readonly listenSocket: ListenSocket,
+    private readonly host: ListenerContext,
+    private readonly onRequest: () => void,
+  ) {
+    super(manager, false);
+    this.begin(socket);
+    socket.once('close', () => this.hungUp.resolve(undefined));
+    this.finished = this.run()
+      .catch((error: unknown) => {
+        publishRefusal(this.remoteAddress, asShardwireError(error));
+        return this.control.sendError(error);
+      })
+      .finally(() => {
+        clearTimeout(this.timer);
+        socket.destroy();
+      });
+  }
+
+  /** The client may take itself for connected already. */
+  get isTestingPath(): boolean {
+    return this.pathTest !== undefined;
+  }
+
+  protected explainHangUp(): Error {
+    return new ShardwireError('ERR_PEER_LOST', 'The client hung up during the handshake.');
+  }
+
+  private readonly onConnected = (connection: Connection): void => {
+    this.connected = true;
+    try {
+      this.host.onConnection(connection);
+    } catch (thrown) {
+      throwLater(thrown);
+    }
+  };
+
+  private async run(): Promise<void> {
+    const { control } = this;
+    const { settings } = this.manager;
+    this.allow(CLIENT_TIMEOUT_MS);
+    const hello = await control.receive('hello');
+    if (hello.has('bond') || this.listenSocket.isForRails) return this.admitRail(hello);
+    await authenticateClient(control, hello, settings.secret, this.host.checkUser);
+    const parameters = readParameters(await control.receive('request'));
+    this.onRequest();
+
+    this.allow(DECISION_TIMEOUT_MS);
+    const decision = await Promise.race([this.decide(parameters), this.hungUp.promise]);
+    if (!decision) throw this.explainHangUp();
+    this.allow(CLIENT_TIMEOUT_MS);
+    if (decision.refusal) {
+      publishRefusal(this.remoteAddress, decision.refusal);
+      return control.send('reject', { privateData: decision.privateData });
+    }
+    void control.send('accept', this.writeParameters(decision.privateData));
+
+    let nextOffer = control.receive('offer');
+    for (let count = 0; count < MAX_OFFERS; count++) {
+      const offer = await nextOffer;
+      nextOffer = this.receiveLaterOffer();
+      const signal = this.giveUpOn(nextOffer);
+      await (offer.has('ports') ? this.answerRails(offer, parameters, signal) : this.answer(offer, parameters, signal));
+      if (this.connected) return;
+    }
+    throw protocolError(`it made more than ${MAX_OFFERS} offers`);
+  }
+
+  private async admitRail(hello: Frame): Promise<void> {
+    const { control } = this;
+    const rails = hello.has('bond') && this.host.bonds.get(hello.bytes('bond', BOND_ID_BYTES).toString('hex'));
+    if (!rails) throw new ShardwireError('ERR_UNREACHABLE', 'This is no rail of a connection that is open here.');
+    await authenticateClient(control, hello, rails.key);
+    const offer = await control.receive('offer');
+    this.onRequest();
+    const { device, plan } = rails.terms;
+    const index = offer.integer('rail', 0, plan.length - 1);
+    const token = offer.bytes('token', TOKEN_BYTES);
+    const setup = this.railSetup(rails, index, token, this.giveUpOn(this.receiveLaterOffer()));
+    const answer = await this.answerAs(device, setup, offer);
+    await control.send('answer', answer.fields);
+    await this.testRail(rails, index, await answer.complete(), token);
+  }
+
+  /** Another offer means that the client has given up on this one. A hang-up may overtake its Ready. */
+  private giveUpOn(nextOffer: Promise<Frame>): AbortSignal {
+    const aborter = new AbortController();
+    nextOffer.then(
+      () => {
+        const cause = new ShardwireError('ERR_UNREACHABLE', 'The client gave up on it.');
+        aborter.abort(cause);
+        this.pathTest?.abort(cause);
+      },
+      (cause: unknown) => aborter.abort(cause),
+    );
+    return aborter.signal;
+  }
+
+  private async receiveLaterOffer(): Promise<Frame> {
+    const frame = await this.control.receive('offer', 'ping');
+    if (frame.type === 'offer') return frame;
+    await this.attaching?.catch(() => undefined);
+    void this.control.send('pong');
+    return this.control.receive('offer');
+  }
+
+  private async decide({
+    privateData,
+  }: TransportParameters): Promise<{ refusal?: ShardwireError; privateData: Buffer }> {
+    const { host, remoteAddress } = this;
+    try {
+      const decision: Decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
+      if (isObject(decision)) checkOptions<Decision>('decision', decision, ['accept', 'privateData']);
+      if (typeof decision.accept !== 'boolean') throw invalidArgument('decision.accept', 'a boolean', decision.accept);
+      const refusal = decision.accept
+        ? undefined
+        : new ShardwireError('ERR_REJECTED', 'The listener decided against it.');
+      return { refusal, privateData: checkPrivateData(decision.privateData) };
+    } catch (cause) {
+      const refusal = new ShardwireError('ERR_REJECTED', `The listener's decide failed: ${messageOf(cause)}`, {
+        cause,
+      });
+      return { refusal, privateData: Buffer.alloc(0) };
+    }
+  }
+
+  private async answer(offer: Frame, parameters: TransportParameters, signal: AbortSignal): Promise<void> {
+    const kind = offer.text('device');
+    const token = offer.bytes('token', TOKEN_BYTES);
+    let device: Device;
+    let answer: Answer;
+    try {
+      [device, answer] = await this.findAnswer(kind, offer, token, signal);
+    } catch (error) {
+      return this.refuse(kind, error);
+    }
+    await this.control.send('answer', answer.fields);
+    this.listSkipped(kind, parameters);
+    try {
+      await this.testLink(device, await answer.complete(), token, parameters, this.onConnected);
+    } catch (error) {
+      this.failures.set(kind, `the path test failed: ${messageOf(error)}`);
+    }
+    this.pathTest = undefined;
+  }
+
+  private async answerRails(offer: Frame, parameters: TransportParameters, signal: AbortSignal): Promise<void> {
+    const kind = offer.text('device');
+    const token = offer.bytes('token', TOKEN_BYTES);
+    const { bonds } = this.host;
+    let rails: RailSet;
+    try {
+      const device = this.manager.settings.devices.find((choice) => choice.device.kind === kind)?.device;
+      if (!device) throw notUsed();
+      const plan = await this.planRails(device, offer, Math.min(this.manager.settings.rails, parameters.rails));
+      rails = this.openRails(device, plan, token, parameters);
+      void this.control.send('answer', writePlan(plan));
+    } catch (error) {
+      return this.refuse(kind, error);
+    }
+    const id = rails.id.toString('hex');
+    if (!bonds.has(id)) {
+      bonds.set(id, rails);
+      rails.signal.addEventListener('abort', () => bonds.delete(id));
+    }
+    this.listSkipped(kind, parameters);
+    const tested = this.testRails(rails, rails.link.attached, parameters, this.onConnected);
+    // A bond without rails has no socket or heartbeat by which it would notice that the client has gone.
+    const giveUp = (): void => (rails.hasHadRail ? undefined : this.pathTest?.abort(signal.reason as Error));
+    if (signal.aborted) giveUp();
+    signal.addEventListener('abort', giveUp);
+    await tested.catch(() => undefined);
+    signal.removeEventListener('abort', giveUp);
+    this.pathTest = undefined;
+  }
+
+  private async planRails(device: Device, offer: Frame, maxRails: number): Promise<ReturnType<typeof pairPorts>> {
+    const localAddress = this.control.socket.localAddress ?? '';
+    const own = await listPorts(this.manager.settings, device, localAddress);
+    const plan = [];
+    for (const rail of pairPorts(device, own, offer, localAddress)) {
+      if (plan.length < maxRails && (!rail.between || (await this.host.listenOn(rail.between.to)))) plan.push(rail);
+    }
+    if (plan.length < 2) throw new ShardwireError('ERR_UNSUPPORTED', 'no two pairs of ports lead to each other');
+    return plan;
+  }
+
+  private refuse(kind: string, error: unknown): Promise<void> {
+    const { code, message } = asShardwireError(error);
+    this.failures.set(kind, message);
+    return this.control.send('refusal', { code, reason: message });
+  }
+
+  private answerAs(device: Device, setup: LinkSetup, offer: Frame): Answer | Promise<Answer> {
+    const acceptor = this.listenSocket.acceptors.get(device);
+    if (!acceptor) throw notUsed();
+    checkSpareDescriptors(setup.socket);
+    this.manager.shards.checkRoomFor(device);
+    return acceptor.answer(setup, offer);
+  }
+
+  /** From the first of this side's devices of that kind that can serve. */
+  private async findAnswer(kind: string, offer: Frame, token: Buffer, signal: AbortSignal): Promise<[Device, Answer]> {
+    let failure: unknown = notUsed();
+    for (const choice of this.manager.settings.devices) {
+      if (choice.device.kind !== kind) continue;
+      try {
+        return [choice.device, await this.answerAs(choice.device, this.setup(choice, token, signal), offer)];
+      } catch (error) {
+        failure = error;
+      }
+    }
+    throw failure;
+  }
+
+  /** The devices that this side prefers to the one about to be tested. */
+  private listSkipped(chosenKind: string, { deviceKinds }: TransportParameters): void {
+    this.skipped.length = 0;
+    for (const { label, device } of this.manager.settings.devices) {
+      const { kind } = device;
+      if (kind === chosenKind) break;
+      const rank = deviceKinds.indexOf(kind);
+      let reason = this.failures.get(kind) ?? 'the peer could not use it';
+      if (rank < 0) reason = NOT_LISTED_BY_PEER;
+      else if (rank > deviceKinds.indexOf(chosenKind)) reason = `the peer prefers ${chosenKind}`;
+      this.skipped.push({ device: label, reason });
+    }
+  }
+
+  private allow(timeoutMs: number): void {
+    clearTimeout(this.timer);
+    this.timer = setTimeout(
+      () => this.abort(new ShardwireError('ERR_TIMEOUT', 'The handshake took too long.')),
+      timeoutMs,
+    );
+  }
+}
+
+function notUsed(): ShardwireError {
+  return new ShardwireError('ERR_UNSUPPORTED', 'it does not use this device');
+}

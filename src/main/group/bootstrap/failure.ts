@@ -1,0 +1,28 @@
+// Errors and frames as they pass between ranks.
+import { messageOf, protocolError, ShardwireError } from '../../../shared/base/errors.js';
+import { MAX_RANKS } from '../../../shared/wire/group.js';
+import { decodeFrame, type FieldValues, type Frame } from '../../../shared/wire/handshake.js';
+import { MAX_REASON_LENGTH, readReason } from '../../cm/control-channel.js';
+
+/** What is no ShardwireError is an abort, which to the other ranks is this one's loss. */
+export function writeFailure(error: unknown): FieldValues {
+  const { code, rank } = error instanceof ShardwireError ? error : { code: 'ERR_PEER_LOST', rank: undefined };
+  return { code, rank, reason: messageOf(error).slice(0, MAX_REASON_LENGTH) };
+}
+
+export function readFailure(frame: Frame): ShardwireError {
+  const rank = frame.has('rank') ? frame.integer('rank', 0, MAX_RANKS) : undefined;
+  return new ShardwireError(frame.text('code').slice(0, 32), readReason(frame), { rank });
+}
+
+/** Throws the failure that it reports, if it does. */
+export function unlessFailure(frame: Frame): Frame {
+  if (frame.has('code')) throw readFailure(frame);
+  return frame;
+}
+
+export function readWhole(bytes: Buffer): Frame {
+  const frame = decodeFrame(bytes, bytes.length);
+  if (!frame) throw protocolError("a group's frame is cut short");
+  return frame;
+}

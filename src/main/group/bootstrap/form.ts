@@ -1,0 +1,65 @@
+import { unlessAborted } from '../../../shared/base/deadline.js';
+import { messageOf } from '../../../shared/base/errors.js';
+import type { FieldValues, Frame } from '../../../shared/wire/handshake.js';
+import { LAST_PORT } from '../../cm/address.js';
+import { Mesh } from '../mesh.js';
+import type { GroupContext } from '../context.js';
+import type { RankMap } from '../rank-map.js';
+import { unlessFailure, writeFailure } from './failure.js';
+import { readHost } from './hosts.js';
+
+/** Members that have found each other, and can talk until their mesh stands. */
+export interface Bootstrap {
+  readonly rankMap: RankMap;
+  readonly secret: Buffer;
+  readonly listenHost: string;
+  /** This member's address, as its rank 0 sees it. */
+  readonly ownHost: string;
+  /** Aborts when the members can no longer agree. */
+  readonly signal: AbortSignal;
+  /** How this member reaches a host that is on `member`'s card. */
+  locate(member: number, host: string): string;
+  /** Every member gives a card, and gets them all. */
+  exchange(card: FieldValues): Promise<Frame[]>;
+}
+
+export interface Formed {
+  readonly mesh: Mesh;
+  readonly listenHost: string;
+  readonly ownHost: string;
+  /** How this rank reaches its rank 0. */
+  readonly rootHost: string;
+}
+
+/** After this, a member needs no other's event loop until it sends to it. */
+export async function form(groupContext: GroupContext, bootstrap: Bootstrap): Promise<Mesh> {
+  const { rankMap, listenHost, ownHost } = bootstrap;
+  let mesh: Mesh | undefined;
+  try {
+    const cards = await agree(bootstrap, async () => {
+      mesh = new Mesh(groupContext, rankMap, bootstrap.secret);
+      return { host: ownHost, ...(await mesh.listen(listenHost)) };
+    });
+    const formed = mesh as Mesh;
+    await agree(bootstrap, async () => {
+      await formed.link(
+        cards.map((card, member) => ({
+          host: bootstrap.locate(member, readHost(card, 'host')),
+          port: card.integer('port', 1, LAST_PORT),
+          membershipPort: card.integer('membershipPort', 1, LAST_PORT),
+        })),
+      );
+      return {};
+    });
+    return formed;
+  } catch (error) {
+    mesh?.onLost(rankMap.own, `it could not join. ${messageOf(error)}`);
+    throw error;
+  }
+}
+
+/** Runs a step on every member. If it fails on one, it fails on all, with that one's error. */
+async function agree(bootstrap: Bootstrap, step: () => Promise<FieldValues>): Promise<Frame[]> {
+  const card = await unlessAborted(bootstrap.signal, step()).catch(writeFailure);
+  return (await bootstrap.exchange(card)).map(unlessFailure);
+}

@@ -1,0 +1,171 @@
+import { randomBytes } from 'node:crypto';
+import { type Deadline, unlessAborted } from '../../../shared/base/deadline.js';
+import { invalidArgument, protocolError, ShardwireError } from '../../../shared/base/errors.js';
+import { MAX_RANKS } from '../../../shared/wire/group.js';
+import { encodeFrame, type FieldValues, type Frame } from '../../../shared/wire/handshake.js';
+import { PORT_TOKEN_BYTES, type PortName, readPortName } from '../../../shared/wire/port-name.js';
+import type { ControlChannel } from '../../cm/control-channel.js';
+import type { Collectives, Rounds } from '../collectives.js';
+import { connectToControlServer, part } from '../control-server.js';
+import type { Mesh } from '../mesh.js';
+import { deriveSecret, type GroupContext } from '../context.js';
+import { RankMap } from '../rank-map.js';
+import { readWhole, unlessFailure, writeFailure } from './failure.js';
+import { form, type Formed } from './form.js';
+import { firstRemote, hostOfPeer, listenHostFor, LOOPBACK, placeOf, readHost } from './hosts.js';
+import { JobListener } from './job-listener.js';
+
+const MAX_OPEN_PORTS = 64;
+const DERIVED_TOKEN_BYTES = 32;
+
+/** How a group meets another. Their ranks 0 talk, and each passes on what it hears, failures included. */
+export class JobConnector {
+  /** At rank 0, by token in hex. They stay open as long as the group does. */
+  private readonly opened = new Map<string, JobListener>();
+  private readonly secret: Buffer | undefined;
+
+  constructor(
+    private readonly groupContext: GroupContext,
+    private readonly home: Formed,
+    private readonly collectives: Collectives,
+    private readonly facesNetwork: boolean,
+  ) {
+    this.secret = groupContext.manager.settings.secret;
+    home.mesh.signal.addEventListener('abort', () => this.closeAll());
+  }
+
+  open(deadline: Deadline | undefined): Promise<string> {
+    return this.collectives.run('openPort', 0, deadline, async (rounds) => {
+      return (await this.fromRoot(rounds, async () => ({ name: await this.openAtRoot() }))).text('name');
+    });
+  }
+
+  async meet(role: 'accept' | 'connect', portName: unknown, deadline: Deadline | undefined): Promise<Mesh> {
+    const meeting = new AbortController();
+    const { signal } = this.home.mesh;
+    const giveUp = (): void => meeting.abort(signal.reason);
+    signal.addEventListener('abort', giveUp);
+    try {
+      return await this.collectives.run(role, 0, deadline, async (rounds) => {
+        const mesh = await this.formWithOther(rounds, role === 'accept', portName, meeting.signal);
+        // Its caller has stopped waiting.
+        if (meeting.signal.aborted) mesh.onLost(mesh.rankMap.own, 'it gave up meeting the other job.');
+        return mesh;
+      });
+    } catch (error) {
+      meeting.abort(error);
+      throw error;
+    } finally {
+      signal.removeEventListener('abort', giveUp);
+    }
+  }
+
+  private async formWithOther(
+    rounds: Rounds,
+    isAccepting: boolean,
+    portName: unknown,
+    signal: AbortSignal,
+  ): Promise<Mesh> {
+    const { mesh, ownHost, rootHost } = this.home;
+    let otherRoot: ControlChannel | undefined;
+    try {
+      const terms = await this.fromRoot(rounds, () => {
+        const name = checkPortName(portName);
+        const keep = (control: ControlChannel): ControlChannel => (otherRoot = control);
+        return isAccepting ? this.acceptAtRoot(name, keep, signal) : this.connectAtRoot(name, keep, signal);
+      });
+      const otherSize = terms.integer('size', 1, MAX_RANKS);
+      const otherHost = readHost(terms, 'host');
+      const rankMap = RankMap.ofTwoJobs(mesh.rankMap.own, mesh.rankMap.size, otherSize, isAccepting);
+      return await form(this.groupContext, {
+        rankMap,
+        secret: deriveSecret(this.secret, terms.bytes('token', DERIVED_TOKEN_BYTES)),
+        listenHost: readHost(terms, 'listenHost'),
+        ownHost,
+        signal,
+        locate: (member, host) => firstRemote(host, rankMap.isAddressable(member) ? otherHost : LOOPBACK, rootHost),
+        exchange: async (card) => {
+          const own = (await rounds.allGather(encodeFrame('card', card))).map(readWhole);
+          const heard = await this.fromRoot(rounds, async () => {
+            void otherRoot?.send('cards', { cards: own });
+            return { cards: (await hearCards(otherRoot as ControlChannel, signal)).frames('cards', otherSize) };
+          });
+          const others = heard.frames('cards', otherSize);
+          if (others.length < otherSize) throw protocolError('it left out some ranks');
+          return isAccepting ? own.concat(others) : others.concat(own);
+        },
+      });
+    } finally {
+      if (otherRoot) void part(otherRoot);
+    }
+  }
+
+  private async acceptAtRoot(name: PortName, keep: Keep, signal: AbortSignal): Promise<FieldValues> {
+    const port = this.opened.get(name.token.toString('hex'));
+    if (!port) throw new ShardwireError('ERR_INVALID_ARGUMENT', '"portName" is not a port that this group opened.');
+    const [control, arrival] = await port.nextCaller(signal);
+    const nonce = randomBytes(PORT_TOKEN_BYTES);
+    void keep(control).send('welcome', { ...this.introduction, nonce });
+    return this.termsWith(control, arrival, deriveSecret(name.token, nonce));
+  }
+
+  private async connectAtRoot(name: PortName, keep: Keep, signal: AbortSignal): Promise<FieldValues> {
+    const control = keep(await connectToControlServer(placeOf(name), deriveSecret(this.secret, name.token), signal));
+    void control.send('arrive', this.introduction);
+    const welcome = await unlessAborted(signal, control.receive('welcome'));
+    return this.termsWith(control, welcome, deriveSecret(name.token, welcome.bytes('nonce', PORT_TOKEN_BYTES)));
+  }
+
+  private get introduction(): FieldValues {
+    return { size: this.home.mesh.rankMap.size, listenHost: this.home.listenHost };
+  }
+
+  private termsWith({ socket }: ControlChannel, other: Frame, token: Buffer): FieldValues {
+    const host = hostOfPeer(socket);
+    const listenHost = listenHostFor([host, this.home.listenHost, readHost(other, 'listenHost')]);
+    return { size: other.integer('size', 1, MAX_RANKS), host, listenHost, token };
+  }
+
+  private async openAtRoot(): Promise<string> {
+    if (this.opened.size >= MAX_OPEN_PORTS)
+      throw new ShardwireError(
+        'ERR_NO_RESOURCES',
+        `A group opens at most ${MAX_OPEN_PORTS} ports. One can accept many jobs.`,
+      );
+    const port = new JobListener(this.secret);
+    const name = await port.open(this.facesNetwork);
+    this.opened.set(port.token.toString('hex'), port);
+    if (this.home.mesh.signal.aborted) this.closeAll();
+    return name;
+  }
+
+  private closeAll(): void {
+    for (const port of this.opened.values()) port.close();
+    this.opened.clear();
+  }
+
+  /** Rank 0 takes a step, and every rank gets its result or its error. */
+  private async fromRoot(rounds: Rounds, step: () => Promise<FieldValues>): Promise<Frame> {
+    const isRoot = this.home.mesh.rankMap.own === 0;
+    const result = isRoot ? await Promise.resolve().then(step).catch(writeFailure) : {};
+    return unlessFailure(readWhole(await rounds.broadcast(0, encodeFrame('card', result))));
+  }
+}
+
+/** Takes charge of the socket to the other job's rank 0. */
+type Keep = (control: ControlChannel) => ControlChannel;
+
+function checkPortName(portName: unknown): PortName {
+  const name = typeof portName === 'string' ? readPortName(portName) : undefined;
+  // Its type alone: a name that is nearly right holds a secret.
+  if (!name)
+    throw invalidArgument('portName', 'the whole result of openPort()', portName === '' ? '' : typeof portName);
+  return name;
+}
+
+function hearCards(control: ControlChannel, signal: AbortSignal): Promise<Frame> {
+  const heard = control.receive('cards').catch((cause: unknown) => {
+    throw new ShardwireError('ERR_PEER_LOST', 'The other job gave up, or was lost, while the two met.', { cause });
+  });
+  return unlessAborted(signal, heard);
+}

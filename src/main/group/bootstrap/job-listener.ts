@@ -1,0 +1,52 @@
+import { randomBytes } from 'node:crypto';
+import { unlessAborted, Waiters } from '../../../shared/base/deadline.js';
+import { ShardwireError } from '../../../shared/base/errors.js';
+import type { Frame } from '../../../shared/wire/handshake.js';
+import { PORT_TOKEN_BYTES, writePortName } from '../../../shared/wire/port-name.js';
+import type { ControlChannel } from '../../cm/control-channel.js';
+import { ControlServer } from '../control-server.js';
+import { deriveSecret } from '../context.js';
+import { LOOPBACK, ownHosts } from './hosts.js';
+
+const MAX_WAITING_JOBS = 64;
+
+/** A port at rank 0, and the other jobs' ranks 0 that wait at it to be accepted. */
+export class JobListener {
+  readonly token = randomBytes(PORT_TOKEN_BYTES);
+  private readonly server: ControlServer;
+  /** Oldest first, with how each arrived. */
+  private readonly callers = new Map<ControlChannel, Frame>();
+  private readonly waiters = new Waiters();
+
+  constructor(secret: Buffer | undefined) {
+    this.server = new ControlServer(deriveSecret(secret, this.token), (control) => this.admit(control));
+  }
+
+  /** Returns its name. */
+  async open(facesNetwork: boolean): Promise<string> {
+    const port = await this.server.open(facesNetwork ? undefined : LOOPBACK, 0);
+    return writePortName({ hosts: facesNetwork ? ownHosts() : [LOOPBACK], port, token: this.token });
+  }
+
+  async nextCaller(signal: AbortSignal): Promise<[ControlChannel, Frame]> {
+    while (this.callers.size === 0) await unlessAborted(signal, this.waiters.wait({ signal }));
+    const [caller] = this.callers;
+    this.callers.delete(caller[0]);
+    return caller;
+  }
+
+  close(): void {
+    this.server.close();
+    for (const { socket } of this.callers.keys()) socket.destroy();
+  }
+
+  private async admit(control: ControlChannel): Promise<void> {
+    const arrival = await control.receive('arrive');
+    control.checkOpen();
+    if (this.callers.size >= MAX_WAITING_JOBS)
+      throw new ShardwireError('ERR_NO_RESOURCES', `${MAX_WAITING_JOBS} jobs wait at this port already.`);
+    this.callers.set(control, arrival);
+    control.socket.once('close', () => this.callers.delete(control));
+    this.waiters.settle();
+  }
+}

@@ -1,0 +1,165 @@
+import { randomBytes } from 'node:crypto';
+import { unlessAborted } from '../../../shared/base/deadline.js';
+import { Deferred } from '../../../shared/base/deferred.js';
+import { protocolError, ShardwireError } from '../../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../../shared/base/timers.js';
+import { MAX_RANKS } from '../../../shared/wire/group.js';
+import { encodeFrame, type FieldValues, type Frame } from '../../../shared/wire/handshake.js';
+import { PORT_TOKEN_BYTES } from '../../../shared/wire/port-name.js';
+import type { ControlChannel } from '../../cm/control-channel.js';
+import { ControlServer, part } from '../control-server.js';
+import { deriveSecret } from '../context.js';
+import { RankMap } from '../rank-map.js';
+import { readFailure, readWhole, writeFailure } from './failure.js';
+import type { Bootstrap } from './form.js';
+import { hostOfPeer, listenHostFor, LOOPBACK } from './hosts.js';
+
+const REPORT_INTERVAL_MS = 50;
+const MAX_RANKS_NAMED = 16;
+
+interface JoinedRank {
+  readonly control: ControlChannel;
+  readonly host: string;
+  /** Tells a rank that joins its next group from a second process with the same rank. */
+  readonly processToken: string;
+}
+
+/** Rank 0's side of a join. It tells the others whom they wait for, so that any rank's timeout can say so. */
+export class BootstrapServer {
+  readonly server: ControlServer;
+  /** The group stands. The door stays open, to tell a latecomer that its rank is taken. */
+  isOver = false;
+  private readonly joined = new Map<number, JoinedRank>();
+  /** Of the present round, by rank. In the first, a rank's arrival is its card. */
+  private cards = new Map<number, Frame>();
+  private round = new Deferred<Frame[]>();
+  private hasStarted = false;
+  private reporter: NodeJS.Timeout | undefined = undefined;
+
+  constructor(
+    private readonly size: number,
+    private readonly secret: Buffer | undefined,
+    private readonly joining: AbortController,
+  ) {
+    this.server = new ControlServer(secret, (control) => this.admit(control));
+    joining.signal.addEventListener('abort', () => this.close(writeFailure(joining.signal.reason)));
+  }
+
+  /** Completes the sentence "Timed out waiting for ...". */
+  get waitingFor(): string {
+    const missing = [];
+    for (let rank = 1; rank < this.size; rank++) if (!this.cards.has(rank)) missing.push(rank);
+    if (missing.length === 0) return 'rank 0 to reach its neighbours';
+    const more = missing.length > MAX_RANKS_NAMED ? ` and ${missing.length - MAX_RANKS_NAMED} more` : '';
+    const ranks = `${missing.length === 1 ? 'rank' : 'ranks'} ${missing.slice(0, MAX_RANKS_NAMED).join(', ')}${more}`;
+    return `${ranks} (of ${this.size}) to ${this.hasStarted ? 'reach the others' : 'arrive'}`;
+  }
+
+  async join(): Promise<Bootstrap> {
+    await this.collect({});
+    this.hasStarted = true;
+    const token = randomBytes(PORT_TOKEN_BYTES);
+    const listenHost = listenHostFor([...this.joined.values()].map(({ host }) => host));
+    for (const { control, host } of this.joined.values()) {
+      void control.send('welcome', { token, listenHost, host });
+    }
+    return {
+      rankMap: RankMap.ofGroup(0, this.size),
+      secret: deriveSecret(this.secret, token),
+      listenHost,
+      ownHost: LOOPBACK,
+      signal: this.joining.signal,
+      locate: (_, host) => host,
+      exchange: async (card) => {
+        const cards = await this.collect(card);
+        const frame = encodeFrame('cards', { cards });
+        for (const { control } of this.joined.values()) control.socket.write(frame);
+        return cards;
+      },
+    };
+  }
+
+  close(failure?: FieldValues): void {
+    if (this.isOver) return;
+    this.isOver = true;
+    clearTimeout(this.reporter);
+    if (failure) this.server.close();
+    for (const { control } of this.joined.values()) {
+      if (failure) void control.send('failure', failure);
+      void part(control);
+    }
+  }
+
+  private collect(own: FieldValues): Promise<Frame[]> {
+    const { promise } = this.round;
+    this.note(0, readWhole(encodeFrame('card', own)));
+    return unlessAborted(this.joining.signal, promise);
+  }
+
+  private note(rank: number, card: Frame): void {
+    const { cards, round } = this;
+    cards.set(rank, card);
+    if (cards.size < this.size) return this.reportSoon();
+    this.cards = new Map();
+    this.round = new Deferred();
+    round.resolve([...cards].sort(([a], [b]) => a - b).map(([, each]) => each));
+  }
+
+  private reportSoon(): void {
+    if (this.isOver) return;
+    this.reporter ??= setTimeout(() => {
+      const { waitingFor } = this;
+      this.reporter = undefined;
+      for (const { control } of this.joined.values()) void control.send('waiting', { waitingFor });
+    }, REPORT_INTERVAL_MS);
+  }
+
+  private async admit(control: ControlChannel): Promise<void> {
+    const arrival = await control.receive('arrive');
+    const size = arrival.integer('size', 2, MAX_RANKS);
+    const rank = arrival.integer('rank', 1, size - 1);
+    const joiner = { control, host: hostOfPeer(control.socket), processToken: arrival.text('process') };
+    const objection = this.objectTo(rank, size, joiner.host);
+    if (!objection && !this.isOver) {
+      this.joined.set(rank, joiner);
+      this.note(rank, arrival);
+      return void this.follow(rank, control);
+    }
+    const isEarly = this.isOver && this.joined.get(rank)?.processToken === joiner.processToken;
+    void control.send(isEarly ? 'later' : 'failure', writeFailure(objection));
+    void part(control);
+    if (!this.isOver) this.joining.abort(objection);
+  }
+
+  private objectTo(rank: number, size: number, host: string): ShardwireError | undefined {
+    const holder = this.joined.get(rank);
+    let problem;
+    if (size !== this.size) problem = `says that the group's size is ${size}, but rank 0 says ${this.size}`;
+    else if (holder) problem = `was claimed twice, from ${holder.host} and from ${host}`;
+    return problem ? new ShardwireError('ERR_INVALID_ARGUMENT', `Rank ${rank} ${problem}.`, { rank }) : undefined;
+  }
+
+  private async follow(rank: number, control: ControlChannel): Promise<void> {
+    let cause;
+    try {
+      for (;;) {
+        const frame = await control.receive('card', 'failure');
+        if (frame.type === 'failure') {
+          cause = readFailure(frame);
+          // Its own report may be a moment old.
+          if (cause.code === 'ERR_TIMEOUT')
+            cause = new ShardwireError(cause.code, `Rank ${rank} timed out waiting for ${this.waitingFor}.`);
+          break;
+        }
+        if (this.cards.has(rank)) throw protocolError('it spoke out of turn');
+        this.note(rank, frame);
+      }
+    } catch (error) {
+      cause = new ShardwireError('ERR_PEER_LOST', `Rank ${rank} was lost while the group formed.`, {
+        rank,
+        cause: error,
+      });
+    }
+    if (!this.isOver) this.joining.abort(cause);
+  }
+}

@@ -1,0 +1,139 @@
+// Plain sockets on which ranks meet and watch each other. They carry a few frames, and none of the application's data.
+import { once } from 'node:events';
+import { type AddressInfo, createServer, type Socket } from 'node:net';
+import { onAbort } from '../../shared/base/abort.js';
+import { watchDeadline } from '../../shared/base/deadline.js';
+import { messageOf, type ShardwireError } from '../../shared/base/errors.js';
+import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
+import { addon, systemError } from '../../shared/native/addon.js';
+import { MAX_RANKS } from '../../shared/wire/group.js';
+import { formatAddress } from '../cm/address.js';
+import { ControlChannel } from '../cm/control-channel.js';
+import { authenticateClient, authenticateServer } from '../cm/authentication.js';
+import { connectToAny, raceAttempts } from '../cm/happy-eyeballs.js';
+import { requireOwnRank } from '../cm/peer-user.js';
+
+const BACKLOG = 4096;
+const MAX_STRANGERS = 4096;
+const GREETING_TIMEOUT_MS = 30_000;
+const TCP_TIMEOUT_MS = 10_000;
+/** Room for a card from every rank of two jobs. */
+const MAX_BOOTSTRAP_FRAME_BYTES = 2 * MAX_RANKS * 128;
+/** Node then probes ten times, a second apart. The kernel answers, so a rank that computes is not taken for lost. */
+const KEEP_ALIVE_MS = 1000;
+/** The kernel does not probe while something is unacknowledged, and would then try for a quarter of an hour. */
+const MAX_SILENCE_MS = 11_000;
+
+export class ControlServer {
+  private readonly server = createServer((socket) => void this.greet(socket));
+  /** Oldest first. */
+  private readonly strangers = new Set<Socket>();
+
+  /** `onCaller` gets those who have proven `secret`, or without one are this user. If it rejects, they are told why and dropped. */
+  constructor(
+    private readonly secret: Buffer | undefined,
+    private readonly onCaller: (control: ControlChannel) => Promise<void>,
+  ) {}
+
+  /** Without a host, on every address. Returns the port. */
+  async open(host: string | undefined, port: number): Promise<number> {
+    try {
+      await once(this.server.listen({ host, port, backlog: BACKLOG, exclusive: true }), 'listening');
+    } catch (error) {
+      const name = (error as NodeJS.ErrnoException).code ?? messageOf(error);
+      const code = name === 'EADDRINUSE' ? 'ERR_ADDRESS_IN_USE' : 'ERR_INVALID_ARGUMENT';
+      throw systemError(code, `listen on port ${port}`, name, error);
+    }
+    // A failed accept concerns that caller alone.
+    this.server.on('error', () => undefined);
+    return (this.server.address() as AddressInfo).port;
+  }
+
+  /** Callers for whom `onCaller` has resolved stay. */
+  close(): void {
+    this.server.close();
+    for (const socket of this.strangers) socket.destroy();
+  }
+
+  private async greet(socket: Socket): Promise<void> {
+    const { strangers } = this;
+    if (strangers.size >= MAX_STRANGERS) {
+      const [oldest] = strangers;
+      strangers.delete(oldest);
+      oldest.destroy();
+    }
+    strangers.add(socket);
+    const timer = setTimeout(() => socket.destroy(), GREETING_TIMEOUT_MS);
+    const control = openControlChannel(socket, 'a caller');
+    try {
+      await authenticateClient(control, await control.receive('hello'), this.secret, requireOwnRank);
+      await this.onCaller(trust(control));
+    } catch (error) {
+      await control.sendError(error);
+      socket.destroy();
+    } finally {
+      clearTimeout(timer);
+      strangers.delete(socket);
+    }
+  }
+}
+
+/** Tries the hosts in order, overlapping, and keeps the first that proves `secret`. */
+export function connectToControlServer(
+  { hosts, port }: { hosts: readonly string[]; port: number },
+  secret: Buffer | undefined,
+  signal: AbortSignal,
+): Promise<ControlChannel> {
+  const attempt = async (host: string, lost: AbortSignal): Promise<ControlChannel> => {
+    const call = openControlChannel(await connectSocket(host, port, lost), formatAddress(host, port));
+    onAbort(lost, () => call.socket.destroy());
+    await authenticateServer(call, secret);
+    // Any user could have taken the port before rank 0.
+    if (!secret) requireOwnRank(call.fd);
+    return trust(call);
+  };
+  return raceAttempts(hosts, attempt, { signal, isTelling: ({ code }) => code !== 'ERR_UNREACHABLE' });
+}
+
+async function connectSocket(host: string, port: number, signal: AbortSignal): Promise<Socket> {
+  const dialing = new AbortController();
+  const stopWatching = watchDeadline(
+    { timeoutMs: TCP_TIMEOUT_MS, signal },
+    () => host,
+    () => dialing.abort(new Error(`no answer in ${TCP_TIMEOUT_MS} ms`)),
+  );
+  try {
+    return await connectToAny({ host, port }, dialing.signal, TCP_TIMEOUT_MS);
+  } catch (error) {
+    throw unreachable(formatAddress(host, port), error as Error);
+  } finally {
+    stopWatching();
+  }
+}
+
+function openControlChannel(socket: Socket, whom: string): ControlChannel {
+  return new ControlChannel(socket, (error) => unreachable(whom, error));
+}
+
+function unreachable(whom: string, error: NodeJS.ErrnoException | undefined): ShardwireError {
+  return systemError('ERR_UNREACHABLE', `reach ${whom}`, error?.code ?? error?.message ?? 'it hung up', error);
+}
+
+function trust(control: ControlChannel): ControlChannel {
+  control.maxFrameBytes = MAX_BOOTSTRAP_FRAME_BYTES;
+  control.socket.setKeepAlive(true, KEEP_ALIVE_MS);
+  if (!control.socket.destroyed) addon.limitUnacknowledged(control.fd, MAX_SILENCE_MS);
+  return control;
+}
+
+/** Lets the last frames reach a peer that is still writing, which a plain close would answer with a reset. */
+export function part({ socket }: ControlChannel, lingerMs = 250): Promise<void> {
+  if (socket.destroyed) return Promise.resolve();
+  const timer = setTimeout(() => socket.destroy(), lingerMs);
+  return new Promise((resolve) =>
+    socket.end().once('close', () => {
+      clearTimeout(timer);
+      resolve();
+    }),
+  );
+}

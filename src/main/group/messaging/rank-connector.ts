@@ -1,0 +1,60 @@
+import { ShardwireError } from '../../../shared/base/errors.js';
+import { decodeFrame, encodeFrame, type FieldValues, type Frame } from '../../../shared/wire/handshake.js';
+import type { Connection, Decision } from '../../api.js';
+import { formatAddress } from '../../cm/address.js';
+import type { HandshakeContext } from '../../cm/transport-parameters.js';
+import { PendingConnect } from '../../cm/pending-connect.js';
+import { SocketListener } from '../../cm/listener.js';
+import { EngineConnection } from '../../connection.js';
+import { readWhole } from '../bootstrap/failure.js';
+import type { Address } from '../membership.js';
+
+export interface ConnectorHandlers {
+  /** Resolves to nothing to accept, or to the frame that goes back with a refusal. */
+  decide(request: Frame): Promise<Buffer | undefined>;
+  onConnection(connection: EngineConnection, request: Frame): void;
+}
+
+/** A mesh's listener and its calls. They are the engine's in all but the secret, which keeps other jobs out. */
+export class RankConnector {
+  private readonly manager: HandshakeContext;
+  private readonly pendingConnects = new Set<PendingConnect>();
+  private listener: SocketListener | undefined = undefined;
+
+  constructor(manager: HandshakeContext, secret: Buffer) {
+    this.manager = { ...manager, settings: { ...manager.settings, secret } };
+  }
+
+  /** Returns the port. */
+  async listen(host: string, handlers: ConnectorHandlers): Promise<number> {
+    const decide = async ({ privateData }: { privateData: Buffer }): Promise<Decision> => {
+      const refusal = await handlers.decide(readWhole(privateData));
+      return { accept: !refusal, privateData: refusal };
+    };
+    const onConnection = (connection: Connection): void =>
+      handlers.onConnection(EngineConnection.of(connection), readWhole(connection.privateData));
+    this.listener = new SocketListener(this.manager, { host, decide }, onConnection);
+    return (await this.listener.open()).port;
+  }
+
+  /** Returns the connection, or the refusal. It has no deadline: the rank answers when its event loop next turns. */
+  async call({ host, port }: Address, request: FieldValues): Promise<EngineConnection | Frame> {
+    const options = { privateData: encodeFrame('request', request), timeoutMs: Infinity };
+    const attempt = new PendingConnect(this.manager, formatAddress(host, port), options);
+    this.pendingConnects.add(attempt);
+    void attempt.finished.then(() => this.pendingConnects.delete(attempt));
+    try {
+      return EngineConnection.of(await attempt.connection);
+    } catch (error) {
+      const refusal = error instanceof ShardwireError && error.privateData && decodeFrame(error.privateData);
+      if (refusal) return refusal;
+      throw error;
+    }
+  }
+
+  async close(cause: Error): Promise<void> {
+    for (const attempt of this.pendingConnects) attempt.abort(cause);
+    this.listener?.abortHandshakes();
+    await Promise.all([this.listener?.close(), ...[...this.pendingConnects].map((attempt) => attempt.finished)]);
+  }
+}

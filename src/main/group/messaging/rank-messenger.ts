@@ -1,0 +1,79 @@
+import type { Deadline } from '../../../shared/base/deadline.js';
+import { protocolError } from '../../../shared/base/errors.js';
+import { byteLengthOf } from '../../../shared/channel/payload.js';
+import {
+  chargeFor,
+  COLLECTIVE_STREAM,
+  GRANT_STREAM,
+  readEnvelope,
+  readGrant,
+  streamOfTag,
+  UNMATCHED_WINDOW_BYTES,
+  writeEnvelope,
+  writeGrant,
+} from '../../../shared/wire/group.js';
+import type { TaggedMessage } from '../api.js';
+import type { RankTransport } from './rank-transport.js';
+import { RankSendQueue } from './rank-send-queue.js';
+
+const GRANT_THRESHOLD_BYTES = UNMATCHED_WINDOW_BYTES / 4;
+
+/**
+ * The messages to and from one rank. Streams are always read, or an unmatched message would hide the one behind it.
+ * So there is a second credit here, which returns when a message is matched.
+ */
+export class RankMessenger {
+  /** By stream, as are the next two. */
+  private readonly lines = new Map<number, RankSendQueue>();
+  /** What the rank counts as outstanding... */
+  private readonly chargedBytes = new Float64Array(GRANT_STREAM);
+  /** ...and how much of that has been matched. */
+  private readonly owedBytes = new Float64Array(GRANT_STREAM);
+
+  constructor(
+    private readonly rank: number,
+    private readonly transport: RankTransport,
+  ) {}
+
+  get idle(): Promise<unknown> {
+    return Promise.all([...this.lines.values()].map((line) => line.idle));
+  }
+
+  send(stream: number, tag: number, body: readonly Uint8Array[], deadline?: Deadline): Promise<void> {
+    const chargeBytes = stream === GRANT_STREAM ? 0 : chargeFor(byteLengthOf(body));
+    return this.lineOf(stream).send([writeEnvelope(tag), ...body], chargeBytes, deadline);
+  }
+
+  /** Undefined if it was a grant. */
+  read(stream: number, message: Buffer): TaggedMessage | undefined {
+    const { tag, body } = readEnvelope(message);
+    if (stream === GRANT_STREAM) {
+      if (tag >= GRANT_STREAM) throw protocolError(`it returned credit for the unknown stream ${tag}`);
+      this.lineOf(tag).grant(readGrant(body));
+      return undefined;
+    }
+    if (stream !== COLLECTIVE_STREAM && stream !== streamOfTag(tag)) throw protocolError(`it misrouted tag ${tag}`);
+    if (this.chargedBytes[stream] >= UNMATCHED_WINDOW_BYTES) throw protocolError('it overran its credit');
+    this.chargedBytes[stream] += chargeFor(body.length);
+    return { from: this.rank, tag, data: body };
+  }
+
+  /** Resolves when the credit is on its way, if any is due. */
+  async onMatched(stream: number, { data }: TaggedMessage): Promise<void> {
+    const owedBytes = (this.owedBytes[stream] += chargeFor(data.length));
+    if (owedBytes < GRANT_THRESHOLD_BYTES) return;
+    this.owedBytes[stream] = 0;
+    this.chargedBytes[stream] -= owedBytes;
+    await this.send(GRANT_STREAM, stream, [writeGrant(owedBytes)]);
+  }
+
+  rejectWaiting(cause: Error): void {
+    for (const line of this.lines.values()) line.rejectWaiting(cause);
+  }
+
+  private lineOf(stream: number): RankSendQueue {
+    let line = this.lines.get(stream);
+    if (!line) this.lines.set(stream, (line = new RankSendQueue(this.rank, stream, this.transport)));
+    return line;
+  }
+}

@@ -1,0 +1,70 @@
+import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from '../../shared/base/deadline.js';
+import { sleep } from '../../shared/base/timers.js';
+import type { Guard } from '../../shared/wire/guard.js';
+import type { Exposure } from '../api.js';
+import type { ExposureSlot } from '../shards/engine-link.js';
+
+const REVOKE_TIMEOUT_MS = 30_000;
+/** Operations in flight are in another process, or under the shard's lock, and tell nobody when they end. */
+const POLL_MS = 1;
+/** However short the deadline, a copy that a running peer has begun gets the time to land. */
+const MIN_POLLS = 10;
+
+/** One peer's access to a region: a slot in its shard for calls, and a guard for when it has mapped the region. */
+export class RegionExposure implements Exposure {
+  readonly key: Uint8Array;
+  readonly #slot: ExposureSlot;
+  readonly #guard: Guard;
+  readonly #onOver: () => void;
+  #patient = true;
+  #over: Promise<boolean> | undefined;
+
+  constructor(slot: ExposureSlot, guard: Guard, onOver: () => void) {
+    this.key = slot.key;
+    this.#slot = slot;
+    this.#guard = guard;
+    this.#onOver = onOver;
+  }
+
+  /** If the deadline passes, the operations still in flight are cut off, and it rejects. */
+  async revoke(options?: Deadline): Promise<void> {
+    checkDeadline(options);
+    const expiries: Error[] = [];
+    const stopWatching = watchDeadline(
+      withDefaultTimeout(options, REVOKE_TIMEOUT_MS),
+      () => "the peer's operations on a region to end",
+      (error) => {
+        expiries.push(error);
+        this.#patient = false;
+      },
+    );
+    const wasIdle = await (this.#over ??= this.#end());
+    stopWatching();
+    if (!wasIdle && expiries.length > 0) throw expiries[0];
+  }
+
+  /** For a connection that is over, whose peer may never finish what it began. */
+  async cutOff(): Promise<void> {
+    this.#patient = false;
+    await (this.#over ??= this.#end());
+  }
+
+  /** False if an operation had to be cut off. */
+  async #end(): Promise<boolean> {
+    this.#slot.deny();
+    this.#guard.revoke();
+    let isIdle = await this.#tryDrop();
+    for (let polls = 0; !isIdle && (this.#patient || polls < MIN_POLLS); polls++) {
+      await sleep(POLL_MS);
+      isIdle = await this.#tryDrop();
+    }
+    this.#guard.retire();
+    if (!isIdle) await this.#slot.tryDrop(false);
+    this.#onOver();
+    return isIdle;
+  }
+
+  async #tryDrop(): Promise<boolean> {
+    return !this.#guard.isBusy && (await this.#slot.tryDrop(true));
+  }
+}

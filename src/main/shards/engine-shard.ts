@@ -1,0 +1,101 @@
+import { randomFillSync } from 'node:crypto';
+import { ShardwireError } from '../../shared/base/errors.js';
+import type { Endpoint, RegionGrant } from '../../shared/devices/device.js';
+import type { Timeouts } from '../../shared/link/heartbeat.js';
+import type { LinkId } from '../../shared/link/link.js';
+import { MAX_EXPOSURES } from '../../shared/shard/regions/exposure-table.js';
+import { ThreadRole } from '../../shared/shard/inbox.js';
+import { ShardClient } from '../../shared/shard/shard-client.js';
+import { KEY_WORDS } from '../../shared/wire/one-sided.js';
+import { Bundles } from './bundles.js';
+import { EngineLink, type ExposureSlot } from './engine-link.js';
+import { handlesOf, type ShardResources, ShardHandle } from './shard-handle.js';
+
+/** A link that has just been made. Its listener may hear from it before `attached` resolves, and may then send. */
+export interface NewLink {
+  readonly id: LinkId;
+  readonly end: EngineLink;
+  readonly attached: Promise<unknown>;
+}
+
+/** A shard whose links the engine thread uses. */
+export class EngineShard extends ShardHandle {
+  /** Shards that ring this one's doorbell, and so must stop before it is closed. */
+  readonly dependents = new Set<ShardHandle>();
+  private readonly client: ShardClient;
+  private readonly bundles = new Bundles();
+  private readonly freeSlots: number[] = [];
+  private slotCount = 0;
+  private crash: ShardwireError | undefined = undefined;
+
+  constructor(parts: ShardResources) {
+    const { driver, settings, isBonding } = parts;
+    super(parts, driver.doorbell);
+    const inline = { gateFd: this.plan.readerGateFd, onCrash: (error: ShardwireError) => this.onCrash(error) };
+    this.client = new ShardClient(this.shard, {
+      reader: ThreadRole.Engine,
+      driver,
+      workerDoorbell: this.workerDoorbell,
+      inline: settings.progress === 'auto' && !isBonding ? inline : undefined,
+    });
+  }
+
+  /** Owns the endpoint if it returns. */
+  addLink(endpoint: Endpoint, timeouts: Timeouts, bundleName?: string): NewLink {
+    const id = this.nextLinkId();
+    // With stations, a device has several shards even where shardsPerDevice is 1.
+    const bundle = bundleName && !this.parts.hca ? this.bundles.add(id, bundleName) : undefined;
+    const peerTimeoutMs = timeouts.ownMs;
+    const end = new EngineLink(this.client, id, endpoint, {
+      peerTimeoutMs,
+      finish: () => void this.thread.tell((control) => control.finishLink(id)),
+      startHub: (position, order) =>
+        void this.thread.tell((control) =>
+          control.startHub({ link: id, endpoint: handlesOf(endpoint), peerTimeoutMs, position }, order),
+        ),
+      drop: () => this.dropLink(id, endpoint),
+      expose: (grant) => this.expose(id, grant),
+    });
+    this.client.readers[id] = end;
+    return { id, end, attached: this.attach(id, endpoint, { ...timeouts, bundle }, ThreadRole.Engine) };
+  }
+
+  protected forget(link: LinkId): void {
+    this.bundles.remove(link);
+    this.client.forget(link);
+  }
+
+  protected async abandon(death: ShardwireError): Promise<void> {
+    this.client.close(this.crash ?? death);
+    await Promise.all([...this.dependents].map((host) => host.stop()));
+  }
+
+  private onCrash(error: ShardwireError): void {
+    this.crash ??= error;
+    void this.stop();
+  }
+
+  private expose(link: LinkId, grant: RegionGrant): ExposureSlot {
+    if (this.freeSlots.length === 0 && this.slotCount === MAX_EXPOSURES) {
+      throw new ShardwireError('ERR_NO_RESOURCES', `A shard holds ${MAX_EXPOSURES} exposures. Revoke some first.`);
+    }
+    const { exposures } = this.shard;
+    const key = randomFillSync(new Int32Array(KEY_WORDS));
+    const slot = (key[0] = this.freeSlots.pop() ?? this.slotCount++);
+    exposures.open(key, link, grant);
+    return {
+      key: new Uint8Array(key.buffer),
+      deny: () => exposures.deny(slot),
+      tryDrop: async (patient) => {
+        // A shard without a worker runs no more rounds.
+        const dropped = await this.thread
+          .call((control) => control.tryDropExposure(slot, patient))
+          .catch(() => this.finished.then(() => true));
+        if (!dropped) return false;
+        exposures.forget(slot);
+        this.freeSlots.push(slot);
+        return true;
+      },
+    };
+  }
+}

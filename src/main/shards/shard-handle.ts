@@ -1,0 +1,162 @@
+import { debug } from '../../shared/base/debug.js';
+import { ShardwireError } from '../../shared/base/errors.js';
+import { closeEndpoint, type Device, type Endpoint, type HcaContext } from '../../shared/devices/device.js';
+import { bondOf } from '../../shared/devices/index.js';
+import { TIMER_TOKEN } from '../../shared/devices/poller.js';
+import type { Drops } from '../../shared/link/drops.js';
+import type { Timeouts } from '../../shared/link/heartbeat.js';
+import { type LinkId, MAX_LINKS } from '../../shared/link/link.js';
+import { Doorbell } from '../../shared/memory/doorbell.js';
+import { Layout } from '../../shared/memory/layout.js';
+import type { FragmentPool } from '../../shared/memory/pool.js';
+import { addon, checked, errorName, systemError } from '../../shared/native/addon.js';
+import type { Driver } from '../../shared/shard/driver.js';
+import { fitGate } from '../../shared/shard/gate.js';
+import { ThreadRole } from '../../shared/shard/inbox.js';
+import { Shard } from '../../shared/shard/shard.js';
+import type { ShardPlan } from '../../workers/control.js';
+import type { ShardStats } from '../api.js';
+import type { Settings } from '../settings.js';
+import { countStartingWorker, requireRoomForShard } from './footprint.js';
+import { ShardThread } from './shard-thread.js';
+
+export interface ShardResources {
+  readonly device: Device;
+  /** Its links are bonds of the device's. */
+  readonly isBonding: boolean;
+  readonly carriesRails: boolean;
+  readonly settings: Settings;
+  readonly driver: Driver;
+  readonly pool: FragmentPool;
+  readonly poolBuffer: SharedArrayBuffer;
+  readonly drops: Drops;
+  /** The host owns it, once it has been made. */
+  readonly hca: HcaContext | undefined;
+  readonly owner: number;
+  /** Called when its last link has gone. */
+  readonly onIdle: () => void;
+}
+
+/** A shard's life on the engine thread: its memory, descriptors and worker, and the numbers of its links. */
+export abstract class ShardHandle {
+  /** Resolves when the worker has exited and all of the shard has been freed. */
+  readonly finished: Promise<void>;
+  /** It takes no new links. */
+  isStopping = false;
+  linkCount = 0;
+  readonly thread: ShardThread;
+  readonly workerDoorbell: Doorbell;
+  protected readonly shard: Shard;
+  protected readonly plan: ShardPlan;
+  private readonly freeIds: LinkId[] = [];
+
+  /** `readerDoorbell` is that of the thread that uses its links. */
+  constructor(
+    readonly parts: ShardResources,
+    readerDoorbell: Doorbell,
+  ) {
+    const { device, isBonding, carriesRails, settings, pool, poolBuffer, drops, owner } = parts;
+    requireRoomForShard(device.kind);
+    const descriptors: number[] = [];
+    const own = (result: number, what: string): number => descriptors[descriptors.push(checked(result, what)) - 1];
+    try {
+      const poller = own(addon.createPoller(), 'create a poller');
+      const timer = own(addon.createTimer(), 'create a timer');
+      checked(addon.addToPoller(poller, timer, TIMER_TOKEN, false), 'poll a timer');
+      const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
+      const createGate = (): number => fitGate(own(addon.createPoller(), 'create a poller'), poller);
+      const info = { owner, poller, timer, hca: parts.hca?.info, spinUs: settings.spinUs, carriesRails };
+      const dataPath = isBonding ? bondOf(device) : device;
+      const shardParts = { ...info, device: dataPath, pool, drops, readerDoorbell, thread: ThreadRole.Engine };
+      const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));
+      this.shard = new Shard(new Layout(shardBuffer), shardParts);
+      this.workerDoorbell = new Doorbell(workerDoorbellFd, this.shard.workerArmed);
+      this.plan = {
+        ...info,
+        deviceKind: device.kind,
+        isBonding,
+        shardBuffer,
+        poolBuffer,
+        dropsBuffer: drops.buffer,
+        workerGateFd: createGate(),
+        readerGateFd: createGate(),
+        workerDoorbellFd,
+        readerDoorbell: { fd: readerDoorbell.fd, armed: readerDoorbell.armed },
+      };
+      this.thread = new ShardThread(this.plan);
+    } catch (error) {
+      for (const fd of descriptors) addon.close(fd);
+      throw error;
+    }
+    void countStartingWorker(this.thread.tell((control) => control.ping()));
+    this.finished = this.thread.exited.then((death) => this.dismantle(death, descriptors));
+    debug('%s shard %d starts', device.kind, owner);
+  }
+
+  stats(): ShardStats {
+    const { busyRounds } = this.shard;
+    return {
+      device: this.parts.device.kind,
+      links: this.linkCount,
+      inlineRounds: busyRounds[ThreadRole.Engine],
+      workerRounds: busyRounds[ThreadRole.Worker],
+      workerBusyMs: this.thread.busyMs,
+    };
+  }
+
+  async stop(): Promise<void> {
+    this.isStopping = true;
+    await this.thread.stop();
+    await this.finished;
+  }
+
+  /** For a link that the worker has dropped, or can drop no more: the thread that used it lets go. */
+  protected abstract forget(link: LinkId): void | Promise<void>;
+
+  /** The worker has exited. Afterwards no thread touches the shard or rings its doorbell. */
+  protected abstract abandon(death: ShardwireError): void | Promise<void>;
+
+  /** The number that `attach` will take. */
+  protected nextLinkId(): LinkId {
+    if (this.linkCount < MAX_LINKS) return this.freeIds.at(-1) ?? this.linkCount;
+    throw new ShardwireError('ERR_NO_RESOURCES', `A shard holds ${MAX_LINKS} links. Raise shardsPerDevice.`);
+  }
+
+  /** The link counts from this call on, whatever comes of it, until `dropLink`. */
+  protected async attach(link: LinkId, endpoint: Endpoint, timeouts: Timeouts, reader: ThreadRole): Promise<void> {
+    this.freeIds.pop();
+    this.linkCount++;
+    this.parts.driver.hold(1);
+    const result = await this.thread.call((control) => control.addLink(link, handlesOf(endpoint), timeouts, reader));
+    if (result < 0) throw systemError('ERR_INTERNAL', 'poll a link', errorName(result));
+  }
+
+  protected async dropLink(link: LinkId, endpoint: Endpoint): Promise<void> {
+    await this.thread.call((control) => control.dropLink(link)).catch(() => this.finished);
+    await this.forget(link);
+    // It counts until then: memory that a window of its queue pair is bound to cannot be deregistered.
+    await closeEndpoint(endpoint);
+    this.freeIds.push(link);
+    this.parts.driver.hold(-1);
+    if (--this.linkCount === 0) this.parts.onIdle();
+  }
+
+  private async dismantle(death: ShardwireError, descriptors: readonly number[]): Promise<void> {
+    debug(
+      '%s shard %d has stopped%s',
+      this.parts.device.kind,
+      this.parts.owner,
+      this.isStopping ? '' : `: ${death.message}`,
+    );
+    this.isStopping = true;
+    await this.abandon(death);
+    await this.parts.hca?.close();
+    this.parts.pool.reclaim(this.parts.owner);
+    for (const fd of descriptors) addon.close(fd);
+  }
+}
+
+/** The part of it that another thread can be sent. */
+export function handlesOf(endpoint: Endpoint): Endpoint {
+  return { ...endpoint, release: undefined };
+}

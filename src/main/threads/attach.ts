@@ -1,0 +1,60 @@
+import { threadId } from 'node:worker_threads';
+import { isObject } from '../../shared/base/checks.js';
+import { invalidArgument, ShardwireError } from '../../shared/base/errors.js';
+import type { Channel } from '../../shared/channel/api.js';
+import { findDevice } from '../../shared/devices/index.js';
+import { Layout } from '../../shared/memory/layout.js';
+import { closeRoom, SharedChannel } from '../../shared/sharing/shared-channel.js';
+import { SharedState } from '../../shared/sharing/shared-state.js';
+import type { ChannelHandle, Region, RegionHandle } from '../api.js';
+import { attachRegion, type RegionHandleFields } from '../regions/region.js';
+import { type ChannelHandleFields, finishSharing } from './sharing.js';
+
+/** For the message handler in which `share` was called to return. */
+const MOVE_TIMEOUT_MS = 10_000;
+
+/**
+ * Any number of threads may send on a stream. Disposing frees this thread's receiver roles; what it had sent is still
+ * delivered. If the thread is terminated, the peer gets a prefix of its messages, each whole. Either way the peer sees
+ * ERR_RESET on a stream that the thread had opened, or had a Duplex on, and had not ended.
+ */
+export function attach(handle: ChannelHandle): Channel & AsyncDisposable;
+/** The same bytes in this thread. Only the thread that allocated them can expose or free them. */
+export function attach(handle: RegionHandle): Region;
+export function attach(handle: unknown): (Channel & AsyncDisposable) | Region {
+  if (isObject(handle) && handle.processId === process.pid) {
+    if (handle.kind === 'channel') return attachChannel(handle as unknown as ChannelHandleFields);
+    if (handle.kind === 'region') return attachRegion(handle as unknown as RegionHandleFields);
+  }
+  throw invalidArgument('handle', 'the result of share() in this process', handle);
+}
+
+function attachChannel(handle: ChannelHandleFields): Channel & AsyncDisposable {
+  const state = new SharedState(new Layout(handle.stateBuffer));
+  finishSharing();
+  if (!state.awaitReady(handle.threadId === threadId ? 0 : MOVE_TIMEOUT_MS)) {
+    throw new ShardwireError('ERR_BUSY', 'Cannot attach until the message handler that called share() has returned.');
+  }
+  const channel = join(handle, state);
+  return {
+    closed: channel.closed,
+    stream: (id) => channel.stream(id),
+    openStream: () => channel.openStream(),
+    openRegion: (key, options) => channel.openRegion(key, options),
+    [Symbol.asyncDispose]: () => channel.leave(),
+  };
+}
+
+function join(handle: ChannelHandleFields, state: SharedState): SharedChannel {
+  const regions = { expectRegion: findDevice(handle.deviceKind)?.expectRegion };
+  try {
+    return new SharedChannel(handle, regions);
+  } catch {
+    // The connection ended, and every thread has let go of it. An empty room tells of that end. Its streams do not end
+    // cleanly, since messages may have gone with the old one.
+    const channel = new SharedChannel({ ...handle, room: 0 }, regions);
+    closeRoom(channel.room, state, false);
+    channel.readNews();
+    return channel;
+  }
+}

@@ -1,0 +1,44 @@
+import { bindToContext } from '../base/async-context.js';
+import { throwLater } from '../base/errors.js';
+import { isSliceOver, type DeferredDeliveries, SliceClock } from '../base/time-slice.js';
+import { queueMicrotask } from '../base/timers.js';
+import type { Stream } from './api.js';
+
+/** Hands the streams that the peer opens to the application, and keeps them until it has a handler. */
+export class AcceptQueue<T> {
+  readonly waiting = new Set<T>();
+  handler: ((stream: Stream) => void) | undefined = undefined;
+  private readonly clock = new SliceClock();
+
+  /** Without a pacer, the handler is the engine's own. */
+  constructor(
+    private readonly present: (item: T) => Stream,
+    private readonly deferred: DeferredDeliveries | undefined,
+  ) {}
+
+  setHandler(handler: (stream: Stream) => void): void {
+    this.handler = bindToContext(handler);
+    if (this.waiting.size > 0) queueMicrotask(() => this.catchUp());
+  }
+
+  add(item: T): void {
+    this.waiting.add(item);
+    this.catchUp();
+  }
+
+  catchUp(): void {
+    for (const item of this.waiting) {
+      const { handler } = this;
+      if (!handler) return;
+      if (this.deferred && isSliceOver()) return this.deferred.defer(this);
+      this.waiting.delete(item);
+      const stream = this.present(item);
+      try {
+        handler(stream);
+      } catch (thrown) {
+        throwLater(thrown);
+      }
+      this.clock.tick();
+    }
+  }
+}

@@ -1,0 +1,246 @@
+import { type Deadline, watchDeadline } from '../../base/deadline.js';
+import { protocolError } from '../../base/errors.js';
+import { List, ListItem } from '../../base/list.js';
+import { type Block, copyBytes } from '../../memory/block.js';
+import { Kind, MAX_PAYLOAD_BYTES } from '../../wire/fragment.js';
+import {
+  MAX_OPERATIONS,
+  operandsAt,
+  Operation,
+  paddedBytes,
+  readReply,
+  type Reply,
+  REPLY_BYTES,
+  type Request,
+  REQUEST_BYTES,
+  Status,
+  writeRequest,
+} from '../../wire/one-sided.js';
+import { clearPadding } from '../../wire/record.js';
+import type { OperationHandover } from '../handover.js';
+import type { FlushTracker } from '../flush-tracker.js';
+import { TxSource, type Outbound, SendResult } from '../outbound.js';
+import { bufferChanged, type Payload } from '../payload.js';
+import { accessDenied } from './access.js';
+
+export interface OperationSpec extends Request {
+  readonly key: Uint8Array;
+  /** `value` and `expected`. */
+  readonly operands?: ArrayLike<bigint>;
+  /** What a Put sends, or a Get fills. */
+  readonly bytes?: Uint8Array;
+  /** In place of `bytes`, for a Get on behalf of another thread. */
+  readonly onPiece?: (offset: number, piece: Uint8Array) => void;
+}
+
+/** Where one-sided calls are made. */
+export interface RegionRequester {
+  /** Rejects with ERR_ACCESS if the peer denies it. */
+  call(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply>;
+  /** Resolves when the peer's shard has dealt with a Map request. */
+  requestMap(spec: OperationSpec, deadline: Deadline | undefined): Promise<void>;
+}
+
+/** A port that can also take up calls that have been sent already. */
+export interface SuccessorRequester extends RegionRequester {
+  newTicket(): number;
+  replyTo(ticket: number, spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply>;
+}
+
+class RequestPayload implements Payload {
+  remainingBytes = REQUEST_BYTES;
+
+  constructor(private readonly spec: OperationSpec) {}
+
+  moveTo(target: Block, at: number): void {
+    const { key, operands } = this.spec;
+    writeRequest(target, at, key, this.spec);
+    if (operands) operandsAt(target, at).set(operands);
+    this.remainingBytes = 0;
+  }
+}
+
+const UNSENT = -1;
+
+/** As a payload, it is the next piece of a Put's bytes. */
+class PendingOperation extends ListItem implements Payload {
+  id = UNSENT;
+  movedBytes = 0;
+  isSettled = false;
+  /** Stops the call that has taken this one's place. */
+  successor: AbortController | undefined = undefined;
+  /** The caller's, until the call is settled. */
+  bytes: Uint8Array | undefined;
+
+  constructor(
+    readonly spec: OperationSpec,
+    readonly settle: (outcome: Reply | Error) => void,
+  ) {
+    super();
+    this.bytes = spec.bytes;
+  }
+
+  get missingBytes(): number {
+    return this.spec.length - this.movedBytes;
+  }
+
+  get remainingBytes(): number {
+    return Math.min(paddedBytes(this.missingBytes), MAX_PAYLOAD_BYTES);
+  }
+
+  moveTo(target: Block, at: number, byteCount: number): void {
+    const count = Math.min(byteCount, this.missingBytes);
+    clearPadding(target.words, at + byteCount);
+    if (this.bytes) copyBytes(target.bytes, at, this.bytes, this.movedBytes, count);
+    this.movedBytes += count;
+  }
+}
+
+/** One-sided calls that the peer's shard carries out. They need no credit: it takes their bytes as they come. */
+export class RegionClient extends TxSource implements RegionRequester {
+  private readonly queue = new List<PendingOperation>();
+  /** By number. A call that was given up keeps its number until the reply. */
+  private readonly sent = new Array<PendingOperation | undefined>(MAX_OPERATIONS).fill(undefined);
+
+  constructor(
+    private readonly outbound: Outbound,
+    private readonly flushTracker: FlushTracker,
+  ) {
+    super();
+  }
+
+  call(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply> {
+    return this.start(spec, deadline, (call) => {
+      this.queue.push(call);
+      this.resume();
+    });
+  }
+
+  /** The peer's shard passes the region before it acknowledges the mark that follows the request. */
+  requestMap(spec: OperationSpec, deadline: Deadline | undefined): Promise<void> {
+    this.outbound.sendControl(Kind.Request, 0, new RequestPayload(spec));
+    return this.flushTracker.held(deadline);
+  }
+
+  /** Transfers start again at `port`, which does no harm. An atomic that has been sent must not, so its reply is awaited. */
+  handOver(requester: SuccessorRequester): OperationHandover[] {
+    const handovers: OperationHandover[] = [];
+    const calls = new Set(this.sent.filter((call) => call !== undefined));
+    for (let call = this.queue.shift(); call; call = this.queue.shift()) calls.add(call);
+    this.outbound.unpark(this);
+    this.sent.fill(undefined);
+    for (const call of calls) {
+      const { id, spec, missingBytes, isSettled } = call;
+      const ticket = id !== UNSENT && !spec.bytes && !isSettled ? requester.newTicket() : undefined;
+      if (id !== UNSENT) handovers.push({ id, operation: spec.operation, missingBytes, ticket });
+      if (isSettled) continue;
+      this.abort(call);
+      const deadline = { signal: (call.successor = new AbortController()).signal };
+      const reply = ticket === undefined ? requester.call(spec, deadline) : requester.replyTo(ticket, spec, deadline);
+      reply.then(call.settle, call.settle);
+    }
+    return handovers;
+  }
+
+  takeOver({ id, operation, missingBytes }: OperationHandover): Promise<Reply> {
+    return this.start({ key: new Uint8Array(0), operation, offset: 0, length: missingBytes }, undefined, (call) => {
+      call.id = id;
+      this.sent[id] = call;
+    });
+  }
+
+  step(): SendResult {
+    const call = this.queue.first;
+    if (!call) return SendResult.Done;
+    const isPut = call.spec.operation === Operation.Put;
+    if (call.id === UNSENT) {
+      const id = this.sent.indexOf(undefined);
+      if (id < 0) return SendResult.Done;
+      if (!this.outbound.sendUnmetered(Kind.Request, id, new RequestPayload(call.spec))) return SendResult.NeedsRoom;
+      call.id = id;
+      this.sent[id] = call;
+    } else if (call.bytes?.length !== call.spec.length) {
+      this.giveUp(call, bufferChanged());
+      return SendResult.Progressed;
+    } else if (!this.outbound.sendUnmetered(Kind.PutData, call.id, call)) {
+      return SendResult.NeedsRoom;
+    }
+    if (!isPut || call.missingBytes === 0) this.queue.remove(call);
+    return SendResult.Progressed;
+  }
+
+  onGetData(id: number, { bytes }: Block, at: number, length: number): void {
+    const call = this.sent[id];
+    if (call?.spec.operation !== Operation.Get || length > paddedBytes(call.missingBytes)) {
+      throw protocolError('it sent bytes that no get had asked for');
+    }
+    const count = Math.min(length, call.missingBytes);
+    if (call.bytes?.length === call.spec.length) copyBytes(call.bytes, call.movedBytes, bytes, at, count);
+    else if (call.bytes) call.settle(bufferChanged());
+    call.spec.onPiece?.(call.movedBytes, bytes.subarray(at, at + count));
+    call.movedBytes += count;
+  }
+
+  onReply(id: number, block: Block, at: number, length: number): void {
+    const call = this.sent[id];
+    if (!call || length !== REPLY_BYTES || this.queue.has(call)) throw protocolError('it replied to no call');
+    const reply = readReply(block, at);
+    if (call.spec.operation === Operation.Get && reply.status === Status.Done && call.missingBytes > 0) {
+      throw protocolError('it ended a get before its last byte');
+    }
+    this.sent[id] = undefined;
+    call.settle(reply);
+    this.resume();
+  }
+
+  fail(cause: Error): void {
+    this.outbound.unpark(this);
+    for (let call = this.queue.shift(); call; call = this.queue.shift()) call.settle(cause);
+    for (const call of this.sent) call?.settle(cause);
+  }
+
+  private start(
+    spec: OperationSpec,
+    deadline: Deadline | undefined,
+    place: (call: PendingOperation) => void,
+  ): Promise<Reply> {
+    return new Promise((resolve, reject) => {
+      const call: PendingOperation = new PendingOperation(spec, (outcome) => {
+        stopWatching();
+        call.isSettled = true;
+        call.bytes = undefined;
+        call.successor?.abort();
+        if (outcome instanceof Error) reject(outcome);
+        else if (outcome.status === Status.Done) resolve(outcome);
+        else reject(accessDenied());
+      });
+      const stopWatching = watchDeadline(
+        deadline,
+        () => "the peer's answer to a one-sided operation",
+        (error) => {
+          this.giveUp(call, error);
+          this.resume();
+        },
+      );
+      place(call);
+    });
+  }
+
+  private resume(): void {
+    if (this.queue.first) this.outbound.resume(this);
+  }
+
+  private giveUp(call: PendingOperation, cause: Error): void {
+    call.settle(cause);
+    if (this.queue.has(call)) this.queue.remove(call);
+    this.abort(call);
+  }
+
+  private abort(call: PendingOperation): void {
+    const { key, operation } = call.spec;
+    const isTransfer = operation === Operation.Put || operation === Operation.Get;
+    if (call.id === UNSENT || !isTransfer || call.missingBytes === 0) return;
+    const abort = new RequestPayload({ key, operation: Operation.Abort, offset: 0, length: 0 });
+    this.outbound.sendControl(Kind.Request, call.id, abort);
+  }
+}

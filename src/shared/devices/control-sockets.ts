@@ -1,0 +1,83 @@
+import { type LinkId, LinkFailure, MAX_LINKS, withErrno } from '../link/link.js';
+import { IndexSet } from '../memory/index-set.js';
+import type { Layout } from '../memory/layout.js';
+import { addon, checked, PollFlag } from '../native/addon.js';
+import { isHangUp } from '../native/errno.js';
+import type { LinkSetup, QueueContext } from './device.js';
+
+/** A NAT forgets a connection that carries nothing for some minutes. */
+const PROBE_SECONDS = 60;
+
+export function openControlSocket({ socket }: Pick<LinkSetup, 'socket'>): number {
+  const controlSocket = checked(addon.duplicate(socket), 'keep the socket');
+  addon.keepAlive(controlSocket, PROBE_SECONDS);
+  return controlSocket;
+}
+
+/** For a device that cannot show a peer's going: the handshake's socket stays, carries nothing, and shows that. */
+export class ControlSockets {
+  private readonly sockets: Int32Array;
+  private readonly abandoned: IndexSet;
+  /** For each of those, its `Loss`. */
+  private readonly losses: Int32Array;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    /** Whether all that the peer sent has been delivered. */
+    private readonly isDrained: (link: LinkId) => boolean,
+  ) {
+    this.sockets = layout.words(MAX_LINKS);
+    this.abandoned = new IndexSet(layout, MAX_LINKS);
+    this.losses = layout.words(MAX_LINKS);
+  }
+
+  /** Returns -errno on failure. */
+  attach(link: LinkId, socket: number): number {
+    this.sockets[link] = socket;
+    return addon.addToPoller(this.context.poller, socket, MAX_LINKS + link, false);
+  }
+
+  /** The socket is left to be closed, since after a failed path test the handshake goes on over it. */
+  detach(link: LinkId): void {
+    addon.removeFromPoller(this.context.poller, this.sockets[link]);
+    this.abandoned.delete(link);
+  }
+
+  /** Call it once the peer holds everything. */
+  finish(link: LinkId): void {
+    const result = addon.shutdown(this.sockets[link], false);
+    if (result < 0 && !isHangUp(result)) this.abandon(link, withErrno(LinkFailure.CannotSend, result));
+  }
+
+  /** Has the link reported lost, once it is drained. The first cause counts. */
+  abandon(link: LinkId, loss: LinkFailure): void {
+    if (!this.abandoned.has(link)) this.losses[link] = loss;
+    this.abandoned.add(link);
+  }
+
+  /** For a lifeline that has hung up. If that was a reset or a timeout, it shows nothing more, and this returns true. */
+  ignoreIfBroken(link: LinkId): boolean {
+    if (addon.receive(this.sockets[link], new Uint8Array(1), 0, 1) >= 0) return false;
+    addon.removeFromPoller(this.context.poller, this.sockets[link]);
+    return true;
+  }
+
+  /** For a token of the poller's from MAX_LINKS to twice that. */
+  onEvent(token: number, flags: number): void {
+    if (flags & PollFlag.HungUp) this.abandon(token - MAX_LINKS, LinkFailure.HungUp);
+  }
+
+  /** Call it after reading the device. Returns how many links it has reported lost. */
+  reportHangUps(): number {
+    let count = 0;
+    for (let position = this.abandoned.size - 1; position >= 0; position--) {
+      const link = this.abandoned.at(position);
+      if (!this.isDrained(link)) continue;
+      addon.shutdown(this.sockets[link], true);
+      this.context.completions.lost(link, this.losses[link]);
+      count++;
+    }
+    return count;
+  }
+}

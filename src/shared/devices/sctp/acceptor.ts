@@ -1,0 +1,87 @@
+import { protocolError } from '../../base/errors.js';
+import { clearTimeout, setTimeout } from '../../base/timers.js';
+import { addon, checked, SctpEvent } from '../../native/addon.js';
+import type { Answer, Endpoint, LinkSetup, DeviceAcceptor } from '../device.js';
+import { checkInterface } from '../network-interface.js';
+import { Associations } from './associations.js';
+
+/** Associations that have not said whose they are. Beyond this the oldest makes way. */
+const MAX_STRANGERS = 1024;
+const STRANGER_TIMEOUT_MS = 10_000;
+
+/** One socket on the listener's port for each of its addresses in use. An association's first message is a token. */
+export class SctpAcceptor implements DeviceAcceptor {
+  private readonly sockets = new Map<string, SctpListenSocket>();
+
+  answer(setup: LinkSetup): Answer {
+    checkInterface(setup);
+    const door = this.sockets.get(setup.localAddress) ?? new SctpListenSocket(setup.socket);
+    this.sockets.set(setup.localAddress, door);
+    const arrival = door.expect(setup);
+    // It may fail before it is asked for.
+    arrival.catch(() => undefined);
+    return { fields: {}, complete: () => arrival };
+  }
+
+  close(): void {
+    for (const door of this.sockets.values()) door.close();
+  }
+}
+
+class SctpListenSocket {
+  private readonly associations: Associations;
+  private readonly strangers = new Map<number, NodeJS.Timeout>();
+  /** By token: each takes its association. */
+  private readonly pendingLinks = new Map<string, (association: number) => void>();
+
+  constructor(like: number) {
+    this.associations = new Associations(like, true, (event, association, message) =>
+      this.onNews(event, association, message),
+    );
+    const result = addon.listenSctp(this.associations.socket);
+    if (result < 0) this.associations.close();
+    checked(result, 'listen for SCTP');
+  }
+
+  async expect({ token, signal }: LinkSetup): Promise<Endpoint> {
+    const key = token.toString('hex');
+    signal.throwIfAborted();
+    if (this.pendingLinks.has(key)) throw protocolError('it used one token twice');
+    const result = await new Promise<number>((resolve, reject) => {
+      this.pendingLinks.set(key, (association) => resolve(this.associations.peelOff(association)));
+      signal.addEventListener('abort', () => reject(signal.reason as Error));
+    }).finally(() => this.pendingLinks.delete(key));
+    return { socket: checked(result, 'give an SCTP association a socket'), mappings: [] };
+  }
+
+  close(): void {
+    for (const timer of this.strangers.values()) clearTimeout(timer);
+    this.associations.close();
+  }
+
+  private onNews(event: SctpEvent, association: number, message: Buffer): void {
+    this.forget(association);
+    if (event === SctpEvent.Up) {
+      const [oldest] = this.strangers.keys();
+      if (this.strangers.size === MAX_STRANGERS) this.turnAway(oldest);
+      this.strangers.set(association, setTimeout(() => this.turnAway(association), STRANGER_TIMEOUT_MS).unref());
+    } else if (event === SctpEvent.Data) {
+      // At once, as the association's next messages are the link's.
+      const key = message.toString('hex');
+      const take = this.pendingLinks.get(key);
+      this.pendingLinks.delete(key);
+      if (take) take(association);
+      else this.associations.abort(association);
+    }
+  }
+
+  private turnAway(association: number): void {
+    this.forget(association);
+    this.associations.abort(association);
+  }
+
+  private forget(association: number): void {
+    clearTimeout(this.strangers.get(association));
+    this.strangers.delete(association);
+  }
+}

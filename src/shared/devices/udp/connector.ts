@@ -1,0 +1,58 @@
+import { ShardwireError } from '../../base/errors.js';
+import { clearTimeout, monotonicMs, nextTurn, setTimeout } from '../../base/timers.js';
+import { isWhole, mismatchOf } from '../../link/reliable/validate.js';
+import { errorName } from '../../native/addon.js';
+import { Flag } from '../../wire/segment.js';
+import { greet, type UdpEndpoint } from './endpoint.js';
+import { readHeaders } from './headers.js';
+
+const SYN_INTERVAL_MS = 25;
+/** Before and after the peer has shown that it is not merely busy. Together they take less than a second. */
+const FIRST_WAIT_MS = 500;
+const LAST_WAIT_MS = 150;
+
+/** The connecting side's test of whether datagrams pass both ways. It also shows the listener where they come from. */
+export class UdpConnector {
+  private hasSynAck = false;
+  private wake = (): void => undefined;
+  private lastResult = 0;
+
+  constructor(
+    private readonly endpoint: UdpEndpoint,
+    private readonly signal: AbortSignal,
+  ) {}
+
+  async connect(ping: () => Promise<void>): Promise<void> {
+    const { tokenLow, tokenHigh, generation } = this.endpoint.identity;
+    const reader = readHeaders(this.endpoint.socket, (segment, byteCount) => {
+      if (!isWhole(segment, byteCount) || mismatchOf(segment, tokenLow, tokenHigh, generation) !== undefined) return;
+      this.hasSynAck = true;
+      this.wake();
+    });
+    try {
+      if (await this.sendSynsFor(FIRST_WAIT_MS)) return;
+      await ping();
+      if (await this.sendSynsFor(LAST_WAIT_MS)) return;
+    } finally {
+      reader.close();
+    }
+    const detail = this.lastResult < 0 ? ` (sending failed with ${errorName(this.lastResult)})` : '';
+    throw new ShardwireError(
+      'ERR_UNREACHABLE',
+      `no datagram came back${detail}, so UDP to or from the listener's port seems to be blocked`,
+    );
+  }
+
+  private async sendSynsFor(durationMs: number): Promise<boolean> {
+    for (const end = monotonicMs() + durationMs; !this.hasSynAck && monotonicMs() < end;) {
+      this.signal.throwIfAborted();
+      this.lastResult = greet(this.endpoint, Flag.Syn);
+      let timer: NodeJS.Timeout | undefined;
+      await new Promise<void>((resolve) => (timer = setTimeout((this.wake = resolve), SYN_INTERVAL_MS)));
+      clearTimeout(timer);
+    }
+    // Timers run before sockets are read, and this thread may have been blocked.
+    if (!this.hasSynAck) await nextTurn();
+    return this.hasSynAck;
+  }
+}

@@ -1,0 +1,133 @@
+import { constants } from 'node:os';
+import { type LinkId, LinkFailure, MAX_LINKS, withErrno } from '../../link/link.js';
+import { type Batch, MAX_TRAIN_SEGMENTS, Train } from '../../link/reliable/batch.js';
+import type { DatagramDevice } from '../../link/reliable/context.js';
+import type { Block } from '../../memory/block.js';
+import type { Layout } from '../../memory/layout.js';
+import type { FragmentId } from '../../memory/pool.js';
+import { addon, WOULD_BLOCK } from '../../native/addon.js';
+import { isShortage } from '../../native/errno.js';
+import { nonceOf } from '../../wire/path-segment.js';
+import { Flag, type Segment, Size } from '../../wire/segment.js';
+import type { QueueContext } from '../device.js';
+import type { ControlSockets } from '../control-sockets.js';
+import { isSealed } from '../sealing.js';
+import type { UdpEndpoint } from './endpoint.js';
+import { Migrations } from './migrations.js';
+import { isPathError } from './path-errors.js';
+
+const { ECONNREFUSED, EINVAL, EIO, EMSGSIZE } = constants.errno;
+
+/** Hands the reliable links' segments to their sockets. */
+export class UdpSockets implements DatagramDevice {
+  readonly sockets: Int32Array;
+  readonly migrations: Migrations;
+  /** -errno for a link whose latest send has failed, else 0. */
+  readonly sendErrors: Int32Array;
+  /** 1 for a link whose kernel has refused to cut a train (GSO). */
+  private readonly sendsSingly: Int32Array;
+  private readonly singles = new Int32Array(MAX_TRAIN_SEGMENTS * Train.Words);
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    private readonly controlSockets: ControlSockets,
+    private readonly inbound: Block,
+    private readonly links: { onTooLarge(link: LinkId): void; ping(link: LinkId): void },
+  ) {
+    this.sockets = layout.words(MAX_LINKS);
+    this.migrations = new Migrations(layout, this.sockets);
+    this.sendErrors = layout.words(MAX_LINKS);
+    this.sendsSingly = layout.words(MAX_LINKS);
+  }
+
+  attach(link: LinkId, endpoint: UdpEndpoint): void {
+    this.sockets[link] = endpoint.socket;
+    this.migrations.attach(link, endpoint);
+    this.sendsSingly[link] = this.sendErrors[link] = 0;
+    this.context.linger.reset(link);
+  }
+
+  send(link: LinkId, batch: Batch): number {
+    let train = 0;
+    while (train < batch.trainCount) {
+      const result = this.sendsSingly[link]
+        ? this.sendSingly(link, batch, train)
+        : addon.sendTrains(this.sockets[link], batch.block.bytes, batch.trains, train, batch.trainCount - train);
+      if (result === WOULD_BLOCK) break;
+      if (result > 0) {
+        this.sendErrors[link] = 0;
+        train += result;
+      } else if (!this.findsAnotherWay(link, batch, train, -result)) {
+        this.onFailed(link, result);
+        train++;
+      }
+    }
+    return train;
+  }
+
+  maxSegmentBytes(link: LinkId): number {
+    return Math.max(addon.maxDatagram(this.sockets[link]), 0);
+  }
+
+  isSealed(link: LinkId, fragment: FragmentId): boolean {
+    return isSealed(this.context, link, fragment);
+  }
+
+  takePathSegment(link: LinkId, segment: Segment, at: number): boolean {
+    const { flags, length } = segment;
+    if (flags === Flag.Challenge && length === Size.Header) {
+      this.migrations.respond(link, nonceOf(segment));
+      // It goes on asking until it is heard, so a Response that is lost brings another Challenge.
+      this.links.ping(link);
+      return true;
+    }
+    if (flags === Flag.Fin && this.migrations.isFin(link, this.inbound.bytes.subarray(at, at + length))) {
+      this.controlSockets.abandon(link, LinkFailure.HungUp);
+      return true;
+    }
+    // One from the link's own address has nothing left to prove.
+    return flags === Flag.Response;
+  }
+
+  finished(link: LinkId): void {
+    this.migrations.sendFinIfMoved(link);
+    this.controlSockets.finish(link);
+  }
+
+  /** As `sendTrains`, for one. If only a part of it leaves, the rest is lost. */
+  private sendSingly(link: LinkId, { block, trains }: Batch, train: number): number {
+    const { singles } = this;
+    const start = trains[train * Train.Words + Train.Offset];
+    const end = start + trains[train * Train.Words + Train.Bytes];
+    const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];
+    let count = 0;
+    for (let at = start; at < end; at += segmentBytes, count++) {
+      singles[count * Train.Words + Train.Offset] = at;
+      singles[count * Train.Words + Train.Bytes] = Math.min(segmentBytes, end - at);
+      singles[count * Train.Words + Train.SegmentBytes] = segmentBytes;
+    }
+    return Math.min(addon.sendTrains(this.sockets[link], block.bytes, singles, 0, count), 1);
+  }
+
+  /** The train is lost, as it might have been on the way, and is sent again. Only a broken socket fails the link. */
+  private onFailed(link: LinkId, result: number): void {
+    // A refusal comes from the peer's host, so sending has worked.
+    this.sendErrors[link] = result === -ECONNREFUSED ? 0 : result;
+    // A route that is a black hole gives EINVAL, as does a source address that has been taken away for a while.
+    const mayPass = isShortage(result) || isPathError(result) || result === -EINVAL;
+    if (!mayPass) this.controlSockets.abandon(link, withErrno(LinkFailure.CannotSend, result));
+  }
+
+  private findsAnotherWay(link: LinkId, { trains }: Batch, train: number, errno: number): boolean {
+    if (errno !== EMSGSIZE && errno !== EINVAL && errno !== EIO) return false;
+    const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];
+    if (errno === EMSGSIZE || segmentBytes > this.maxSegmentBytes(link)) {
+      this.links.onTooLarge(link);
+      return false;
+    }
+    if (this.sendsSingly[link] || segmentBytes === trains[train * Train.Words + Train.Bytes]) return false;
+    this.sendsSingly[link] = 1;
+    return true;
+  }
+}

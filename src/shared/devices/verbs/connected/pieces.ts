@@ -1,9 +1,0 @@
-import { type FragmentId, type FragmentPool, LARGE_FRAGMENT_BYTES } from '../../../memory/pool.js';
-import { verbs } from '../../../native/verbs.js';
-import type { VerbsFacts } from '../station.js';
-
-/** The address of a large fragment, which is registered when it is first used. 0 for another, or past the limit. */
-export function pieceOf({ handle, mostPieces }: VerbsFacts, pool: FragmentPool, fragment: FragmentId): number {
-  if (pool.capacityOf(fragment) !== LARGE_FRAGMENT_BYTES) return 0;
-  return verbs().registerPiece(handle, pool.bytes, pool.offsetOf(fragment), LARGE_FRAGMENT_BYTES, mostPieces);
-}

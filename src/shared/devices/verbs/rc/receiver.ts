@@ -1,0 +1,177 @@
+import { type LinkId, LinkFailure, MAX_LINKS } from '../../../link/link.js';
+import { copyBytes } from '../../../memory/block.js';
+import type { Layout } from '../../../memory/layout.js';
+import { Lists } from '../../../memory/lists.js';
+import { NO_FRAGMENT, Reserve } from '../../../memory/pool.js';
+import { NONE, Table } from '../../../memory/table.js';
+import {
+  HEADER_BYTES,
+  isValidLength,
+  kindOf,
+  lengthOf,
+  MAX_PAYLOAD_BYTES,
+  readU53,
+  subjectOf,
+  writeHeader,
+} from '../../../wire/fragment.js';
+import {
+  CONTROL_BYTES,
+  FRAGMENT_AT,
+  MessageWord,
+  PAYLOAD_AT,
+  PIECE_WINDOW,
+  MessageType,
+} from '../../../wire/verbs-message.js';
+import type { QueueContext } from '../../device.js';
+import type { CompletionPoller } from '../completion-poller.js';
+import type { RcBacklog } from './backlog.js';
+import type { RendezvousReceiver } from './rendezvous-receiver.js';
+import type { RcSender } from './sender.js';
+
+const enum Received {
+  Link,
+  Length,
+  /** NaN if the message invalidated no window. */
+  InvalidatedKey,
+  Width,
+}
+
+const enum Outcome {
+  Taken,
+  NeedsMemory,
+  Malformed,
+}
+
+const ALL = 0;
+
+/** Takes messages out of the shared receive queue's slots, in their order, so that the slots can be posted again. */
+export class RcReceiver {
+  /** Of slots plus one. They wait only while the pool is empty. */
+  private readonly waiting: Lists;
+  private readonly received: Table<Received>;
+  /** How many Pieces each link has had. It wraps. */
+  private readonly pieces: Int32Array;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    private readonly adapter: CompletionPoller,
+    private readonly parts: {
+      readonly backlog: RcBacklog;
+      readonly rendezvous: RendezvousReceiver;
+      readonly sender: RcSender;
+    },
+  ) {
+    this.waiting = new Lists(layout, 1, adapter.info.receiveSlots + 1);
+    this.received = new Table(layout, adapter.info.receiveSlots + 1, Received.Width);
+    this.pieces = layout.words(MAX_LINKS);
+  }
+
+  get isStalled(): boolean {
+    return this.waiting.first(ALL) !== NONE;
+  }
+
+  creditOf(link: LinkId): number {
+    return (this.pieces[link] - this.parts.backlog.size(link)) | 0;
+  }
+
+  detach(link: LinkId): void {
+    this.pieces[link] = 0;
+    for (let arrival = this.waiting.first(ALL); arrival !== NONE;) {
+      const next = this.waiting.next(arrival);
+      if (this.received.get(arrival, Received.Link) === link) this.giveBack(arrival);
+      arrival = next;
+    }
+  }
+
+  add(link: LinkId, slot: number, length: number, invalidatedKey: number): void {
+    this.received.set(slot + 1, Received.Link, link);
+    this.received.set(slot + 1, Received.Length, length);
+    this.received.set(slot + 1, Received.InvalidatedKey, invalidatedKey);
+    this.waiting.push(ALL, slot + 1);
+  }
+
+  /** Returns the link of the message that it has taken, or -1 if it took none. */
+  takeNext(): LinkId {
+    const arrival = this.waiting.first(ALL);
+    if (arrival === NONE) return -1;
+    const link = this.received.get(arrival, Received.Link);
+    const outcome = this.take(link, arrival);
+    if (outcome === Outcome.NeedsMemory) {
+      this.context.completions.starve();
+      return -1;
+    }
+    this.giveBack(arrival);
+    if (outcome === Outcome.Malformed) this.context.completions.lost(link, LinkFailure.Malformed);
+    return link;
+  }
+
+  private take(link: LinkId, arrival: number): Outcome {
+    const { words } = this.adapter.slots;
+    const at = (arrival - 1) * this.adapter.info.slotBytes;
+    const byteCount = this.received.get(arrival, Received.Length);
+    const length = lengthOf(words, at + FRAGMENT_AT);
+    const step: MessageType = words[(at >> 2) + MessageWord.MessageType];
+    if (byteCount !== (step === MessageType.Piece ? PAYLOAD_AT + length : CONTROL_BYTES) || !isValidLength(length))
+      return Outcome.Malformed;
+    this.parts.sender.onCredit(link, words[(at >> 2) + MessageWord.Credit]);
+    this.context.completions.acknowledged(link, words[(at >> 2) + MessageWord.FlushId]);
+    if (step === MessageType.Piece) return this.takePiece(link, at, length);
+    return this.takeControl(link, step, at, this.received.get(arrival, Received.InvalidatedKey))
+      ? Outcome.Taken
+      : Outcome.Malformed;
+  }
+
+  private takePiece(link: LinkId, at: number, length: number): Outcome {
+    const { backlog, rendezvous } = this.parts;
+    const { pool, owner } = this.context;
+    const { words, bytes } = this.adapter.slots;
+    if (backlog.size(link) > PIECE_WINDOW || !rendezvous.isIdle(link)) return Outcome.Malformed;
+    const fragment = pool.allocate(Reserve.Receive, HEADER_BYTES + length, owner);
+    if (fragment === NO_FRAGMENT) return Outcome.NeedsMemory;
+    if (pool.capacityOf(fragment) < HEADER_BYTES + length) {
+      pool.release(fragment);
+      return Outcome.NeedsMemory;
+    }
+    writeHeader(
+      pool.words,
+      pool.offsetOf(fragment),
+      kindOf(words, at + FRAGMENT_AT),
+      subjectOf(words, at + FRAGMENT_AT),
+      length,
+    );
+    copyBytes(pool.bytes, pool.offsetOf(fragment) + HEADER_BYTES, bytes, at + PAYLOAD_AT, length);
+    backlog.push(link, fragment);
+    this.pieces[link]++;
+    return Outcome.Taken;
+  }
+
+  /** False if it breaks the protocol. */
+  private takeControl(link: LinkId, step: MessageType, at: number, invalidatedKey: number): boolean {
+    const { rendezvous, sender } = this.parts;
+    const { words } = this.adapter.slots;
+    const length = lengthOf(words, at + FRAGMENT_AT);
+    const address = readU53(words, (at >> 2) + MessageWord.Address);
+    if (!Number.isSafeInteger(address + MAX_PAYLOAD_BYTES)) return false;
+    switch (step) {
+      case MessageType.Offer:
+      case MessageType.Ask:
+        if (length === 0 || !rendezvous.isIdle(link) || !sender.usesWindows(link)) return false;
+        rendezvous.begin(link, step === MessageType.Offer, at);
+        return true;
+      case MessageType.Taken:
+        return sender.onTaken(link, invalidatedKey);
+      case MessageType.Grant:
+        return sender.onGrant(link, words[(at >> 2) + MessageWord.Key], address, length);
+      case MessageType.Written:
+        return rendezvous.onWritten(link, invalidatedKey);
+      default:
+        return step === MessageType.Heartbeat;
+    }
+  }
+
+  private giveBack(arrival: number): void {
+    this.waiting.remove(ALL, arrival);
+    this.adapter.repost(arrival - 1);
+  }
+}

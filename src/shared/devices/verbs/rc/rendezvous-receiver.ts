@@ -1,0 +1,182 @@
+import { type LinkId, MAX_LINKS } from '../../../link/link.js';
+import { copyBytes } from '../../../memory/block.js';
+import type { Layout } from '../../../memory/layout.js';
+import { NO_FRAGMENT, Reserve } from '../../../memory/pool.js';
+import { NONE, Table } from '../../../memory/table.js';
+import { addon } from '../../../native/addon.js';
+import { Access, Opcode } from '../../../native/verbs.js';
+import { HEADER_BYTES, kindOf, lengthOf, readU53, subjectOf, writeHeader, writeU53 } from '../../../wire/fragment.js';
+import { CONTROL_BYTES, FRAGMENT_AT, MessageWord, MessageType } from '../../../wire/verbs-message.js';
+import type { QueueContext } from '../../device.js';
+import type { CompletionPoller } from '../completion-poller.js';
+import type { RcBacklog } from './backlog.js';
+import { pieceOf } from './pieces.js';
+import { type SendQueues, Window } from './send-queues.js';
+
+const enum Stage {
+  Idle,
+  /** The next bytes need a place. */
+  Due,
+  Reading,
+  Granted,
+  OwesTaken,
+}
+
+const enum Field {
+  Stage,
+  IsRead,
+  Kind,
+  Subject,
+  RestBytes,
+  Key,
+  Address,
+  /** Where the bytes under way go: this fragment, by way of the slot if there is one. */
+  ReceiveBuffer,
+  Slot,
+  /** Not 0 once registering has failed, which is then not tried again for this fragment. */
+  Bounces,
+  ReadId,
+  Width,
+}
+
+/** Brings the large fragment that a link's peer has announced into the pool, by reading it or having it written. */
+export class RendezvousReceiver {
+  private readonly links: Table<Field>;
+  private readonly slotsAddress: number;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    private readonly adapter: CompletionPoller,
+    private readonly queues: SendQueues,
+    private readonly backlog: RcBacklog,
+  ) {
+    this.links = new Table(layout, MAX_LINKS, Field.Width);
+    this.slotsAddress = addon.addressOf(adapter.slots.bytes);
+  }
+
+  isIdle(link: LinkId): boolean {
+    return this.stageOf(link) === Stage.Idle;
+  }
+
+  /** One fragment waits for the inbox at most. */
+  wantsToSend(link: LinkId): boolean {
+    const stage = this.stageOf(link);
+    return stage === Stage.OwesTaken || (stage === Stage.Due && this.backlog.size(link) === 0);
+  }
+
+  /** For an Offer or Ask at `at` in the slots, on a link that is idle. */
+  begin(link: LinkId, isRead: boolean, at: number): void {
+    const { links } = this;
+    const { words } = this.adapter.slots;
+    links.set(link, Field.Stage, Stage.Due);
+    links.set(link, Field.IsRead, Number(isRead));
+    links.set(link, Field.Kind, kindOf(words, at + FRAGMENT_AT));
+    links.set(link, Field.Subject, subjectOf(words, at + FRAGMENT_AT));
+    links.set(link, Field.RestBytes, lengthOf(words, at + FRAGMENT_AT));
+    links.set(link, Field.Key, words[(at >> 2) + MessageWord.Key]);
+    links.set(link, Field.Address, readU53(words, (at >> 2) + MessageWord.Address));
+    links.set(link, Field.Bounces, 0);
+  }
+
+  /** Adds the next requests, if there is room. */
+  fill(link: LinkId): void {
+    const { links, queues } = this;
+    if (!this.wantsToSend(link) || !queues.hasRoom(link, 2, CONTROL_BYTES)) return;
+    if (this.stageOf(link) === Stage.Due) return this.fetch(link);
+    queues.addMessage(link, MessageType.Taken, CONTROL_BYTES, links.get(link, Field.Key));
+    links.set(link, Field.Stage, Stage.Idle);
+  }
+
+  onCompleted(link: LinkId): void {
+    if (this.stageOf(link) === Stage.Reading && this.queues.hasCompleted(link, this.links.get(link, Field.ReadId)))
+      this.land(link);
+  }
+
+  /** False if the peer has broken the protocol. */
+  onWritten(link: LinkId, invalidatedKey: number): boolean {
+    if (this.stageOf(link) !== Stage.Granted || invalidatedKey !== this.queues.keyOf(link, Window.Writable))
+      return false;
+    this.land(link);
+    return true;
+  }
+
+  /** Once the queue pair has stopped. */
+  release(link: LinkId): void {
+    const { links } = this;
+    if (links.get(link, Field.ReceiveBuffer) !== NO_FRAGMENT)
+      this.context.pool.release(links.get(link, Field.ReceiveBuffer));
+    if (links.get(link, Field.Slot) !== NONE) this.queues.returnSlot(links.get(link, Field.Slot));
+    links.clear(link);
+  }
+
+  private fetch(link: LinkId): void {
+    const { links, queues } = this;
+    const { pool, owner, completions } = this.context;
+    const { info, slots } = this.adapter;
+    const bounces = links.get(link, Field.Bounces) !== 0;
+    const wantedBytes = Math.min(links.get(link, Field.RestBytes), bounces ? info.slotBytes : Infinity);
+    // A read needs only the peer's adapter. A grant waits for its process, and cannot be taken back.
+    const mayUseHeadroom = links.get(link, Field.IsRead) === 1;
+    const receiveBuffer = pool.allocate(Reserve.Receive, HEADER_BYTES + wantedBytes, owner, mayUseHeadroom);
+    if (receiveBuffer === NO_FRAGMENT) return completions.starve();
+    const piece = bounces ? 0 : pieceOf(info, pool, receiveBuffer);
+    const slot = piece === 0 ? queues.borrowSlot() : NONE;
+    links.set(link, Field.Bounces, Number(piece === 0));
+    if (piece === 0 && slot === NONE) return void pool.release(receiveBuffer);
+
+    const length = Math.min(
+      wantedBytes,
+      pool.capacityOf(receiveBuffer) - HEADER_BYTES,
+      piece === 0 ? info.slotBytes : Infinity,
+    );
+    const offset = piece === 0 ? queues.offsetOf(slot) : HEADER_BYTES;
+    writeHeader(
+      pool.words,
+      pool.offsetOf(receiveBuffer),
+      links.get(link, Field.Kind),
+      links.get(link, Field.Subject),
+      length,
+    );
+    links.set(link, Field.ReceiveBuffer, receiveBuffer);
+    links.set(link, Field.Slot, slot);
+    if (links.get(link, Field.IsRead)) {
+      const address = links.add(link, Field.Address, length) - length;
+      queues.addTransfer(link, Opcode.Read, piece, offset, length).aim(address, links.get(link, Field.Key));
+      links.set(link, Field.ReadId, queues.lastId(link));
+      links.set(link, Field.Stage, Stage.Reading);
+      return;
+    }
+    // A peer that only says that it has written must not get another's bytes put in its region.
+    const [target, start] = piece === 0 ? [slots.bytes, offset] : [pool.bytes, pool.offsetOf(receiveBuffer) + offset];
+    target.fill(0, start, start + length);
+    const key = queues.addBind(link, Window.Writable, Access.RemoteWrite, piece, offset, length);
+    const at = queues.addMessage(link, MessageType.Grant, CONTROL_BYTES);
+    slots.words[(at >> 2) + MessageWord.Key] = key;
+    writeHeader(slots.words, at + FRAGMENT_AT, links.get(link, Field.Kind), 0, length);
+    writeU53(slots.words, (at >> 2) + MessageWord.Address, (piece || this.slotsAddress) + offset);
+    links.set(link, Field.Stage, Stage.Granted);
+  }
+
+  private land(link: LinkId): void {
+    const { links, queues } = this;
+    const { pool } = this.context;
+    const receiveBuffer = links.get(link, Field.ReceiveBuffer);
+    const slot = links.get(link, Field.Slot);
+    const at = pool.offsetOf(receiveBuffer);
+    const length = lengthOf(pool.words, at);
+    if (slot !== NONE) {
+      copyBytes(pool.bytes, at + HEADER_BYTES, this.adapter.slots.bytes, queues.offsetOf(slot), length);
+      queues.returnSlot(slot);
+    }
+    links.set(link, Field.ReceiveBuffer, NO_FRAGMENT);
+    links.set(link, Field.Slot, NONE);
+    this.backlog.push(link, receiveBuffer);
+    const finalStage = links.get(link, Field.IsRead) ? Stage.OwesTaken : Stage.Idle;
+    links.set(link, Field.Stage, links.add(link, Field.RestBytes, -length) > 0 ? Stage.Due : finalStage);
+  }
+
+  private stageOf(link: LinkId): Stage {
+    return this.links.get(link, Field.Stage);
+  }
+}

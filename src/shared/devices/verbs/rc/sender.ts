@@ -1,0 +1,229 @@
+import { type LinkId, MAX_LINKS } from '../../../link/link.js';
+import { copyBytes } from '../../../memory/block.js';
+import type { Layout } from '../../../memory/layout.js';
+import { Lists } from '../../../memory/lists.js';
+import { FRAGMENT_ID_LIMIT, type FragmentId, MEDIUM_FRAGMENT_BYTES } from '../../../memory/pool.js';
+import { NONE, Table } from '../../../memory/table.js';
+import { Access, Opcode } from '../../../native/verbs.js';
+import { HEADER_BYTES, Kind, kindOf, lengthOf, subjectOf, writeHeader, writeU53 } from '../../../wire/fragment.js';
+import {
+  CONTROL_BYTES,
+  FRAGMENT_AT,
+  MAX_MESSAGE_BYTES,
+  MessageWord,
+  PAYLOAD_AT,
+  PIECE_WINDOW,
+  MessageType,
+} from '../../../wire/verbs-message.js';
+import type { QueueContext } from '../../device.js';
+import { isSealed } from '../../sealing.js';
+import type { CompletionPoller } from '../completion-poller.js';
+import { pieceOf } from './pieces.js';
+import { type SendQueues, Window } from './send-queues.js';
+
+const PIECE_BYTES = MAX_MESSAGE_BYTES - PAYLOAD_AT;
+
+/** Of a link's first fragment. Nothing follows it until it has crossed, which keeps the order. */
+const enum Stage {
+  Copying,
+  Offered,
+  Asking,
+  Granted,
+  /** Its last bytes are being written. */
+  Writing,
+}
+
+const enum Field {
+  UsesWindows,
+  Stage,
+  SentBytes,
+  /** It wraps, as the peer's credit does. */
+  Pieces,
+  Credit,
+  Piece,
+  GrantKey,
+  GrantAddress,
+  GrantBytes,
+  WriteId,
+  /** After `detach`, a fragment that the adapter may still read. */
+  Exposed,
+  Width,
+}
+
+/** Sends each link's fragments: small ones as copies, and large ones from the pool by RDMA. */
+export class RcSender {
+  private readonly links: Table<Field>;
+  private readonly waiting: Lists;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+    private readonly adapter: CompletionPoller,
+    private readonly queues: SendQueues,
+  ) {
+    this.links = new Table(layout, MAX_LINKS, Field.Width);
+    this.waiting = new Lists(layout, MAX_LINKS, FRAGMENT_ID_LIMIT);
+  }
+
+  attach(link: LinkId, usesWindows: boolean): void {
+    this.links.clear(link);
+    this.links.set(link, Field.UsesWindows, Number(usesWindows));
+    this.context.linger.reset(link);
+  }
+
+  detach(link: LinkId): void {
+    if (this.stageOf(link) !== Stage.Copying) {
+      this.context.pool.retain(this.waiting.first(link));
+      this.links.set(link, Field.Exposed, this.waiting.first(link));
+    }
+    while (!this.isEmpty(link)) this.letGo(link);
+  }
+
+  /** Once the queue pair has stopped. */
+  release(link: LinkId): void {
+    const exposed = this.links.get(link, Field.Exposed);
+    if (exposed !== NONE) this.context.pool.release(exposed);
+  }
+
+  usesWindows(link: LinkId): boolean {
+    return this.links.get(link, Field.UsesWindows) === 1;
+  }
+
+  post(link: LinkId, fragment: FragmentId): void {
+    this.waiting.push(link, fragment);
+  }
+
+  isEmpty(link: LinkId): boolean {
+    return this.waiting.first(link) === NONE;
+  }
+
+  /** Whether it has more to send, and needs nothing from the peer for that. */
+  wantsToSend(link: LinkId): boolean {
+    const stage = this.stageOf(link);
+    const ahead = (this.links.get(link, Field.Pieces) - this.links.get(link, Field.Credit)) | 0;
+    return stage === Stage.Granted || (stage === Stage.Copying && !this.isEmpty(link) && ahead < PIECE_WINDOW);
+  }
+
+  /** Adds requests while there is room. False if it has stopped at a fragment that is still open. */
+  fill(link: LinkId): boolean {
+    while (this.wantsToSend(link)) {
+      const fragment = this.waiting.first(link);
+      if (!isSealed(this.context, link, fragment)) return false;
+      if (!(this.stageOf(link) === Stage.Granted ? this.write(link) : this.send(link, fragment))) break;
+    }
+    return true;
+  }
+
+  onCredit(link: LinkId, credit: number): void {
+    this.links.set(link, Field.Credit, credit);
+  }
+
+  /** These two return false if the peer has broken the protocol. */
+  onTaken(link: LinkId, invalidatedKey: number): boolean {
+    if (this.stageOf(link) !== Stage.Offered || invalidatedKey !== this.queues.keyOf(link, Window.Readable))
+      return false;
+    this.letGo(link);
+    return true;
+  }
+
+  onGrant(link: LinkId, key: number, address: number, byteCount: number): boolean {
+    const { links } = this;
+    if (this.stageOf(link) !== Stage.Asking || byteCount === 0 || byteCount > this.unsentBytes(link)) return false;
+    links.set(link, Field.Stage, Stage.Granted);
+    links.set(link, Field.GrantKey, key);
+    links.set(link, Field.GrantAddress, address);
+    links.set(link, Field.GrantBytes, byteCount);
+    return true;
+  }
+
+  onCompleted(link: LinkId): void {
+    if (this.stageOf(link) === Stage.Writing && this.queues.hasCompleted(link, this.links.get(link, Field.WriteId)))
+      this.letGo(link);
+  }
+
+  /** False if there is no room. */
+  private send(link: LinkId, fragment: FragmentId): boolean {
+    const { links, queues } = this;
+    const { pool } = this.context;
+    const sentBytes = links.get(link, Field.SentBytes);
+    const unsentBytes = this.unsentBytes(link);
+    if (sentBytes === 0 && unsentBytes > MEDIUM_FRAGMENT_BYTES && this.usesWindows(link)) {
+      const piece = pieceOf(this.adapter.info, pool, fragment);
+      if (piece !== 0) return this.announce(link, fragment, piece);
+    }
+    const length = Math.min(unsentBytes, PIECE_BYTES);
+    if (!queues.hasRoom(link, 1, PAYLOAD_AT + length)) return false;
+    const at = queues.addMessage(link, MessageType.Piece, PAYLOAD_AT + length);
+    this.copyHeader(fragment, at, length);
+    copyBytes(
+      this.adapter.slots.bytes,
+      at + PAYLOAD_AT,
+      pool.bytes,
+      pool.offsetOf(fragment) + HEADER_BYTES + sentBytes,
+      length,
+    );
+    links.set(link, Field.Pieces, (links.get(link, Field.Pieces) + 1) | 0);
+    links.add(link, Field.SentBytes, length);
+    if (length === unsentBytes) this.letGo(link);
+    return true;
+  }
+
+  private announce(link: LinkId, fragment: FragmentId, piece: number): boolean {
+    const { queues } = this;
+    const { pool } = this.context;
+    const { words } = this.adapter.slots;
+    if (!queues.hasRoom(link, 2, CONTROL_BYTES)) return false;
+    const length = this.unsentBytes(link);
+    const isPut = kindOf(pool.words, pool.offsetOf(fragment)) === Kind.PutData;
+    const key = isPut ? 0 : queues.addBind(link, Window.Readable, Access.RemoteRead, piece, HEADER_BYTES, length);
+    const at = queues.addMessage(link, isPut ? MessageType.Ask : MessageType.Offer, CONTROL_BYTES);
+    this.copyHeader(fragment, at, length);
+    words[(at >> 2) + MessageWord.Key] = key;
+    if (!isPut) writeU53(words, (at >> 2) + MessageWord.Address, piece + HEADER_BYTES);
+    this.links.set(link, Field.Stage, isPut ? Stage.Asking : Stage.Offered);
+    this.links.set(link, Field.Piece, piece);
+    return true;
+  }
+
+  private write(link: LinkId): boolean {
+    const { links, queues } = this;
+    if (!queues.hasRoom(link, 2, CONTROL_BYTES)) return false;
+    const key = links.get(link, Field.GrantKey);
+    const length = links.get(link, Field.GrantBytes);
+    const offset = HEADER_BYTES + links.add(link, Field.SentBytes, length) - length;
+    queues
+      .addTransfer(link, Opcode.Write, links.get(link, Field.Piece), offset, length)
+      .aim(links.get(link, Field.GrantAddress), key);
+    queues.addMessage(link, MessageType.Written, CONTROL_BYTES, key);
+    links.set(link, Field.WriteId, queues.lastId(link));
+    links.set(link, Field.Stage, this.unsentBytes(link) > 0 ? Stage.Asking : Stage.Writing);
+    return true;
+  }
+
+  private copyHeader(fragment: FragmentId, messageAt: number, length: number): void {
+    const { pool } = this.context;
+    const from = pool.offsetOf(fragment);
+    writeHeader(
+      this.adapter.slots.words,
+      messageAt + FRAGMENT_AT,
+      kindOf(pool.words, from),
+      subjectOf(pool.words, from),
+      length,
+    );
+  }
+
+  private unsentBytes(link: LinkId): number {
+    const { pool } = this.context;
+    return lengthOf(pool.words, pool.offsetOf(this.waiting.first(link))) - this.links.get(link, Field.SentBytes);
+  }
+
+  private stageOf(link: LinkId): Stage {
+    return this.links.get(link, Field.Stage);
+  }
+
+  private letGo(link: LinkId): void {
+    this.links.set(link, Field.Stage, Stage.Copying);
+    this.links.set(link, Field.SentBytes, 0);
+    this.context.completions.sent(link, this.waiting.shift(link));
+  }
+}

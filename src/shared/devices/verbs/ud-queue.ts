@@ -1,0 +1,227 @@
+import { Drop } from '../../link/drops.js';
+import { type LinkId, MAX_LINKS, type PathMetrics } from '../../link/link.js';
+import { type Batch, Train } from '../../link/reliable/batch.js';
+import { ReliableLinks } from '../../link/reliable/reliable-links.js';
+import type { DatagramDevice } from '../../link/reliable/context.js';
+import { type Block, copyBytes } from '../../memory/block.js';
+import { ABSENT, IndexMap } from '../../memory/index-map.js';
+import type { Layout } from '../../memory/layout.js';
+import type { FragmentId } from '../../memory/pool.js';
+import { LineTable } from '../../memory/line-table.js';
+import { addon } from '../../native/addon.js';
+import { CompletionFlag, MAX_AT_ONCE, Opcode, type QueuePair } from '../../native/verbs.js';
+import type { Identity } from '../../wire/segment.js';
+import type { Endpoint, DeviceQueue, QueueContext, Transmitter } from '../device.js';
+import { isSealed } from '../sealing.js';
+import { CompletionPoller, type CompletionListener } from './completion-poller.js';
+import { QUEUE_KEY } from './bring-up.js';
+import { Fault } from './failures.js';
+import { ID_MASK, Requests } from './requests.js';
+
+/** Every datagram lands behind the room for a routing header. */
+export const GRH_BYTES = 40;
+
+export interface UdLinkInfo {
+  readonly address: number;
+  readonly peerNumber: number;
+  /** What each side wants as the immediate data, to find the link by. */
+  readonly tag: number;
+  readonly peerTag: number;
+  readonly mtuBytes: number;
+  readonly identity: Identity;
+}
+
+const enum Field {
+  Address,
+  PeerNumber,
+  PeerTag,
+  MtuBytes,
+  Unsent,
+}
+
+const enum Word {
+  /** Counts of sends, which wrap as ids do. They complete in order, so their slots are a ring. */
+  Posted,
+  Completed,
+  NextSlot,
+}
+
+export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, CompletionListener {
+  readonly transmitter = this;
+  private readonly adapter: CompletionPoller;
+  private readonly links: ReliableLinks;
+  private readonly records: LineTable<Field>;
+  private readonly byTag: IndexMap;
+  /** The link of each slot's send. */
+  private readonly senders: Int32Array;
+  private readonly words: Int32Array;
+  private readonly pair: QueuePair;
+  private readonly requests = new Requests();
+  /** -errno, once the adapter has refused a request. */
+  private refusal = 0;
+
+  constructor(
+    layout: Layout,
+    private readonly context: QueueContext,
+  ) {
+    this.adapter = new CompletionPoller(layout, context, this);
+    this.links = new ReliableLinks(layout, context, this, this.adapter.slots);
+    this.records = new LineTable(layout, MAX_LINKS);
+    this.byTag = new IndexMap(layout, MAX_LINKS);
+    this.senders = layout.words(this.adapter.info.sendSlots);
+    this.words = layout.words(3);
+    this.pair = this.adapter.info.datagrams as QueuePair;
+  }
+
+  attach(link: LinkId, endpoint: Endpoint): number {
+    const { socket, address, peerNumber, tag, peerTag, mtuBytes, identity } = endpoint as Endpoint & UdLinkInfo;
+    const result = this.adapter.attach(link, socket);
+    if (result < 0) return result;
+    this.records.set(link, Field.Address, address);
+    this.records.set(link, Field.PeerNumber, peerNumber);
+    this.records.set(link, Field.PeerTag, peerTag);
+    this.records.set(link, Field.MtuBytes, mtuBytes);
+    this.byTag.add(tag, link);
+    this.context.linger.reset(link);
+    this.links.attach(link, identity, (this.adapter.info.receiveSlots >> 1) * mtuBytes, mtuBytes);
+    return 0;
+  }
+
+  detach(link: LinkId): void {
+    this.adapter.detach(link);
+    this.byTag.delete(link);
+    this.links.detach(link);
+  }
+
+  /** The adapter reads a send's address handle until the send has completed. */
+  quiesce(link: LinkId): boolean {
+    return this.records.get(link, Field.Unsent) === 0 || this.adapter.info.isBroken[0] === 1;
+  }
+
+  blockOf(_link: LinkId, fragment: FragmentId): Block {
+    return this.context.pool.blockOf(fragment);
+  }
+
+  poll(now: number, signalled: boolean): number {
+    const count = this.adapter.poll(now, signalled);
+    return count + this.links.resume(now) + (count < MAX_AT_ONCE ? this.adapter.controlSockets.reportHangUps() : 0);
+  }
+
+  releaseStalled(): number {
+    return this.links.releaseStalled();
+  }
+
+  post(link: LinkId, fragment: FragmentId): void {
+    this.links.post(link, fragment);
+  }
+
+  transmit(): number {
+    const work = this.links.hasWork ? this.links.transmit(addon.nowUs()) : 0;
+    if (this.refusal < 0) this.adapter.break(Fault.PostRefused, this.refusal);
+    return work;
+  }
+
+  sendHeartbeat(link: LinkId): boolean {
+    this.links.ping(link);
+    return true;
+  }
+
+  finish(link: LinkId): void {
+    this.links.finish(link);
+  }
+
+  rest(now: number): boolean {
+    return this.adapter.timer.expireWithin(this.links.idleUs(now), now) && this.adapter.rest();
+  }
+
+  retransmitsOf(link: LinkId): number {
+    return this.links.retransmitsOf(link);
+  }
+
+  metricsOf(link: LinkId): PathMetrics {
+    return this.links.metricsOf(link);
+  }
+
+  // For the reliable links.
+
+  send(link: LinkId, { block, trains, trainCount }: Batch): number {
+    const { words } = this;
+    let train = 0;
+    for (; train < trainCount; train++) {
+      const start = trains[train * Train.Words + Train.Offset];
+      const end = start + trains[train * Train.Words + Train.Bytes];
+      const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];
+      const freeSlots = this.adapter.info.sendSlots - ((words[Word.Posted] - words[Word.Completed]) & ID_MASK);
+      if (freeSlots * segmentBytes < end - start) break;
+      for (let at = start; at < end; at += segmentBytes) this.add(link, block, at, Math.min(segmentBytes, end - at));
+    }
+    this.postRequests();
+    return train;
+  }
+
+  maxSegmentBytes(link: LinkId): number {
+    return this.records.get(link, Field.MtuBytes);
+  }
+
+  isSealed(link: LinkId, fragment: FragmentId): boolean {
+    return isSealed(this.context, link, fragment);
+  }
+
+  finished(link: LinkId): void {
+    this.adapter.controlSockets.finish(link);
+  }
+
+  // For the adapter.
+
+  onReceived(slot: number, _pair: number, length: number, flags: number, tag: number): void {
+    const link = flags & CompletionFlag.WithImmediate ? this.byTag.get(tag) : ABSENT;
+    const at = slot * this.adapter.info.slotBytes;
+    if (link === ABSENT) this.context.drops.count(Drop.WrongToken);
+    else if (length <= GRH_BYTES) this.context.drops.count(Drop.Malformed);
+    else this.links.receive(link, at + GRH_BYTES, at + length, length - GRH_BYTES, addon.nowUs());
+    this.adapter.repost(slot);
+  }
+
+  onSent(_pair: number, id: number): void {
+    const { words, records } = this;
+    const { sendSlots } = this.adapter.info;
+    for (; words[Word.Completed] !== id; words[Word.Completed] = (words[Word.Completed] + 1) & ID_MASK) {
+      const underWay = (words[Word.Posted] - words[Word.Completed]) & ID_MASK;
+      const link = this.senders[(words[Word.NextSlot] + sendSlots - underWay) % sendSlots];
+      records.set(link, Field.Unsent, records.get(link, Field.Unsent) - 1);
+    }
+  }
+
+  onPairFailed(_pair: number, statusOrFault: number): void {
+    this.adapter.break(statusOrFault);
+  }
+
+  isDrained(link: LinkId): boolean {
+    return !this.links.isBackedUp(link);
+  }
+
+  private add(link: LinkId, { bytes }: Block, from: number, length: number): void {
+    const { words, records } = this;
+    const { receiveSlots, sendSlots, slotBytes } = this.adapter.info;
+    const slot = words[Word.NextSlot];
+    const at = (receiveSlots + slot) * slotBytes;
+    words[Word.NextSlot] = (slot + 1) % sendSlots;
+    words[Word.Posted] = (words[Word.Posted] + 1) & ID_MASK;
+    this.senders[slot] = link;
+    records.set(link, Field.Unsent, records.get(link, Field.Unsent) + 1);
+    copyBytes(this.adapter.slots.bytes, at, bytes, from, length);
+    this.requests
+      .add(words[Word.Posted], Opcode.SendWithImmediate, 0, at, length, length <= this.pair.inlineBytes)
+      .aim(
+        QUEUE_KEY,
+        records.get(link, Field.PeerTag),
+        records.get(link, Field.Address),
+        records.get(link, Field.PeerNumber),
+      );
+    if (this.requests.count === MAX_AT_ONCE) this.postRequests();
+  }
+
+  private postRequests(): void {
+    this.refusal = this.requests.post(this.pair.handle) || this.refusal;
+  }
+}

@@ -1,0 +1,92 @@
+import { protocolError } from '../../base/errors.js';
+import { List, ListItem } from '../../base/list.js';
+import type { FragmentId } from '../../memory/pool.js';
+import { BOND_WINDOW_BYTES } from '../../wire/rail.js';
+
+/** Bytes of one fragment. `at` is where they lie in the pool. */
+export class Stripe extends ListItem {
+  /** While it is in flight: its rail's count of bytes, with this one's. */
+  railBytes = 0;
+  /** By its rail's clock. */
+  sentMs = 0;
+
+  constructor(
+    public position: number,
+    public at: number,
+    public length: number,
+  ) {
+    super();
+  }
+
+  /** Takes that many bytes off its front. */
+  cut(byteCount: number): Stripe {
+    const front = new Stripe(this.position, this.at, byteCount);
+    this.position += byteCount;
+    this.at += byteCount;
+    this.length -= byteCount;
+    return front;
+  }
+}
+
+class Held extends ListItem {
+  constructor(
+    readonly fragment: FragmentId,
+    readonly end: number,
+  ) {
+    super();
+  }
+}
+
+/** A bond's fragments, from their sealing until the peer has taken them, and which of their bytes need a rail. */
+export class RetransmitQueue {
+  private readonly held = new List<Held>();
+  private readonly fresh = new List<Stripe>();
+  private readonly recalled = new List<Stripe>();
+  private end = 0;
+  private delivered = 0;
+
+  get isEmpty(): boolean {
+    return this.held.first === undefined;
+  }
+
+  add(fragment: FragmentId, at: number, byteCount: number): void {
+    this.fresh.push(new Stripe(this.end, at, byteCount));
+    this.held.push(new Held(fragment, (this.end += byteCount)));
+  }
+
+  /** For a stripe that its rail may never deliver. */
+  recall(stripe: Stripe): void {
+    this.recalled.push(stripe);
+  }
+
+  /** The bytes that are to go next. The caller may `cut` some off. */
+  next(): Stripe | undefined {
+    const { fresh, recalled } = this;
+    // The fragment of one that has been delivered after all may be someone else's by now.
+    while (recalled.first && this.isSpent(recalled.first)) recalled.shift();
+    if (recalled.first) return recalled.first;
+    if (fresh.first?.length === 0) fresh.shift();
+    const { first } = fresh;
+    return first && first.position + first.length <= this.delivered + BOND_WINDOW_BYTES ? first : undefined;
+  }
+
+  /** StripeAcks on different rails overtake each other. */
+  onDelivered(position: number): void {
+    if (position > (this.fresh.first?.position ?? this.end)) throw protocolError('it confirmed bytes never sent');
+    this.delivered = Math.max(this.delivered, position);
+  }
+
+  /** The oldest fragment, if the peer has all of it. */
+  takeDelivered(): FragmentId | undefined {
+    const { first } = this.held;
+    return first && first.end <= this.delivered ? this.takeAny() : undefined;
+  }
+
+  takeAny(): FragmentId | undefined {
+    return this.held.shift()?.fragment;
+  }
+
+  private isSpent({ position, length }: Stripe): boolean {
+    return length === 0 || position + length <= this.delivered;
+  }
+}

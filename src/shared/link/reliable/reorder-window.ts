@@ -1,0 +1,59 @@
+import type { Layout } from '../../memory/layout.js';
+import { Table } from '../../memory/table.js';
+import { type LinkId, MAX_LINKS } from '../link.js';
+import type { RoundTrips } from './round-trip.js';
+
+const MIN_ALLOWANCE = 1 / 8;
+const MAX_ALLOWANCE = 2;
+/** Sixteen true losses halve the allowance. */
+const DECAY = 0.5 ** (1 / 16);
+
+const enum Field {
+  /** In round trips. */
+  Allowance,
+  /** One segment that was given up, or 0. If it arrives after all, it had only been overtaken. */
+  WatchedNumber,
+  WatchedUntilUs,
+  Width,
+}
+
+/** Learns by how much each link's path lets segments overtake each other. */
+export class ReorderWindow {
+  private readonly links: Table<Field>;
+
+  constructor(
+    layout: Layout,
+    private readonly roundTrips: RoundTrips,
+  ) {
+    this.links = new Table(layout, MAX_LINKS, Field.Width);
+  }
+
+  attach(link: LinkId): void {
+    this.links.clear(link);
+    this.links.set(link, Field.Allowance, MIN_ALLOWANCE);
+  }
+
+  /** How long after it left an overtaken segment may still be acknowledged. */
+  reorderWindowUs(link: LinkId): number {
+    const smoothedUs = this.roundTrips.smoothedUs(link);
+    return this.roundTrips.latestUs(link) + smoothedUs * this.links.get(link, Field.Allowance);
+  }
+
+  onGivenUp(link: LinkId, number: number, now: number): void {
+    const { links } = this;
+    if (links.get(link, Field.WatchedNumber) !== 0) {
+      if (now < links.get(link, Field.WatchedUntilUs)) return;
+      links.set(link, Field.Allowance, Math.max(links.get(link, Field.Allowance) * DECAY, MIN_ALLOWANCE));
+    }
+    links.set(link, Field.WatchedNumber, number);
+    links.set(link, Field.WatchedUntilUs, now + MAX_ALLOWANCE * this.roundTrips.smoothedUs(link));
+  }
+
+  onArrived(link: LinkId, start: number, end: number): void {
+    const { links } = this;
+    const watched = links.get(link, Field.WatchedNumber);
+    if (watched < start || watched >= end) return;
+    links.set(link, Field.WatchedNumber, 0);
+    links.set(link, Field.Allowance, Math.min(2 * links.get(link, Field.Allowance), MAX_ALLOWANCE));
+  }
+}

@@ -1,0 +1,50 @@
+import { elapsedUs } from '../link/time.js';
+import type { Layout } from '../memory/layout.js';
+
+/** How long the engine thread may go without a round before the worker steps in. */
+const LEASE_US = 1000;
+
+const enum Word {
+  WorkerDrives,
+  WorkerTicks,
+}
+
+/**
+ * Which thread drives a shard: that one watches its poller. Either may change it, and whoever names the other thread
+ * rings that thread's doorbell.
+ */
+export class DriverLease {
+  private readonly words: Int32Array;
+  /** When the engine thread last ran a round. Written on every one, so it has a cache line to itself. */
+  private readonly leaseUs: Int32Array;
+
+  constructor(layout: Layout) {
+    this.words = layout.words(2);
+    this.leaseUs = layout.words(1);
+  }
+
+  get workerDrives(): boolean {
+    return Atomics.load(this.words, Word.WorkerDrives) === 1;
+  }
+
+  set workerDrives(drives: boolean) {
+    Atomics.store(this.words, Word.WorkerDrives, drives ? 1 : 0);
+  }
+
+  /** While the worker checks the lease every few milliseconds, a sender need not wake it. */
+  get workerTicks(): boolean {
+    return Atomics.load(this.words, Word.WorkerTicks) === 1;
+  }
+
+  set workerTicks(ticks: boolean) {
+    Atomics.store(this.words, Word.WorkerTicks, ticks ? 1 : 0);
+  }
+
+  renewLease(now: number): void {
+    this.leaseUs[0] = now;
+  }
+
+  leaseHasLapsed(now: number): boolean {
+    return elapsedUs(now, Atomics.load(this.leaseUs, 0)) >= LEASE_US;
+  }
+}
