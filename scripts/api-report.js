@@ -1,5 +1,5 @@
 // Joins the package's type declarations into one file. With --check it fails if they differ from the report in
-// docs/, and with --update it rewrites that.
+// api/, and with --update it rewrites that.
 import { copyFileSync } from 'node:fs';
 import { resolve } from 'node:path';
 import { Extractor, ExtractorConfig } from '@microsoft/api-extractor';
@@ -18,7 +18,7 @@ const config = ExtractorConfig.prepare({
     apiReport: {
       enabled: checks || updates,
       reportFileName: 'shardwire',
-      reportFolder: 'docs',
+      reportFolder: 'api',
       reportTempFolder: 'dist',
       includeForgottenExports: true,
     },
@@ -30,5 +30,5 @@ const { errorCount, apiReportChanged } = Extractor.invoke(config, {
 });
 if (errorCount > 0) stop('the type declarations could not be joined.');
 if (checks && apiReportChanged)
-  stop('the public API differs from docs/shardwire.api.md. If that is meant, run "npm run api -- --update".');
+  stop('the public API differs from api/shardwire.api.md. If that is meant, run "npm run api -- --update".');
 copyFileSync('dist/bundle/index.d.ts', 'dist/bundle/index.d.cts');
