@@ -84,5 +84,5 @@ export interface ShardControl extends RailControl {
   finishLink(link: LinkId): void;
   startHub(link: MovedLink, order: HubOrder): void;
   dropLink(link: LinkId): Promise<void>;
-  tryDropExposure(slot: number, patient: boolean): boolean;
+  tryDropExposure(slot: number, unlessBusy: boolean): boolean;
 }

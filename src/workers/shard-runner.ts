@@ -11,8 +11,8 @@ const TICK_MS = 4;
 const QUIET_TICKS = 12;
 
 /**
- * The worker's duty. When it drives, it watches the shard's poller. When the engine thread does, it stands by on a
- * timer: a slow one for heartbeats, or a fast one while fragments are waiting to leave.
+ * What a shard's worker does. While it drives the shard, it watches the poller. While the engine thread drives, it only
+ * wakes on a timer, in case that thread is blocked: a slow one for heartbeats, a fast one while fragments wait to leave.
  */
 export class ShardRunner implements Driven {
   private readonly cycle: DutyCycle;
@@ -40,7 +40,7 @@ export class ShardRunner implements Driven {
   change<T>(makeChange: () => T): T {
     const result = makeChange();
     if (this.followLease()) this.cycle.kick();
-    else this.standIn();
+    else this.runOneRound();
     this.setTimer();
     return result;
   }
@@ -68,14 +68,14 @@ export class ShardRunner implements Driven {
     if (this.followLease()) {
       if (!shard.rest(now)) this.cycle.kick();
     } else if (shard.lease.leaseHasLapsed(now)) {
-      this.standIn();
+      this.runOneRound();
     }
     if (this.ticksLeft > 0) this.ticksLeft--;
     this.setTimer();
   }
 
   /** Runs one round in the engine thread's place, and takes over if that leaves anything to do. */
-  private standIn(): void {
+  private runOneRound(): void {
     const { shard } = this;
     if (shard.rest(addon.nowUs()) && !shard.outbox.hasUnsent) return;
     shard.lease.workerDrives = true;

@@ -51,7 +51,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   readonly pulls: Pulls;
   readonly peerMemory: PeerMemory | undefined;
   readonly streams: StreamTable;
-  readonly calls: RegionClient;
+  readonly operations: RegionClient;
   readonly oneSided: OneSided;
   readonly memory = new MessageMemory();
   readonly assemblyBudget = new AssemblyBudget();
@@ -87,8 +87,8 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     this.credit = new InboundCredit(transport, this.outbound);
     this.pulls = new Pulls(transport);
     this.peerMemory = transport.peerMemory;
-    this.calls = new RegionClient(this.outbound, this.flushTracker);
-    this.oneSided = new OneSided(this.calls, this.peerMemory?.expectRegion, () => this.advanceClose());
+    this.operations = new RegionClient(this.outbound, this.flushTracker);
+    this.oneSided = new OneSided(this.operations, this.peerMemory?.expectRegion, () => this.advanceClose());
     this.streams = new StreamTable(this, this, transport.maxOvertaking, observer ? undefined : this.deferred);
     transport.listener = this;
   }
@@ -177,7 +177,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     const dropped = this.transport.drop();
     if (cause) for (const stream of this.streams.all()) stream.onConnectionFailed(cause);
     const refusal = cause ?? new ShardwireError('ERR_CLOSED', 'The connection has closed.');
-    this.calls.fail(refusal);
+    this.operations.fail(refusal);
     this.oneSided.fail(refusal);
     this.flushTracker.finish(cause);
     void dropped.then(() => this.deferred.idle()).then(() => this.closing.resolve(cause));
@@ -200,7 +200,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
   ): ChannelHandover {
     this.credit.settle();
     this.oneSided.requester = requester;
-    const calls = this.calls.handOver(requester);
+    const operations = this.operations.handOver(requester);
     const { hasUnconfirmed } = this.flushTracker;
     const latestFlushId = this.flushTracker.handOver(held);
     const deliveryFailures = [...this.deliveryFailures.byStream].map(([id, { code, message }]) => ({
@@ -210,19 +210,27 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     }));
     this.deliveryFailures.clear();
     const outbound = this.outbound.handOver();
-    return { ...this.streams.handOver(), streams, calls, latestFlushId, hasUnconfirmed, deliveryFailures, outbound };
+    return {
+      ...this.streams.handOver(),
+      streams,
+      operations,
+      latestFlushId,
+      hasUnconfirmed,
+      deliveryFailures,
+      outbound,
+    };
   }
 
   /** For a new channel. `onCall` gets the reply to each call that is still awaited. */
-  takeOver(handover: ChannelHandover, onCall: (ticket: number, reply: Promise<Reply>) => void): void {
+  takeOver(handover: ChannelHandover, onReply: (ticket: number, reply: Promise<Reply>) => void): void {
     this.outbound.takeOver(handover.outbound);
     this.flushTracker.takeOver(handover.latestFlushId, handover.hasUnconfirmed);
     for (const { id, code, message } of handover.deliveryFailures)
       this.deliveryFailures.add(id, new ShardwireError(code, message));
     this.streams.takeOver(handover);
-    for (const call of handover.calls) {
-      const reply = this.oneSided.track(this.calls.takeOver(call));
-      if (call.ticket !== undefined) onCall(call.ticket, reply);
+    for (const operation of handover.operations) {
+      const reply = this.oneSided.track(this.operations.takeOver(operation));
+      if (operation.ticket !== undefined) onReply(operation.ticket, reply);
     }
   }
 
@@ -292,9 +300,9 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
       case Kind.Pulled:
         return this.onPulled(subject, block, offset, length);
       case Kind.GetData:
-        return this.calls.onGetData(subject, block, offset, length);
+        return this.operations.onGetData(subject, block, offset, length);
       case Kind.Reply:
-        return this.calls.onReply(subject, block, offset, length);
+        return this.operations.onReply(subject, block, offset, length);
       case Kind.Request:
         // The shard has answered it.
         return;

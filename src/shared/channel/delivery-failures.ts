@@ -9,7 +9,7 @@ export interface DeliveryReport {
 
 /** In place of a stream's id. */
 export const WHOLE_CONNECTION = -1;
-/** Past this many streams, a further loss is kept for the connection, and no call on its stream reports it. */
+/** Past this many streams, a further failure is kept for the connection, and no call on its stream reports it. */
 const MAX_STREAMS = 1024;
 
 export class DeliveryFailures implements DeliveryReport {

@@ -44,8 +44,8 @@ export class StreamDuplex extends Duplex {
         take: (message) => {
           if (message.length === 0 || this.destroyed) return;
           // Before the push, which may call `_read` and ask again.
-          receiver.setHungry(false);
-          if (this.push(message)) receiver.setHungry(true);
+          receiver.setDemand(false);
+          if (this.push(message)) receiver.setDemand(true);
         },
         finish: (cause) => this.finish(cause),
       },
@@ -93,7 +93,7 @@ export class StreamDuplex extends Duplex {
   }
 
   override _read(): void {
-    this.receiver.setHungry(true);
+    this.receiver.setDemand(true);
     this.receiver.catchUp();
   }
 
@@ -121,7 +121,7 @@ export class StreamDuplex extends Duplex {
     if (ownError) this.events.onError(ownError);
     if (ownError?.code === 'ERR_CLOSED') {
       // The close still delivers what has been written, which a reset would take from the peer.
-      this.receiver.setHungry(true);
+      this.receiver.setDemand(true);
       this.receiver.catchUpSoon();
     } else {
       this.stream.destroy();

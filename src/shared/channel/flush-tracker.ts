@@ -11,7 +11,7 @@ type Callback = (failure: Error | undefined) => void;
 
 /** Tells when the peer's shard holds all that was sent before a given moment. */
 export class FlushTracker {
-  /** In the order of their marks, which wrap as 32-bit integers. */
+  /** In the order of their flush ids, which wrap as 32-bit integers. */
   private readonly waiting = new Map<number, { readonly callback: Callback; readonly sentBytes: number }>();
   private latest = 0;
   private confirmedBytes = 0;
@@ -51,7 +51,7 @@ export class FlushTracker {
     return held;
   }
 
-  /** From now on `successor` is asked, also for those who wait. Returns the last mark sent. */
+  /** From now on `successor` is asked, also for those who wait. Returns the last flush id. */
   handOver(successor: () => Promise<unknown>): number {
     this.successor = successor;
     this.confirmedBytes = Infinity;
@@ -67,7 +67,8 @@ export class FlushTracker {
   }
 
   acknowledge(acknowledged: number): void {
-    if (((acknowledged - this.latest) | 0) > 0) throw protocolError('it acknowledged a mark that was never sent');
+    if (((acknowledged - this.latest) | 0) > 0)
+      throw protocolError('it acknowledged a flush request that was never sent');
     for (const [flushId, { callback, sentBytes }] of this.waiting) {
       if (((flushId - acknowledged) | 0) > 0) break;
       this.waiting.delete(flushId);

@@ -31,7 +31,7 @@ export interface OutboundHandover {
   readonly controls: readonly { kind: Kind; subject: number; payload: ArrayBuffer | undefined }[];
 }
 
-/** A one-sided call whose reply has yet to come. */
+/** A one-sided operation whose reply has yet to come. */
 export interface OperationHandover {
   readonly id: number;
   readonly operation: Operation;
@@ -47,6 +47,6 @@ export interface ChannelHandover {
   readonly hasUnconfirmed: boolean;
   readonly deliveryFailures: readonly { id: number; code: string; message: string }[];
   readonly streams: readonly StreamHandover[];
-  readonly calls: readonly OperationHandover[];
+  readonly operations: readonly OperationHandover[];
   readonly outbound: OutboundHandover;
 }

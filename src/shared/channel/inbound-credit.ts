@@ -27,7 +27,7 @@ export class StreamCredit {
   constructor(readonly id: number) {}
 }
 
-/** Holds the peer to its credit, and gives credit back as the application consumes. */
+/** The receiving side of flow control. It holds the peer to its credit, and gives credit back as the application consumes. */
 export class InboundCredit {
   private waitingBytes = 0;
   private consumedBytes = 0;

@@ -21,7 +21,7 @@ export class MessageIterator implements AsyncIterableIterator<Buffer, undefined>
       keepsMessages: true,
       take: (message) => {
         this.requests.shift()?.resolve({ done: false, value: message as Buffer });
-        receiver.setHungry(this.requests.length > 0);
+        receiver.setDemand(this.requests.length > 0);
       },
       finish: (cause) => {
         if (this.requests.length > 0) this.finish(cause);
@@ -38,7 +38,7 @@ export class MessageIterator implements AsyncIterableIterator<Buffer, undefined>
     if (this.finished) return Promise.resolve(DONE);
     return new Promise((resolve, reject) => {
       this.requests.push({ resolve, reject });
-      this.receiver.setHungry(true);
+      this.receiver.setDemand(true);
       this.receiver.catchUp();
     });
   }

@@ -23,13 +23,13 @@ export const enum SendResult {
   NeedsCredit,
 }
 
-/** Something that takes turns with others in sending. */
+/** A stream's sender, or the one-sided operations. Sources take turns, a fragment at a time. */
 export abstract class TxSource extends ListItem {
   /** Sends at most one fragment of what is queued. */
   abstract step(): SendResult;
 }
 
-/** The lane of a stream. */
+/** A source that is subject to flow control. */
 export interface CreditedSource extends TxSource, Packer {
   /** Sent, and not yet granted again. */
   outstandingBytes: number;
@@ -48,8 +48,8 @@ class Control extends ListItem {
 }
 
 /**
- * The sending side of a connection: it shares credit and the transport's room among lanes. Control fragments need no
- * credit and go first, so a lane's data never overtakes its own Open or Cancel.
+ * The sending side of a connection and of its flow control: it shares credit and the transport's room among sources. Control fragments need no
+ * credit and go first, so a source's data never overtakes its own Open or Cancel.
  */
 export class Outbound {
   readonly writer: FragmentWriter;
@@ -118,7 +118,7 @@ export class Outbound {
     this.sentBytes += byteCount;
   }
 
-  /** Has the lane stepped again when what it lacks has come. */
+  /** Has the source stepped again when what it lacks has come. */
   park(source: TxSource, lack: SendResult): void {
     if (lack === SendResult.NeedsCredit) {
       this.awaitingCredit.add(source);
@@ -128,7 +128,7 @@ export class Outbound {
     }
   }
 
-  /** For a lane whose needs have changed. */
+  /** For a source whose needs have changed. */
   resume(source: TxSource): void {
     this.awaitingCredit.delete(source);
     this.park(source, SendResult.NeedsRoom);
@@ -140,7 +140,7 @@ export class Outbound {
     if (this.awaitingRoom.has(source)) this.awaitingRoom.remove(source);
   }
 
-  /** `lane` is undefined if its stream has been retired. Call `pump` after the last grant of a list. */
+  /** `source` is undefined if its stream has been retired. Call `pump` after the last grant of a list. */
   grant(source: CreditedSource | undefined, byteCount: number): void {
     this.writer.seal();
     if (byteCount > (source ?? this).outstandingBytes || byteCount > this.outstandingBytes || byteCount % 8 !== 0) {
@@ -158,7 +158,7 @@ export class Outbound {
     }
   }
 
-  /** Sends what waits, a fragment from each lane in turn, until the room runs out. */
+  /** Sends what waits, a fragment from each source in turn, until the room runs out. */
   pump(): void {
     const { controls, awaitingRoom } = this;
     for (let control = controls.first; control; control = controls.first) {

@@ -74,7 +74,7 @@ export class PathTest<T> implements TransportListener {
   }
 
   onAcknowledged(): void {
-    throw protocolError('it acknowledged a mark during the path test');
+    throw protocolError('it acknowledged a flush request during the path test');
   }
 
   onTurnEnd(): void {

@@ -35,7 +35,7 @@ export class ReceiverRole {
   isStopped = false;
   readonly clock = new SliceClock();
   readonly failure = new FailureSignal();
-  private hungry = false;
+  private hasDemand = false;
   private paused = false;
   private cause: ShardwireError | undefined = undefined;
   private readonly ending = new Deferred<ShardwireError | undefined>();
@@ -61,32 +61,32 @@ export class ReceiverRole {
     else deliver();
   }
 
-  claim(consumer: Consumer, hungry: boolean): void {
+  claim(consumer: Consumer, hasDemand: boolean): void {
     if (this.consumer || this.source.hold?.(true) === false) {
       throw new ShardwireError('ERR_BUSY', `Stream ${this.id} has a receiver already.`);
     }
     this.consumer = consumer;
-    this.setHungry(hungry);
+    this.setDemand(hasDemand);
     this.catchUpSoon();
   }
 
   release(): void {
     this.consumer = undefined;
-    this.setHungry(false);
+    this.setDemand(false);
     this.source.hold?.(false);
     if (this.cause) this.ending.resolve(this.cause);
     this.catchUpSoon();
   }
 
   /** For a consumer that pulls. It calls `catchUp` after asking for more. */
-  setHungry(hungry: boolean): void {
-    this.hungry = hungry;
-    this.flowing = hungry && !this.paused && !this.isStopped;
+  setDemand(hasDemand: boolean): void {
+    this.hasDemand = hasDemand;
+    this.flowing = hasDemand && !this.paused && !this.isStopped;
   }
 
   setPaused(paused: boolean): void {
     this.paused = paused;
-    this.setHungry(this.hungry);
+    this.setDemand(this.hasDemand);
     this.catchUpSoon();
   }
 
@@ -124,12 +124,12 @@ export function isInsideHandler(): boolean {
   return handlerDepth > 0;
 }
 
-/** Brackets the calls of `hand`. Doing so for each would show in the cost of a message. */
+/** Brackets the calls of `callHandler`. Doing so for each would show in the cost of a message. */
 export function countHandlers(change: 1 | -1): void {
   handlerDepth += change;
 }
 
-export function hand(take: Consumer['take'], message: Uint8Array): void {
+export function callHandler(take: Consumer['take'], message: Uint8Array): void {
   try {
     take(message);
   } catch (thrown) {

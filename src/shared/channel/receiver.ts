@@ -15,7 +15,7 @@ import { lend, setLentBuffer, viewWasDetached } from './lent-views.js';
 import { MessageCopier } from './message-memory.js';
 import { Chunk } from './payload.js';
 import { payloadOfPairs, type Pull, PULL_SLICE_BYTES } from './pull.js';
-import { type Consumer, countHandlers, hand, type MessageSource, ReceiverRole } from './receiver-role.js';
+import { type Consumer, countHandlers, callHandler, type MessageSource, ReceiverRole } from './receiver-role.js';
 import { RecordScanner } from './record-scanner.js';
 
 const abandoned = new FinalizationRegistry<{ credit: InboundCredit; account: StreamCredit }>(({ credit, account }) =>
@@ -276,7 +276,7 @@ export class Receiver implements MessageSource, Assembler {
         at = next;
         messages++;
         totalBytes += messageBytes;
-        hand(
+        callHandler(
           take,
           keepsMessages ? this.copier.copy(block, start, messageBytes, end) : lend(block, start, messageBytes),
         );
@@ -313,7 +313,7 @@ export class Receiver implements MessageSource, Assembler {
       const { bytes: message, isBorrowed } = assembly;
       this.dropAssembly();
       this.beginHandling(isBorrowed ? message.buffer : undefined);
-      hand(take, message);
+      callHandler(take, message);
       this.endHandling(isBorrowed);
       if (isBorrowed) this.context.memory.recycle(message);
       this.role.clock.tick();

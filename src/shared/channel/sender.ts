@@ -262,7 +262,7 @@ export class Sender extends TxSource implements CreditedSource, Sending {
     this.outbound.resume(this);
   }
 
-  /** The lane then waits as if for credit, until `onPulled`. */
+  /** The source then waits as if for credit, until `onPulled`. */
   private offer(pending: PendingWrite): SendResult {
     if (pending.pull === 'due')
       this.outbound.sendControl(Kind.Pull, this.id, this.context.pulls.offerOf(pending.cursor.message));

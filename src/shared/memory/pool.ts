@@ -2,15 +2,15 @@
  * The fragments of one engine.
  *
  *   states  a word per fragment: owner << 16 | references   any thread, atomically
- *   hints   per shelf, where a free fragment probably is    any thread; a wrong one costs only time
+ *   hints   per size class, where a free fragment probably is    any thread; a wrong one costs only time
  *           and whether its lower half is all in use       set before a last search, cleared after a release
- *   data    the fragments, shelf by shelf                   whoever holds a reference
+ *   data    the fragments, class by class                   whoever holds a reference
  *
  * A fragment is free when it has no references. There is no free list, so taking and freeing are one atomic step
  * each, and a thread that dies between two steps leaves nothing half done. The search prefers low numbers, which
  * keeps the pages in use few and warm.
  *
- * The upper half of each shelf is its **headroom**, which is kept from links that might hold it for long.
+ * The upper half of each size class is its **headroom**, which is kept from links that might hold it for long.
  */
 import { addon } from '../native/addon.js';
 import { Block } from './block.js';
@@ -44,7 +44,7 @@ const CONTROL_SIZE_CLASSES = [{ fragmentBytes: 64, count: 8192, perBlock: 8192 }
 interface SizeClass {
   readonly fragmentBytes: number;
   readonly count: number;
-  /** Application threads see a shelf in blocks, since cloning a view copies all of its buffer. */
+  /** Application threads see a size class in blocks, since cloning a view copies all of its buffer. */
   readonly perBlock: number;
   readonly first: FragmentId;
   readonly offset: number;
@@ -78,12 +78,12 @@ export function isHeadroom(fragment: FragmentId): boolean {
   return fragment - first >= count >> 1;
 }
 
-/** Decides who may take from a shelf's headroom, once its lower half is in use. */
+/** Decides who may take from a size class's headroom, once its lower half is in use. */
 export interface HeadroomPolicy {
   admits(fragmentBytes: number, countFree: () => number): boolean;
 }
 
-/** The word behind a shelf's hint. It spares each of a thousand waiting links a search of thousands of states. */
+/** The word behind a size class's hint. It spares each of a thousand waiting links a search of thousands of states. */
 const LOWER_HALF_IS_FULL = 1;
 
 const OWNER_SHIFT = 16;

@@ -6,15 +6,15 @@ import { isShortage } from '../native/errno.js';
 
 /** The error for a link that its shard has reported lost. */
 export function explainFailure(reported: LinkFailure, device: DataPath, peerTimeoutMs: number): ShardwireError {
-  const [loss, result] = [withoutErrno(reported), errnoOf(reported)];
-  if (loss === LinkFailure.Malformed)
+  const [failure, result] = [withoutErrno(reported), errnoOf(reported)];
+  if (failure === LinkFailure.Malformed)
     return protocolError('a fragment has an impossible length or place, or is a malformed one-sided call');
-  if (loss === LinkFailure.Crashed)
+  if (failure === LinkFailure.Crashed)
     return new ShardwireError('ERR_INTERNAL', 'Cannot go on: the last rail was lost to a fault in this process.');
 
   const errno = result < 0 ? describeErrno(errorName(result)) : '';
-  if (loss === LinkFailure.CannotSend || loss === LinkFailure.CannotReceive) {
-    const problem = `The ${device.kind} link cannot ${loss === LinkFailure.CannotSend ? 'send' : 'receive'}: ${errno}.`;
+  if (failure === LinkFailure.CannotSend || failure === LinkFailure.CannotReceive) {
+    const problem = `The ${device.kind} link cannot ${failure === LinkFailure.CannotSend ? 'send' : 'receive'}: ${errno}.`;
     return isShortage(result)
       ? new ShardwireError(
           'ERR_NO_RESOURCES',
@@ -22,15 +22,15 @@ export function explainFailure(reported: LinkFailure, device: DataPath, peerTime
         )
       : new ShardwireError('ERR_PEER_LOST', `${problem} Check the route and the firewall, and connect again.`);
   }
-  if (loss >= LinkFailure.Device) {
-    const why = device.explainFailure?.(loss - LinkFailure.Device) ?? 'for no known reason';
+  if (failure >= LinkFailure.Device) {
+    const why = device.explainFailure?.(failure - LinkFailure.Device) ?? 'for no known reason';
     return new ShardwireError('ERR_PEER_LOST', `The ${device.kind} link has failed: ${why}${errno && `: ${errno}`}.`);
   }
   const hint = errno && ` On this side, a system call had been failing: ${errno}.`;
-  if (loss === LinkFailure.Unanswered)
+  if (failure === LinkFailure.Unanswered)
     return new ShardwireError('ERR_UNREACHABLE', `Nothing has come back on this path.${hint}`);
   const what =
-    loss === LinkFailure.Silent
+    failure === LinkFailure.Silent
       ? `has been silent for ${peerTimeoutMs} ms (peerTimeoutMs)`
       : 'hung up without closing: it exited, failed or destroyed the connection';
   return new ShardwireError('ERR_PEER_LOST', `The peer ${what}.${hint}`);

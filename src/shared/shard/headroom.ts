@@ -32,7 +32,7 @@ const enum Field {
 
 /**
  * Hands out the fragments for sending. What a stalled link holds cannot be taken back, so stalled links may come to hold
- * the lower half of each shelf. The headroom is for links that are moving: their peer has just been heard, and their
+ * the lower half of each size class. The headroom is for links that are moving: their peer has just been heard, and their
  * fragments leave. A kernel's socket buffer takes megabytes for a frozen peer, so leaving alone would prove nothing.
  *
  * A moving link may stall too. So it gets only a share of what is free, as with the dynamic thresholds of a switch's
@@ -42,7 +42,7 @@ const enum Field {
 export class Headroom implements HeadroomPolicy {
   private readonly links: LineTable<Field>;
   /** The rest is each thread's own. These are the links that have asked in `askedEpoch`. */
-  private readonly askers = new Set<LinkId>();
+  private readonly requesters = new Set<LinkId>();
   private askedEpoch = 0;
   private earlierAskers = 0;
   /** Of the call of `allocate` that is under way. */
@@ -113,13 +113,13 @@ export class Headroom implements HeadroomPolicy {
   }
 
   private countAskers(link: LinkId, epoch: number): number {
-    const { askers } = this;
+    const { requesters } = this;
     if (epoch !== this.askedEpoch) {
-      this.earlierAskers = isRecent(this.askedEpoch, epoch) ? askers.size : 0;
+      this.earlierAskers = isRecent(this.askedEpoch, epoch) ? requesters.size : 0;
       this.askedEpoch = epoch;
-      askers.clear();
+      requesters.clear();
     }
-    return Math.max(askers.add(link).size, this.earlierAskers);
+    return Math.max(requesters.add(link).size, this.earlierAskers);
   }
 }
 

@@ -2,7 +2,7 @@ import { type LinkId, MAX_LINKS } from '../link/link.js';
 import { takeFlag } from '../memory/doorbell.js';
 import type { Layout } from '../memory/layout.js';
 
-/** Lets any thread ask a shard for a link's pulse, without its lock. That is rare, so taking them looks at every link. */
+/** Lets any thread ask a shard for a link's heartbeat, without its lock. That is rare, so taking them looks at every link. */
 export class HeartbeatRequests {
   private readonly hasAny: Int32Array;
   private readonly flags: Int32Array;

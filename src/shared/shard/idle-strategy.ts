@@ -53,7 +53,7 @@ export class IdleStrategy {
   }
 
   beforeSleep(): void {
-    // The peer may have been waiting for this core, and a patience longer than the spin would never find out.
+    // The peer may have been waiting for this core, and a wait longer than the spin would never find out.
     this.yieldAfterUs = 0;
   }
 

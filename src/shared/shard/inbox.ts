@@ -39,12 +39,12 @@ const enum Word {
   Length,
   Subject,
   FlushId = Kind,
-  Loss = Fragment,
+  Failure = Fragment,
 }
 
 export interface InboxReader {
   fragment(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): void;
-  notices(link: LinkId, notices: number, flushId: number, loss: number): void;
+  notices(link: LinkId, notices: number, flushId: number, failure: number): void;
 }
 
 /** The ring from a shard to an application thread. */
@@ -83,13 +83,13 @@ export class Inbox {
     this.ring.publish();
   }
 
-  pushNotices(link: LinkId, notices: number, flushId: number, loss: number): void {
+  pushNotices(link: LinkId, notices: number, flushId: number, failure: number): void {
     const { entries } = this.ring;
     const at = this.ring.claim();
     entries[at + Word.Link] = link;
     entries[at + Word.Notices] = notices;
     entries[at + Word.FlushId] = flushId;
-    entries[at + Word.Loss] = loss;
+    entries[at + Word.Failure] = failure;
     this.ring.publish();
   }
 
@@ -140,7 +140,7 @@ export class Inbox {
     const link = entries[at + Word.Link];
     const notices = entries[at + Word.Notices];
     const kindOrFlushId = entries[at + Word.Kind];
-    const fragmentOrLoss = entries[at + Word.Fragment];
+    const fragmentOrFailure = entries[at + Word.Fragment];
     const offset = entries[at + Word.Offset];
     const length = notices === 0 ? entries[at + Word.Length] : 0;
     const subject = readU53(entries, at + Word.Subject);
@@ -148,8 +148,8 @@ export class Inbox {
     else entries[at + Word.Link] = TAKEN;
 
     if (link === TAKEN) return 0;
-    if (notices === 0) reader.fragment(link, kindOrFlushId, subject, fragmentOrLoss, offset, length);
-    else reader.notices(link, notices, kindOrFlushId, fragmentOrLoss);
+    if (notices === 0) reader.fragment(link, kindOrFlushId, subject, fragmentOrFailure, offset, length);
+    else reader.notices(link, notices, kindOrFlushId, fragmentOrFailure);
     return length;
   }
 }

@@ -194,8 +194,8 @@ export class ShardClient implements Driven, InboxReader {
     this.readers[link]?.fragment(link, kind, subject, fragment, offset, length);
   }
 
-  notices(link: LinkId, notices: number, flushId: number, loss: number): void {
-    this.readers[link]?.notices(link, notices, flushId, loss);
+  notices(link: LinkId, notices: number, flushId: number, failure: number): void {
+    this.readers[link]?.notices(link, notices, flushId, failure);
   }
 
   /** Peers' puts and gets never reach the inbox, but in bulk they belong to the worker all the same. */

@@ -48,10 +48,10 @@ export interface ShardParts {
 
 const enum Field {
   Up,
-  Reader,
+  Thread,
   FlushSeen,
   FlushAcknowledged,
-  Loss,
+  Failure,
   /** Those not yet in the inbox. */
   Notices,
 }
@@ -110,7 +110,7 @@ export class Shard implements Completions, HeartbeatActions {
     const isOffloaded = (link: LinkId): boolean =>
       parts.thread === ThreadRole.Worker &&
       !parts.carriesRails &&
-      this.links.get(link, Field.Reader) === ThreadRole.Engine;
+      this.links.get(link, Field.Thread) === ThreadRole.Engine;
     const context = { poller, timer, drops, hca, pool, owner, linger, completions: this, isOffloaded };
     this.queue = device.createQueue(layout, context);
     this.exposures = new ExposureTable(layout);
@@ -188,7 +188,7 @@ export class Shard implements Completions, HeartbeatActions {
 
   /** A round that is under way may still report to the earlier reader: see `awaitRound`. */
   setLinkThread(link: LinkId, reader: ThreadRole): void {
-    Atomics.store(this.links.words, this.links.indexOf(link, Field.Reader), reader);
+    Atomics.store(this.links.words, this.links.indexOf(link, Field.Thread), reader);
   }
 
   /** Waits for a round that is under way. False if that has not ended in time, as when its thread has died. */
@@ -202,8 +202,8 @@ export class Shard implements Completions, HeartbeatActions {
     return true;
   }
 
-  tryDropExposure(slot: number, patient: boolean): boolean {
-    return this.control(() => this.exposures.tryDrop(slot, patient));
+  tryDropExposure(slot: number, unlessBusy: boolean): boolean {
+    return this.control(() => this.exposures.tryDrop(slot, unlessBusy));
   }
 
   /** Each thread calls it for a dropped link, before the number is used again. */
@@ -270,7 +270,7 @@ export class Shard implements Completions, HeartbeatActions {
         link,
         notices,
         links.get(link, Field.FlushAcknowledged),
-        links.get(link, Field.Loss),
+        links.get(link, Field.Failure),
       );
       count++;
       links.set(link, Field.Notices, 0);
@@ -292,7 +292,7 @@ export class Shard implements Completions, HeartbeatActions {
   /** The engine thread may have just let go of the link, and then still takes what this round reports. */
   private inboxOf(link: LinkId): Inbox {
     return this.inboxes[
-      this.links.get(link, Field.Reader) === ThreadRole.Worker ? ThreadRole.Worker : ThreadRole.Engine
+      this.links.get(link, Field.Thread) === ThreadRole.Worker ? ThreadRole.Worker : ThreadRole.Engine
     ];
   }
 
@@ -332,7 +332,7 @@ export class Shard implements Completions, HeartbeatActions {
   }
 
   canReceive(link: LinkId): boolean {
-    if (this.links.get(link, Field.Reader) === ThreadRole.Nobody) return false;
+    if (this.links.get(link, Field.Thread) === ThreadRole.Nobody) return false;
     if (this.inboxOf(link).hasRoom) return true;
     this.starve();
     return false;
@@ -388,10 +388,15 @@ export class Shard implements Completions, HeartbeatActions {
     this.outbox.fitBudget(link, byteCount);
   }
 
-  lost(link: LinkId, loss: LinkFailure): void {
+  lost(link: LinkId, failure: LinkFailure): void {
     // A peer that hears nothing falls silent or hangs up, and the reason is on this side.
-    const mayBeOwnFault = loss === LinkFailure.Silent || loss === LinkFailure.Unanswered || loss === LinkFailure.HungUp;
-    this.links.set(link, Field.Loss, withErrno(loss, mayBeOwnFault ? (this.queue.pendingErrorOf?.(link) ?? 0) : 0));
+    const mayBeOwnFault =
+      failure === LinkFailure.Silent || failure === LinkFailure.Unanswered || failure === LinkFailure.HungUp;
+    this.links.set(
+      link,
+      Field.Failure,
+      withErrno(failure, mayBeOwnFault ? (this.queue.pendingErrorOf?.(link) ?? 0) : 0),
+    );
     this.detach(link);
     this.notify(link, Notice.Lost);
   }

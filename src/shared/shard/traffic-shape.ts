@@ -1,7 +1,7 @@
 /** This much in one direction, in messages that are not small, is a bulk transfer. */
 const BULK_BYTES = 256 * 1024;
 const SMALL_BYTES = 2048;
-/** This many fragments in a row outside a bulk transfer are a conversation. */
+/** This many fragments in a row outside a bulk transfer are interactive traffic. */
 const INTERACTIVE_FRAGMENTS = 8;
 
 export const enum Shape {
@@ -11,8 +11,8 @@ export const enum Shape {
 }
 
 /**
- * Tells bulk transfers, which the worker should carry, from conversations, which a thread hop would slow. A flood of
- * small messages is a conversation too: moving its cache lines between cores costs about what the worker would save.
+ * Tells bulk transfers, which the worker should carry, from interactive traffic, which a thread hop would slow. A flood of
+ * small messages counts as interactive too: moving its cache lines between cores costs about what the worker would save.
  * Without this, 1 MiB messages over tcp take six times as much of the application's thread.
  */
 export class TrafficShape {

@@ -240,14 +240,14 @@ export class Hub implements ChannelObserver, RelayHost {
   }
 
   private call(member: number, ticket: number, body: Uint8Array, hasDeadline: boolean): void {
-    const { calls, oneSided } = this.channel;
+    const { operations, oneSided } = this.channel;
     const spec = decodeCall(body);
     const bytes = spec.operation === Operation.Put ? spec.bytes : undefined;
     const onPiece = (offset: number, piece: Uint8Array): void => this.tell(member, Say.Piece, ticket, offset, [piece]);
     const start = (deadline?: Deadline): Promise<Reply> =>
       spec.operation === Operation.Map
-        ? calls.requestMap(spec, deadline).then(() => NO_VALUE)
-        : calls.call({ ...spec, bytes, onPiece }, deadline);
+        ? operations.requestMap(spec, deadline).then(() => NO_VALUE)
+        : operations.call({ ...spec, bytes, onPiece }, deadline);
     this.answer(
       member,
       ticket,

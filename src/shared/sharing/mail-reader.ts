@@ -1,7 +1,7 @@
 import type { ShardwireError } from '../base/errors.js';
 import { viewWasDetached } from '../channel/lent-views.js';
 import { MessageCopier } from '../channel/message-memory.js';
-import { hand, type MessageSource, ReceiverRole } from '../channel/receiver-role.js';
+import { callHandler, type MessageSource, ReceiverRole } from '../channel/receiver-role.js';
 import { abortedByPeer } from '../channel/stream-errors.js';
 import { LAST_FIXED_STREAM } from '../channel/stream-ids.js';
 import { Block } from '../memory/block.js';
@@ -135,7 +135,7 @@ export class MailReader implements MessageSource {
       const size = recordBytes(messageBytes);
       words[0] += size;
       if (at + size === bytes.length) this.dropBatch();
-      hand(take, message);
+      callHandler(take, message);
       role.clock.tick();
       if (this.batch?.bytes.length === 0) this.destroy(viewWasDetached());
     }

@@ -151,7 +151,7 @@ export class Relay implements Upstream {
     if (ending === Ending.Destroyed) this.stream.receiver.discard(destroyedHere(this.stream.id));
     // Without a receiver, messages wait within the stream's credit.
     const isWanted = isHeld && (bytes < QUEUE_BYTES || look(this.room, this.inKey, Change.Popped).bytes < QUEUE_BYTES);
-    role.setHungry(isWanted || this.isComplete || this.isDeserted);
+    role.setDemand(isWanted || this.isComplete || this.isDeserted);
     role.catchUp();
   }
 

@@ -33,7 +33,7 @@ export interface OperationSpec extends Request {
   readonly onPiece?: (offset: number, piece: Uint8Array) => void;
 }
 
-/** Where one-sided calls are made. */
+/** Where one-sided operations are made. */
 export interface RegionRequester {
   /** Rejects with ERR_ACCESS if the peer denies it. */
   call(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply>;
@@ -41,7 +41,7 @@ export interface RegionRequester {
   requestMap(spec: OperationSpec, deadline: Deadline | undefined): Promise<void>;
 }
 
-/** A port that can also take up calls that have been sent already. */
+/** A requester that can also take up operations that have been sent already. */
 export interface SuccessorRequester extends RegionRequester {
   newTicket(): number;
   replyTo(ticket: number, spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply>;
@@ -67,9 +67,9 @@ class PendingOperation extends ListItem implements Payload {
   id = UNSENT;
   movedBytes = 0;
   isSettled = false;
-  /** Stops the call that has taken this one's place. */
+  /** Stops the operation that has taken this one's place. */
   successor: AbortController | undefined = undefined;
-  /** The caller's, until the call is settled. */
+  /** The caller's, until the operation is settled. */
   bytes: Uint8Array | undefined;
 
   constructor(
@@ -96,10 +96,10 @@ class PendingOperation extends ListItem implements Payload {
   }
 }
 
-/** One-sided calls that the peer's shard carries out. They need no credit: it takes their bytes as they come. */
+/** One-sided operations that the peer's shard carries out. They need no credit: it takes their bytes as they come. */
 export class RegionClient extends TxSource implements RegionRequester {
   private readonly queue = new List<PendingOperation>();
-  /** By number. A call that was given up keeps its number until the reply. */
+  /** By number. An operation that was given up keeps its number until the reply. */
   private readonly sent = new Array<PendingOperation | undefined>(MAX_OPERATIONS).fill(undefined);
 
   constructor(
@@ -116,20 +116,20 @@ export class RegionClient extends TxSource implements RegionRequester {
     });
   }
 
-  /** The peer's shard passes the region before it acknowledges the mark that follows the request. */
+  /** The peer's shard passes the region before it acknowledges the flush request that follows the request. */
   requestMap(spec: OperationSpec, deadline: Deadline | undefined): Promise<void> {
     this.outbound.sendControl(Kind.Request, 0, new RequestPayload(spec));
     return this.flushTracker.held(deadline);
   }
 
-  /** Transfers start again at `port`, which does no harm. An atomic that has been sent must not, so its reply is awaited. */
+  /** Transfers start again at `requester`, which does no harm. An atomic that has been sent must not, so its reply is awaited. */
   handOver(requester: SuccessorRequester): OperationHandover[] {
     const handovers: OperationHandover[] = [];
-    const calls = new Set(this.sent.filter((call) => call !== undefined));
-    for (let call = this.queue.shift(); call; call = this.queue.shift()) calls.add(call);
+    const operations = new Set(this.sent.filter((call) => call !== undefined));
+    for (let call = this.queue.shift(); call; call = this.queue.shift()) operations.add(call);
     this.outbound.unpark(this);
     this.sent.fill(undefined);
-    for (const call of calls) {
+    for (const call of operations) {
       const { id, spec, missingBytes, isSettled } = call;
       const ticket = id !== UNSENT && !spec.bytes && !isSettled ? requester.newTicket() : undefined;
       if (id !== UNSENT) handovers.push({ id, operation: spec.operation, missingBytes, ticket });

@@ -33,8 +33,8 @@ import type { Headroom } from '../headroom.js';
 /** A link's replies wait while this much of them has not left. */
 const REPLY_BUDGET_BYTES = 2 * 1024 * 1024;
 
-const CALL_WORDS = 8;
-/** A word of one call's record. */
+const OPERATION_WORDS = 8;
+/** A word of one operation's record. */
 const enum OperationField {
   Stage,
   Status,
@@ -44,7 +44,7 @@ const enum OperationField {
   Offset,
   Remaining,
   Writable,
-  /** The link's next call to reply to, plus one. */
+  /** The link's next operation to reply to, plus one. */
   Next,
 }
 
@@ -56,20 +56,20 @@ const enum Stage {
 }
 
 const enum Field {
-  /** Call numbers plus one, so that 0 is none. */
+  /** Operation numbers plus one, so that 0 is none. */
   FirstToReply,
   LastToReply,
   UnsentBytes,
 }
 
 /**
- * Carries out peers' one-sided calls on a device that cannot, under the shard's lock. It needs no application thread.
+ * Carries out peers' one-sided operations on a device that cannot, under the shard's lock. It needs no application thread.
  * A reply is made only when it can leave, so a peer that does not read holds little.
  */
 export class RegionServer {
   /** Bytes that this thread has moved for peers since it last looked. */
   servedBytes = 0;
-  private readonly calls: Int32Array;
+  private readonly operations: Int32Array;
   private readonly links: LineTable<Field>;
   private readonly owing: IndexSet;
   /** Not 0 for a fragment that is a reply. */
@@ -81,7 +81,7 @@ export class RegionServer {
     private readonly transmitter: Pick<Transmitter, 'post'>,
     private readonly memory: { readonly pool: FragmentPool; readonly headroom: Headroom },
   ) {
-    this.calls = layout.words(MAX_LINKS * MAX_OPERATIONS * CALL_WORDS);
+    this.operations = layout.words(MAX_LINKS * MAX_OPERATIONS * OPERATION_WORDS);
     this.links = new LineTable(layout, MAX_LINKS);
     this.owing = new IndexSet(layout, MAX_LINKS);
     this.charges = layout.words(FRAGMENT_ID_LIMIT);
@@ -90,7 +90,7 @@ export class RegionServer {
   /** For a Request or PutData. False if it breaks the protocol. */
   serve(link: LinkId, kind: Kind, id: number, block: Block, at: number, length: number): boolean {
     if (id >= MAX_OPERATIONS) return false;
-    const stage = this.calls[recordOf(link, id) + OperationField.Stage];
+    const stage = this.operations[recordOf(link, id) + OperationField.Stage];
     if (kind === Kind.PutData) return stage === Stage.Putting && this.takeBytes(link, id, block, at, length);
     if (length !== REQUEST_BYTES) return false;
     const request = readRequest(block, at);
@@ -124,42 +124,42 @@ export class RegionServer {
   detach(link: LinkId): void {
     for (let id = 0; id < MAX_OPERATIONS; id++) {
       const stage = recordOf(link, id) + OperationField.Stage;
-      if (this.calls[stage] === Stage.Putting || this.calls[stage] === Stage.Getting)
+      if (this.operations[stage] === Stage.Putting || this.operations[stage] === Stage.Getting)
         this.endTransfer(link, id, Status.Denied);
-      // Written only if need be, so that links without calls touch no page.
-      if (this.calls[stage] !== Stage.Free) this.calls[stage] = Stage.Free;
+      // Written only if need be, so that links without operations touch no page.
+      if (this.operations[stage] !== Stage.Free) this.operations[stage] = Stage.Free;
     }
     this.links.clear(link);
     this.owing.delete(link);
   }
 
   private begin(link: LinkId, id: number, request: Request, block: Block, at: number): boolean {
-    const { calls, exposures } = this;
+    const { operations, exposures } = this;
     const { operation, offset, length } = request;
     if (operation < Operation.Open || operation === Operation.Map || operation > Operation.CompareSwap) return false;
     if (length > 0xffff_ffff) return false;
-    const call = recordOf(link, id);
+    const operationAt = recordOf(link, id);
     const slot = exposures.find(link, block.words, at >> 2);
     const allowed = slot !== NO_EXPOSURE && this.allows(slot, request);
-    calls.fill(0, call, call + CALL_WORDS);
-    calls[call + OperationField.Status] = allowed ? Status.Done : Status.Denied;
+    operations.fill(0, operationAt, operationAt + OPERATION_WORDS);
+    operations[operationAt + OperationField.Status] = allowed ? Status.Done : Status.Denied;
     if (allowed) {
-      calls[call + OperationField.Slot] = slot;
-      calls[call + OperationField.Generation] = exposures.generationOf(slot);
-      calls[call + OperationField.Writable] = Number(exposures.isWritable(slot));
+      operations[operationAt + OperationField.Slot] = slot;
+      operations[operationAt + OperationField.Generation] = exposures.generationOf(slot);
+      operations[operationAt + OperationField.Writable] = Number(exposures.isWritable(slot));
     }
 
     if (operation === Operation.Put || (allowed && operation === Operation.Get)) {
-      calls[call + OperationField.Offset] = offset;
-      calls[call + OperationField.Remaining] = length;
+      operations[operationAt + OperationField.Offset] = offset;
+      operations[operationAt + OperationField.Remaining] = length;
     } else if (allowed) {
       const value = this.compute(slot, request, operandsAt(block, at));
-      calls[call + OperationField.Offset] = Number(BigInt.asUintN(32, value));
-      calls[call + OperationField.Remaining] = Number(value >> 32n);
+      operations[operationAt + OperationField.Offset] = Number(BigInt.asUintN(32, value));
+      operations[operationAt + OperationField.Remaining] = Number(value >> 32n);
     }
     const moves = length > 0 && (operation === Operation.Put || (allowed && operation === Operation.Get));
     if (moves && allowed) exposures.countTransfer(slot, 1);
-    if (moves && operation === Operation.Put) calls[call + OperationField.Stage] = Stage.Putting;
+    if (moves && operation === Operation.Put) operations[operationAt + OperationField.Stage] = Stage.Putting;
     else this.owe(link, id, moves ? Stage.Getting : Stage.Replying);
     return true;
   }
@@ -181,36 +181,36 @@ export class RegionServer {
   }
 
   private takeBytes(link: LinkId, id: number, { bytes }: Block, at: number, length: number): boolean {
-    const call = recordOf(link, id);
-    const remaining = this.calls[call + OperationField.Remaining] >>> 0;
+    const operationAt = recordOf(link, id);
+    const remaining = this.operations[operationAt + OperationField.Remaining] >>> 0;
     if (length > paddedBytes(remaining)) return false;
     const count = Math.min(length, remaining);
-    const region = this.regionOf(call);
-    if (region) copyBytes(region, this.calls[call + OperationField.Offset] >>> 0, bytes, at, count);
-    if (this.advance(call, count) === 0) this.endTransfer(link, id, region ? Status.Done : Status.Denied);
+    const region = this.regionOf(operationAt);
+    if (region) copyBytes(region, this.operations[operationAt + OperationField.Offset] >>> 0, bytes, at, count);
+    if (this.advance(operationAt, count) === 0) this.endTransfer(link, id, region ? Status.Done : Status.Denied);
     return true;
   }
 
   private endTransfer(link: LinkId, id: number, status: Status): void {
-    const { calls } = this;
-    const call = recordOf(link, id);
-    if (this.isLive(call)) this.exposures.countTransfer(calls[call + OperationField.Slot], -1);
-    calls[call + OperationField.Status] = status;
-    if (calls[call + OperationField.Stage] === Stage.Putting) this.owe(link, id, Stage.Replying);
-    else calls[call + OperationField.Stage] = Stage.Replying;
+    const { operations } = this;
+    const operationAt = recordOf(link, id);
+    if (this.isLive(operationAt)) this.exposures.countTransfer(operations[operationAt + OperationField.Slot], -1);
+    operations[operationAt + OperationField.Status] = status;
+    if (operations[operationAt + OperationField.Stage] === Stage.Putting) this.owe(link, id, Stage.Replying);
+    else operations[operationAt + OperationField.Stage] = Stage.Replying;
   }
 
   /** False if the link has to wait. */
   private postReply(link: LinkId): boolean {
-    const { calls, links } = this;
+    const { operations, links } = this;
     const { pool, headroom } = this.memory;
     const unsentBytes = links.get(link, Field.UnsentBytes);
     if (unsentBytes > REPLY_BUDGET_BYTES) return false;
     const id = links.get(link, Field.FirstToReply) - 1;
-    const call = recordOf(link, id);
-    const isGetting = calls[call + OperationField.Stage] === Stage.Getting;
-    const region = isGetting ? this.regionOf(call) : undefined;
-    const remaining = calls[call + OperationField.Remaining] >>> 0;
+    const operationAt = recordOf(link, id);
+    const isGetting = operations[operationAt + OperationField.Stage] === Stage.Getting;
+    const region = isGetting ? this.regionOf(operationAt) : undefined;
+    const remaining = operations[operationAt + OperationField.Remaining] >>> 0;
     const wantedBytes = region ? Math.min(paddedBytes(remaining), MAX_PAYLOAD_BYTES) : REPLY_BYTES;
     const fragment = headroom.allocate(link, HEADER_BYTES + wantedBytes, HEADER_BYTES + wantedBytes, unsentBytes > 0);
     if (fragment === NO_FRAGMENT) return false;
@@ -221,20 +221,20 @@ export class RegionServer {
     if (region) {
       const count = Math.min(length, remaining);
       clearPadding(pool.words, at + length);
-      copyBytes(pool.bytes, at, region, calls[call + OperationField.Offset] >>> 0, count);
-      if (this.advance(call, count) === 0) this.endTransfer(link, id, Status.Done);
+      copyBytes(pool.bytes, at, region, operations[operationAt + OperationField.Offset] >>> 0, count);
+      if (this.advance(operationAt, count) === 0) this.endTransfer(link, id, Status.Done);
     } else {
-      const status = isGetting ? Status.Denied : calls[call + OperationField.Status];
+      const status = isGetting ? Status.Denied : operations[operationAt + OperationField.Status];
       writeReply(
         pool.words,
         at,
         status,
-        calls[call + OperationField.Writable] === 1,
-        calls[call + OperationField.Offset],
+        operations[operationAt + OperationField.Writable] === 1,
+        operations[operationAt + OperationField.Offset],
         remaining,
       );
-      calls[call + OperationField.Stage] = Stage.Free;
-      links.set(link, Field.FirstToReply, calls[call + OperationField.Next]);
+      operations[operationAt + OperationField.Stage] = Stage.Free;
+      links.set(link, Field.FirstToReply, operations[operationAt + OperationField.Next]);
     }
     links.set(link, Field.UnsentBytes, unsentBytes + (this.charges[fragment] = Math.max(length, SMALL_FRAGMENT_BYTES)));
     this.transmitter.post(link, fragment);
@@ -242,36 +242,39 @@ export class RegionServer {
   }
 
   private owe(link: LinkId, id: number, stage: Stage): void {
-    const { calls, links } = this;
-    calls[recordOf(link, id) + OperationField.Stage] = stage;
+    const { operations, links } = this;
+    operations[recordOf(link, id) + OperationField.Stage] = stage;
     if (links.get(link, Field.FirstToReply) === 0) links.set(link, Field.FirstToReply, id + 1);
-    else calls[recordOf(link, links.get(link, Field.LastToReply) - 1) + OperationField.Next] = id + 1;
+    else operations[recordOf(link, links.get(link, Field.LastToReply) - 1) + OperationField.Next] = id + 1;
     links.set(link, Field.LastToReply, id + 1);
     this.owing.add(link);
   }
 
   /** Returns how many bytes are left. */
-  private advance(call: number, count: number): number {
+  private advance(operationAt: number, count: number): number {
     this.servedBytes += count;
-    this.calls[call + OperationField.Offset] += count;
-    this.calls[call + OperationField.Remaining] -= count;
-    return this.calls[call + OperationField.Remaining];
+    this.operations[operationAt + OperationField.Offset] += count;
+    this.operations[operationAt + OperationField.Remaining] -= count;
+    return this.operations[operationAt + OperationField.Remaining];
   }
 
-  /** Whether the call was allowed, and its exposure has not been dropped since. */
-  private isLive(call: number): boolean {
-    const { calls } = this;
-    const generation = this.exposures.generationOf(calls[call + OperationField.Slot]);
+  /** Whether the operation was allowed, and its exposure has not been dropped since. */
+  private isLive(operationAt: number): boolean {
+    const { operations } = this;
+    const generation = this.exposures.generationOf(operations[operationAt + OperationField.Slot]);
     return (
-      calls[call + OperationField.Status] === Status.Done && calls[call + OperationField.Generation] === generation
+      operations[operationAt + OperationField.Status] === Status.Done &&
+      operations[operationAt + OperationField.Generation] === generation
     );
   }
 
-  private regionOf(call: number): Uint8Array | undefined {
-    return this.isLive(call) ? this.exposures.viewsOf(this.calls[call + OperationField.Slot]).bytes : undefined;
+  private regionOf(operationAt: number): Uint8Array | undefined {
+    return this.isLive(operationAt)
+      ? this.exposures.viewsOf(this.operations[operationAt + OperationField.Slot]).bytes
+      : undefined;
   }
 }
 
 function recordOf(link: LinkId, id: number): number {
-  return (link * MAX_OPERATIONS + id) * CALL_WORDS;
+  return (link * MAX_OPERATIONS + id) * OPERATION_WORDS;
 }
