@@ -1,4 +1,4 @@
-import type { Workload } from './line.js';
+import type { Workload } from './flow.js';
 
 /** A native tool reports only some. */
 export interface Figures {
@@ -14,7 +14,7 @@ export interface Figures {
 }
 
 /** Anything that can be measured in turn with the rest. */
-export interface Entrant {
+export interface Subject {
   readonly name: string;
   measure(workload: Workload, durationMs: number): Promise<Figures>;
   stop(): void;

@@ -7,8 +7,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import type { Contender } from './contenders/contender.js';
 import { listenOn } from './contenders/sockets.js';
-import type { Workload } from './line.js';
-import type { Entrant, Figures } from './metrics.js';
+import type { Workload } from './flow.js';
+import type { Subject, Figures } from './metrics.js';
 import type { CpuTime, Side } from './side.js';
 
 /** Commands that the two processes are started under. */
@@ -18,7 +18,7 @@ export interface Placement {
 }
 export const ANYWHERE: Placement = { client: [], server: [] };
 
-/** Long enough that a batch's receipt does not count, and short enough for a round to hold several. */
+/** Long enough that a batch's ack does not count, and short enough for a round to hold several. */
 const BATCH_MS = 50;
 /** Beyond a measurement's own time. */
 const STALL_MS = 120_000;
@@ -62,7 +62,7 @@ class SideProcess {
 }
 
 /** A contender's two processes, connected. */
-export class Pair implements Entrant {
+export class Pair implements Subject {
   medium = '';
   private address = '';
   private connections = 0;

@@ -1,47 +1,47 @@
-import type { Workload } from './line.js';
-import type { Entrant, Figures, Metric } from './metrics.js';
+import type { Workload } from './flow.js';
+import type { Subject, Figures, Metric } from './metrics.js';
 import { keep } from './record.js';
 import { showProgress } from './report.js';
 
 const WARM_UP_MS = 300;
 
-/** Every entrant's figures for every workload, one per round. */
+/** Every subject's figures for every workload, one per round. */
 export class Results {
-  private readonly figures = new Map<Entrant, Map<Workload, Figures[]>>();
+  private readonly figures = new Map<Subject, Map<Workload, Figures[]>>();
 
   /** They take turns within each round, so that a noisy moment hits all alike. A first round warms up. */
   static async gather(
-    entrants: readonly Entrant[],
+    subjects: readonly Subject[],
     metrics: readonly Metric[],
     rounds: number,
     durationMs: number,
   ): Promise<Results> {
     const results = new Results();
     const workloads = [...new Set(metrics.map(({ workload }) => workload))];
-    const steps = (rounds + 1) * workloads.length * entrants.length;
+    const steps = (rounds + 1) * workloads.length * subjects.length;
     let step = 0;
-    for (const entrant of entrants) results.figures.set(entrant, new Map(workloads.map((workload) => [workload, []])));
+    for (const subject of subjects) results.figures.set(subject, new Map(workloads.map((workload) => [workload, []])));
     for (let round = 0; round <= rounds; round++) {
       for (const workload of workloads) {
-        for (const entrant of round % 2 === 0 ? entrants : entrants.toReversed()) {
-          const figures = await entrant.measure(workload, round === 0 ? Math.min(WARM_UP_MS, durationMs) : durationMs);
-          if (round > 0) results.figures.get(entrant)?.get(workload)?.push(figures);
+        for (const subject of round % 2 === 0 ? subjects : subjects.toReversed()) {
+          const figures = await subject.measure(workload, round === 0 ? Math.min(WARM_UP_MS, durationMs) : durationMs);
+          if (round > 0) results.figures.get(subject)?.get(workload)?.push(figures);
           showProgress(++step, steps);
         }
       }
     }
-    for (const entrant of entrants)
-      for (const metric of metrics) keep(entrant.name, metric.title, metric.unit, results.values(entrant, metric));
+    for (const subject of subjects)
+      for (const metric of metrics) keep(subject.name, metric.title, metric.unit, results.values(subject, metric));
     return results;
   }
 
-  values(entrant: Entrant, { workload, of }: Metric): number[] {
-    return this.figures.get(entrant)?.get(workload)?.map(of) ?? [];
+  values(subject: Subject, { workload, of }: Metric): number[] {
+    return this.figures.get(subject)?.get(workload)?.map(of) ?? [];
   }
 
   /** Round by round. */
-  ratios(entrant: Entrant, baseline: Entrant, metric: Metric): number[] {
+  ratios(subject: Subject, baseline: Subject, metric: Metric): number[] {
     const base = this.values(baseline, metric);
-    return this.values(entrant, metric).map((value, round) => value / base[round]);
+    return this.values(subject, metric).map((value, round) => value / base[round]);
   }
 }

@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { Bench } from 'tinybench';
 import type { Contender, Library, Pipe } from './contenders/contender.js';
 import { libraryOf } from './contenders/index.js';
-import { Line, type Workload } from './line.js';
+import { Flow, type Workload } from './flow.js';
 
 export interface Timing {
   readonly batches: number;
@@ -23,7 +23,7 @@ export interface CpuTime {
 const CONNECTING_AT_ONCE = 50;
 
 export class Side {
-  private readonly lines: Line[] = [];
+  private readonly flows: Flow[] = [];
   private readonly idlePipes: Pipe[] = [];
   private address = '';
   private workload: Workload = { messageBytes: 1, batch: 1 };
@@ -35,30 +35,30 @@ export class Side {
   listen(): Promise<string> {
     return this.library.listen((pipe) => {
       if (this.expectsCrowd) return () => undefined;
-      const line = new Line();
-      line.pipe = pipe;
-      line.prepare(this.workload);
-      this.lines.push(line);
-      return line.serve;
+      const flow = new Flow();
+      flow.pipe = pipe;
+      flow.prepare(this.workload);
+      this.flows.push(flow);
+      return flow.serve;
     });
   }
 
   /** Adds a connection that takes part in the workloads. Returns the medium in use. */
   async connect(address: string): Promise<string> {
-    const line = new Line();
-    line.pipe = await this.library.connect((this.address = address), line.hearReply);
-    this.lines.push(line);
-    return line.pipe.medium;
+    const flow = new Flow();
+    flow.pipe = await this.library.connect((this.address = address), flow.receiveReply);
+    this.flows.push(flow);
+    return flow.pipe.medium;
   }
 
   prepare(workload: Workload): void {
     this.workload = workload;
-    for (const line of this.lines) line.prepare(workload);
+    for (const flow of this.flows) flow.prepare(workload);
   }
 
   async measure(durationMs: number): Promise<Timing> {
-    const { lines } = this;
-    const [first] = lines;
+    const { flows } = this;
+    const [first] = flows;
     const { batch, idleMs, underBulk } = this.workload;
     const stopping = new AbortController();
     const bulk = underBulk && first.sendBulk(stopping.signal);
@@ -68,7 +68,7 @@ export class Side {
       warmup: false,
       throws: true,
     });
-    const step = batch === 1 ? () => first.roundTrip() : () => Promise.all(lines.map((line) => line.sendBatch()));
+    const step = batch === 1 ? () => first.roundTrip() : () => Promise.all(flows.map((flow) => flow.sendBatch()));
     bench.add('batch', step, { async: true, beforeEach: idleMs ? () => sleep(idleMs) : undefined });
     const [{ result }] = await bench.run();
     stopping.abort();
@@ -78,9 +78,9 @@ export class Side {
     return { batches: samplesCount, meanMs: mean, medianMs: p50, p99Ms: p99, p999Ms: p999 };
   }
 
-  /** For the server. A library's second stream may be a line of its own there. */
+  /** For the server. A library's second stream may be a flow of its own there. */
   async awaitEndOfBulk(): Promise<void> {
-    while (this.lines.every((line) => line.isInBulk)) await sleep(1);
+    while (this.flows.every((flow) => flow.isInBulk)) await sleep(1);
   }
 
   cpuTime(): CpuTime {
@@ -118,14 +118,14 @@ export class Side {
 
   /** For the server: the most milliseconds between two messages, in the time to come. */
   async maxPause(durationMs: number): Promise<number> {
-    const [line] = this.lines;
+    const [flow] = this.flows;
     let maxMs = 0;
-    let seen = line.untilReply;
+    let seen = flow.untilReply;
     for (let now = performance.now(), since = now, end = now + durationMs; now < end;) {
       await sleep(1);
       now = performance.now();
       maxMs = Math.max(maxMs, now - since);
-      if (seen !== line.untilReply) [seen, since] = [line.untilReply, now];
+      if (seen !== flow.untilReply) [seen, since] = [flow.untilReply, now];
     }
     return maxMs;
   }

@@ -3,8 +3,8 @@ import { execFile, spawnSync } from 'node:child_process';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import { Bench } from 'tinybench';
-import type { Workload } from './line.js';
-import type { Entrant, Figures } from './metrics.js';
+import type { Workload } from './flow.js';
+import type { Subject, Figures } from './metrics.js';
 import type { Placement } from './pair.js';
 import { Payloads } from './payloads.js';
 
@@ -29,7 +29,7 @@ async function runBoth(placement: Placement, server: string[], client: string[],
 }
 
 /** UCX's tag messaging, with one transport. It checks no payloads, and never sleeps. */
-export function ucx(transport: 'sm' | 'tcp', host: string, placement: Placement): Entrant[] {
+export function ucx(transport: 'sm' | 'tcp', host: string, placement: Placement): Subject[] {
   // Left to itself, it tries the namespaces' docker0.
   const device = host === '127.0.0.1' ? 'lo' : 'eth0';
   const rates = new Map<Workload, number>();
@@ -53,7 +53,7 @@ export function ucx(transport: 'sm' | 'tcp', host: string, placement: Placement)
 }
 
 /** It has bytes and no messages, so only large writes are compared. */
-export function iperf(host: string, placement: Placement): Entrant[] {
+export function iperf(host: string, placement: Placement): Subject[] {
   let bytesPerSecond = 1e9;
   const measure = async ({ messageBytes }: Workload, durationMs: number): Promise<Figures> => {
     if (messageBytes !== 1 << 20) return {};
@@ -70,7 +70,7 @@ export function iperf(host: string, placement: Placement): Entrant[] {
 }
 
 /** One thread copies each message into a ring of 4 MiB. */
-export const plainCopy: Entrant = {
+export const plainCopy: Subject = {
   name: 'a plain copy',
   stop: () => undefined,
   async measure({ messageBytes, batch }, durationMs) {

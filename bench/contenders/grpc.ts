@@ -33,11 +33,11 @@ const OPTIONS = {
 const raw = (message: Buffer): Buffer => message;
 
 export function grpc(host: string | undefined): Library {
-  const metricsOf = (call: Duplex): Pipe => ({ ...sendingOn(call), medium: mediumOf(host) });
+  const pipeOf = (call: Duplex): Pipe => ({ ...sendingOn(call), medium: mediumOf(host) });
   return {
     async listen(accept) {
       const server = new library.Server(OPTIONS);
-      server.register(PATH, (call) => call.on('data', accept(metricsOf(call))), raw, raw, 'bidi');
+      server.register(PATH, (call) => call.on('data', accept(pipeOf(call))), raw, raw, 'bidi');
       const file = `${tmpdir()}/shardwire-bench-${process.pid}`;
       process.on('exit', () => rmSync(file, { force: true }));
       const bind = promisify(server.bindAsync.bind(server));
@@ -47,7 +47,7 @@ export function grpc(host: string | undefined): Library {
     connect(address, onMessage) {
       const client = new library.Client(address, library.credentials.createInsecure(), OPTIONS);
       const call = (): Duplex => client.makeBidiStreamRequest(PATH, raw, raw).on('error', () => undefined);
-      return Promise.resolve({ ...metricsOf(call().on('data', onMessage)), openSecond: () => sendingOn(call()) });
+      return Promise.resolve({ ...pipeOf(call().on('data', onMessage)), openSecond: () => sendingOn(call()) });
     },
   };
 }

@@ -8,20 +8,20 @@ const HIGH_WATER_BYTES = 64 << 10;
 export const MAX_COPIED_BYTES = 8192;
 
 export function ordinaryNet(host: string | undefined): Library {
-  const metricsOf = (socket: Socket): Pipe => ({
+  const pipeOf = (socket: Socket): Pipe => ({
     medium: mediumOf(host),
     send: corkedWriter(socket.setNoDelay(true)),
     drain: () => once(socket, 'drain'),
   });
   return {
     listen(accept) {
-      const onSocket = (socket: Socket): Socket => socket.on('data', chunkReader(accept(metricsOf(socket))));
+      const onSocket = (socket: Socket): Socket => socket.on('data', chunkReader(accept(pipeOf(socket))));
       return listenOn(createServer({ highWaterMark: HIGH_WATER_BYTES }, onSocket), host);
     },
     async connect(address, onMessage) {
       const socket = connect({ ...targetOf(address, host), ...{ highWaterMark: HIGH_WATER_BYTES } });
       await once(socket, 'connect');
-      return metricsOf(socket.on('data', chunkReader(onMessage)));
+      return pipeOf(socket.on('data', chunkReader(onMessage)));
     },
   };
 }

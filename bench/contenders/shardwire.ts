@@ -10,7 +10,7 @@ export async function shardwire(contender: Contender & { library: 'shardwire' })
   return {
     async listen(accept) {
       const listener = await engine.listen({ host, insecure: true }, (connection) => {
-        const onMessage = accept(metricsOf(connection));
+        const onMessage = accept(pipeOf(connection));
         connection.stream()[receiver](onMessage);
         connection.onStream((stream) => stream[receiver](onMessage));
       });
@@ -19,12 +19,12 @@ export async function shardwire(contender: Contender & { library: 'shardwire' })
     async connect(address, onMessage: Handler) {
       const connection = await engine.connect(address);
       connection.stream()[receiver](onMessage);
-      return metricsOf(connection);
+      return pipeOf(connection);
     },
   };
 }
 
-function metricsOf(connection: Connection): Pipe {
+function pipeOf(connection: Connection): Pipe {
   return {
     ...sendingOn(connection.stream()),
     medium: connection.device,

@@ -11,7 +11,7 @@ const SLAB_BYTES = 256 << 10;
 const READ_BUFFER_BYTES = 4 << 20;
 
 export function tunedNet(host: string | undefined): Library {
-  const metricsOf = (socket: Socket): Pipe => ({
+  const pipeOf = (socket: Socket): Pipe => ({
     medium: mediumOf(host),
     send: slabWriter(socket.setNoDelay(true), corkedWriter(socket)),
     drain: () => once(socket, 'drain'),
@@ -23,14 +23,14 @@ export function tunedNet(host: string | undefined): Library {
         // An accepted socket has no public way to take `onread`.
         const handle = (accepted as unknown as { _handle: unknown })._handle;
         const onMessage: Handler = (message) => handler(message);
-        const handler = accept(metricsOf(new Socket({ ...optionsFor(onMessage), handle } as object)));
+        const handler = accept(pipeOf(new Socket({ ...optionsFor(onMessage), handle } as object)));
       });
       return listenOn(server, host);
     },
     async connect(address, onMessage) {
       const socket = connect({ ...targetOf(address, host), ...optionsFor(onMessage) });
       await once(socket, 'connect');
-      return metricsOf(socket);
+      return pipeOf(socket);
     },
   };
 }

@@ -34,7 +34,7 @@ export function udx(host: string): Library {
   const open = (port: number, peer: string, accept: Accept): Pipe => {
     const stream = instance.createStream(STREAM_ID);
     stream.connect(socket, STREAM_ID, port, peer);
-    const pipe = metricsOf(stream);
+    const pipe = pipeOf(stream);
     read(stream, accept(pipe));
     return pipe;
   };
@@ -65,7 +65,7 @@ function read(stream: UdxStream, onMessage: ReturnType<Accept>): void {
   });
 }
 
-function metricsOf(stream: UdxStream): Pipe {
+function pipeOf(stream: UdxStream): Pipe {
   let unwritten = 0;
   const write = (bytes: Uint8Array): boolean => {
     unwritten = stream.write(bytes) ? 0 : unwritten + bytes.length;

@@ -24,7 +24,7 @@ export function webSockets(host: string | undefined): Library {
       new ws.WebSocketServer({ ...OPTIONS, server }).on(
         'connection',
         (webSocket: WebSocket, request: IncomingMessage) =>
-          webSocket.on('message', accept(metricsOf(webSocket, request.socket, host))),
+          webSocket.on('message', accept(pipeOf(webSocket, request.socket, host))),
       );
       return listenOn(server, host);
     },
@@ -34,12 +34,12 @@ export function webSockets(host: string | undefined): Library {
       const options = { ...OPTIONS, createConnection: () => socket, generateMask: (mask: Buffer) => mask.fill(0) };
       const webSocket = new ws.WebSocket('ws://bench', options).on('message', onMessage);
       await once(webSocket, 'open');
-      return metricsOf(webSocket, socket, host);
+      return pipeOf(webSocket, socket, host);
     },
   };
 }
 
-function metricsOf(webSocket: WebSocket, socket: Socket, host: string | undefined): Pipe {
+function pipeOf(webSocket: WebSocket, socket: Socket, host: string | undefined): Pipe {
   const uncork = (): void => socket.uncork();
   return {
     medium: mediumOf(host),

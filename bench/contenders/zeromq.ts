@@ -36,18 +36,18 @@ export function zeromq(host: string | undefined): Library {
   return {
     async listen(accept) {
       await socket.bind(host ? `tcp://${host}:*` : `ipc://@${tmpdir()}/shardwire-bench-${process.pid}`);
-      void read(accept(metricsOf(socket, host)));
+      void read(accept(pipeOf(socket, host)));
       return socket.lastEndpoint;
     },
     connect(address, onMessage) {
       socket.connect(address);
       void read(onMessage);
-      return Promise.resolve(metricsOf(socket, host));
+      return Promise.resolve(pipeOf(socket, host));
     },
   };
 }
 
-function metricsOf(socket: PairSocket, host: string | undefined): Pipe {
+function pipeOf(socket: PairSocket, host: string | undefined): Pipe {
   const queue: Uint8Array[] = [];
   let queuedBytes = 0;
   let pumping: Promise<void> | undefined;

@@ -43,14 +43,14 @@ function timeTurns(): { stop(): [stalledMs: number, heldMs: number] } {
     const now = performance.now();
     return [now, now - Number(waitedNs) / 1e6];
   };
-  const maxBytes: [number, number] = [0, 0];
+  const maxGaps: [number, number] = [0, 0];
   let last = read();
   const timer = setInterval(() => {
     const clocks = read();
-    clocks.forEach((clock, index) => (maxBytes[index] = Math.max(maxBytes[index], clock - last[index])));
+    clocks.forEach((clock, index) => (maxGaps[index] = Math.max(maxGaps[index], clock - last[index])));
     last = clocks;
   }, 1);
-  return { stop: () => (clearInterval(timer), maxBytes) };
+  return { stop: () => (clearInterval(timer), maxGaps) };
 }
 
 async function watch(who: string, heldBytes: number, transfer: () => Promise<unknown>): Promise<Footprint> {

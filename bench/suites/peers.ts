@@ -4,7 +4,7 @@ import * as m from '../metrics.js';
 import { beginSection } from '../record.js';
 import { printTable, withSpread } from '../report.js';
 import { iperf, plainCopy, ucx } from '../tools.js';
-import { cellOf, gather, Venue } from './venue.js';
+import { cellOf, gather, Testbed } from './testbed.js';
 
 const HEADLINES = [m.RATE, m.BANDWIDTH, m.ROUND_TRIP, m.IDLE_ROUND_TRIP];
 const TABLES = [
@@ -14,8 +14,8 @@ const TABLES = [
 ];
 
 export async function compareWithPeers(device: string): Promise<void> {
-  using venue = new Venue(device);
-  const { host, placement } = venue;
+  using testbed = new Testbed(device);
+  const { host, placement } = testbed;
   const contenders: Contender[] = [
     { library: 'tuned node:net' },
     { library: 'shardwire', device },
@@ -29,15 +29,15 @@ export async function compareWithPeers(device: string): Promise<void> {
   const tools = host
     ? [...ucx('tcp', host, placement), ...iperf(host, placement)]
     : [...ucx('sm', '127.0.0.1', placement), plainCopy];
-  beginSection(`${device} beside its peers, ${venue.title}`);
-  const entrants = await venue.enter(contenders, tools);
-  const [results, metrics] = await gather(entrants, TABLES.flat());
+  beginSection(`${device} beside its peers, ${testbed.title}`);
+  const subjects = await testbed.start(contenders, tools);
+  const [results, metrics] = await gather(subjects, TABLES.flat());
 
   for (const table of TABLES) {
     const columns = table.filter((metric) => metrics.includes(metric));
-    const rows = entrants.map((entrant) => [
-      entrant.name,
-      ...columns.map((metric) => cellOf(results.values(entrant, metric), metric.unit)),
+    const rows = subjects.map((subject) => [
+      subject.name,
+      ...columns.map((metric) => cellOf(results.values(subject, metric), metric.unit)),
     ]);
     if (columns.length > 0)
       printTable([['', ...columns.map(({ title }) => title)], ...rows.filter((row) => row.slice(1).some(Boolean))]);
@@ -49,7 +49,7 @@ export async function compareWithPeers(device: string): Promise<void> {
     [`shardwire ${device} onMessage`, 'ordinary node:net'],
     [`shardwire ${device}`, 'UCX'],
   ].flatMap((names) => {
-    const [ours, theirs] = names.map((wanted) => entrants.find(({ name }) => name === wanted));
+    const [ours, theirs] = names.map((wanted) => subjects.find(({ name }) => name === wanted));
     if (!ours || !theirs) return [];
     return [[names.join(' to '), ...headlines.map((metric) => withSpread(results.ratios(ours, theirs, metric), 'x'))]];
   });

@@ -5,7 +5,7 @@ import { BANDWIDTH, bandwidthOf, CPU, RATE, ROUND_TRIP } from '../metrics.js';
 import { Pair } from '../pair.js';
 import { beginSection, keep } from '../record.js';
 import { plainCopy } from '../tools.js';
-import { compareToFirst, Venue } from './venue.js';
+import { compareToFirst, Testbed } from './testbed.js';
 
 const SIZES = [6, 10, 14, 17, 20, 23, 26].map((power) => 2 ** power);
 const CONNECTION_COUNTS = [1, 10, 100, 1000];
@@ -16,41 +16,41 @@ const SETTLING_MS = 10_000;
 const duel = (device: string): Contender[] => [{ library: 'tuned node:net' }, { library: 'shardwire', device }];
 
 export async function compareModes(device: string): Promise<void> {
-  using venue = new Venue(device);
-  beginSection(`${device} in both progress modes, ${venue.title}`);
-  const entrants = await venue.enter([...duel(device), { library: 'shardwire', device, progress: 'worker' }]);
-  await compareToFirst(entrants, [RATE, BANDWIDTH, ROUND_TRIP, CPU]);
+  using testbed = new Testbed(device);
+  beginSection(`${device} in both progress modes, ${testbed.title}`);
+  const subjects = await testbed.start([...duel(device), { library: 'shardwire', device, progress: 'worker' }]);
+  await compareToFirst(subjects, [RATE, BANDWIDTH, ROUND_TRIP, CPU]);
   await sleep(SETTLING_MS);
-  const pairs = entrants.filter((entrant) => entrant instanceof Pair);
+  const pairs = subjects.filter((subject) => subject instanceof Pair);
   const loads = await Promise.all(pairs.map(async (pair) => 100 * (await pair.idleLoad(IDLE_MS))));
   pairs.forEach(({ name }, index) => keep(name, 'idle, of a core', '%', [loads[index]]));
   console.log(`idle, of a core: ${loads.map((load) => `${load.toFixed(2)}%`).join(', ')}`);
 }
 
 export async function compareSizes(device: string): Promise<void> {
-  using venue = new Venue(device);
-  beginSection(`${device} by size, ${venue.title}`);
+  using testbed = new Testbed(device);
+  beginSection(`${device} by size, ${testbed.title}`);
   const metrics = SIZES.map((messageBytes) =>
     bandwidthOf({ messageBytes, batch: Math.min(2 ** 28 / messageBytes, 500_000) }),
   );
   await compareToFirst(
-    await venue.enter([...duel(device), { library: 'zeromq' }], venue.host ? [] : [plainCopy]),
+    await testbed.start([...duel(device), { library: 'zeromq' }], testbed.host ? [] : [plainCopy]),
     metrics,
   );
 }
 
 export async function compareConnections(device: string): Promise<void> {
-  using venue = new Venue(device);
-  const entrants = await venue.enter(duel(device));
+  using testbed = new Testbed(device);
+  const subjects = await testbed.start(duel(device));
   for (const count of CONNECTION_COUNTS) {
-    beginSection(`${device} with ${count} busy connections, ${venue.title}`);
-    for (const entrant of entrants) if (entrant instanceof Pair) await entrant.growTo(count);
-    await compareToFirst(entrants, [RATE, bandwidthOf({ messageBytes: 1 << 16, batch: 8000 })]);
+    beginSection(`${device} with ${count} busy connections, ${testbed.title}`);
+    for (const subject of subjects) if (subject instanceof Pair) await subject.growTo(count);
+    await compareToFirst(subjects, [RATE, bandwidthOf({ messageBytes: 1 << 16, batch: 8000 })]);
   }
 }
 
 export async function compareOnOneCore(device: string): Promise<void> {
-  using venue = new Venue(device, ['taskset', '--cpu-list', '0']);
-  beginSection(`${device} on one core, ${venue.title}`);
-  await compareToFirst(await venue.enter(duel(device)), [RATE, BANDWIDTH, ROUND_TRIP]);
+  using testbed = new Testbed(device, ['taskset', '--cpu-list', '0']);
+  beginSection(`${device} on one core, ${testbed.title}`);
+  await compareToFirst(await testbed.start(duel(device)), [RATE, BANDWIDTH, ROUND_TRIP]);
 }

@@ -62,9 +62,9 @@ export class Driver implements Duty {
   }
 
   get spinUs(): number {
-    let maxBytes = 0;
-    for (const client of this.clients) maxBytes = Math.max(maxBytes, client.spinUs);
-    return maxBytes;
+    let maxUs = 0;
+    for (const client of this.clients) maxUs = Math.max(maxUs, client.spinUs);
+    return maxUs;
   }
 
   /** The turn before ends here, after the promises that it settled have run. */

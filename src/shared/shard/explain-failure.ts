@@ -8,7 +8,7 @@ import { isShortage } from '../native/errno.js';
 export function explainFailure(reported: LinkFailure, device: DataPath, peerTimeoutMs: number): ShardwireError {
   const [failure, result] = [withoutErrno(reported), errnoOf(reported)];
   if (failure === LinkFailure.Malformed)
-    return protocolError('a fragment has an impossible length or place, or is a malformed one-sided call');
+    return protocolError('a fragment has an impossible length or place, or is a malformed one-sided operation');
   if (failure === LinkFailure.Crashed)
     return new ShardwireError('ERR_INTERNAL', 'Cannot go on: the last rail was lost to a fault in this process.');
 

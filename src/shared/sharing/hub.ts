@@ -247,7 +247,7 @@ export class Hub implements ChannelObserver, RelayHost {
     const start = (deadline?: Deadline): Promise<Reply> =>
       spec.operation === Operation.Map
         ? operations.requestMap(spec, deadline).then(() => NO_VALUE)
-        : operations.call({ ...spec, bytes, onPiece }, deadline);
+        : operations.perform({ ...spec, bytes, onPiece }, deadline);
     this.answer(
       member,
       ticket,

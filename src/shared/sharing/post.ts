@@ -73,7 +73,7 @@ export class Post implements RegionRequester {
     return answer.say !== undefined;
   }
 
-  call(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply> {
+  perform(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply> {
     const ticket = this.newTicket();
     const bytes = spec.operation === Operation.Put ? spec.bytes : undefined;
     const ending = this.tell(Say.Call, Number(deadline !== undefined), ticket, encodeCall(spec, bytes));
@@ -81,7 +81,7 @@ export class Post implements RegionRequester {
   }
 
   async requestMap(spec: OperationSpec, deadline: Deadline | undefined): Promise<void> {
-    await this.call(spec, deadline);
+    await this.perform(spec, deadline);
   }
 
   newTicket(): number {

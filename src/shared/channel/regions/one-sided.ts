@@ -88,19 +88,19 @@ export class OneSided implements OperationGate {
   }
 
   private async ask(key: Uint8Array, deadline: Deadline | undefined): Promise<RegionAccess> {
-    const call = (spec: OperationSpec, options: Deadline | undefined): Promise<Reply> =>
-      this.requester.call(spec, options);
-    const { writable, value } = await call({ key, operation: Operation.Open, offset: 0, length: 0 }, deadline);
+    const perform = (spec: OperationSpec, options: Deadline | undefined): Promise<Reply> =>
+      this.requester.perform(spec, options);
+    const { writable, value } = await perform({ key, operation: Operation.Open, offset: 0, length: 0 }, deadline);
     if (value > MAX_REGION_BYTES) throw protocolError('it described its region wrongly');
     return {
       byteLength: Number(value),
       writable,
       async transfer(operation, offset, bytes, options) {
-        await call({ key, operation, offset, length: bytes.length, bytes }, options);
+        await perform({ key, operation, offset, length: bytes.length, bytes }, options);
       },
       async onWord(operation, offset, operand, expected, options) {
         const spec = { key, operation, offset, length: WORD_BYTES, operands: [operand, expected] };
-        return (await call(spec, options)).value;
+        return (await perform(spec, options)).value;
       },
       close: () => undefined,
     };

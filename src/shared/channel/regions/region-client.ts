@@ -36,7 +36,7 @@ export interface OperationSpec extends Request {
 /** Where one-sided operations are made. */
 export interface RegionRequester {
   /** Rejects with ERR_ACCESS if the peer denies it. */
-  call(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply>;
+  perform(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply>;
   /** Resolves when the peer's shard has dealt with a Map request. */
   requestMap(spec: OperationSpec, deadline: Deadline | undefined): Promise<void>;
 }
@@ -109,9 +109,9 @@ export class RegionClient extends TxSource implements RegionRequester {
     super();
   }
 
-  call(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply> {
-    return this.start(spec, deadline, (call) => {
-      this.queue.push(call);
+  perform(spec: OperationSpec, deadline: Deadline | undefined): Promise<Reply> {
+    return this.start(spec, deadline, (pending) => {
+      this.queue.push(pending);
       this.resume();
     });
   }
@@ -125,91 +125,93 @@ export class RegionClient extends TxSource implements RegionRequester {
   /** Transfers start again at `requester`, which does no harm. An atomic that has been sent must not, so its reply is awaited. */
   handOver(requester: SuccessorRequester): OperationHandover[] {
     const handovers: OperationHandover[] = [];
-    const operations = new Set(this.sent.filter((call) => call !== undefined));
-    for (let call = this.queue.shift(); call; call = this.queue.shift()) operations.add(call);
+    const operations = new Set(this.sent.filter((pending) => pending !== undefined));
+    for (let pending = this.queue.shift(); pending; pending = this.queue.shift()) operations.add(pending);
     this.outbound.unpark(this);
     this.sent.fill(undefined);
-    for (const call of operations) {
-      const { id, spec, missingBytes, isSettled } = call;
+    for (const pending of operations) {
+      const { id, spec, missingBytes, isSettled } = pending;
       const ticket = id !== UNSENT && !spec.bytes && !isSettled ? requester.newTicket() : undefined;
       if (id !== UNSENT) handovers.push({ id, operation: spec.operation, missingBytes, ticket });
       if (isSettled) continue;
-      this.abort(call);
-      const deadline = { signal: (call.successor = new AbortController()).signal };
-      const reply = ticket === undefined ? requester.call(spec, deadline) : requester.replyTo(ticket, spec, deadline);
-      reply.then(call.settle, call.settle);
+      this.abort(pending);
+      const deadline = { signal: (pending.successor = new AbortController()).signal };
+      const reply =
+        ticket === undefined ? requester.perform(spec, deadline) : requester.replyTo(ticket, spec, deadline);
+      reply.then(pending.settle, pending.settle);
     }
     return handovers;
   }
 
   takeOver({ id, operation, missingBytes }: OperationHandover): Promise<Reply> {
-    return this.start({ key: new Uint8Array(0), operation, offset: 0, length: missingBytes }, undefined, (call) => {
-      call.id = id;
-      this.sent[id] = call;
+    return this.start({ key: new Uint8Array(0), operation, offset: 0, length: missingBytes }, undefined, (pending) => {
+      pending.id = id;
+      this.sent[id] = pending;
     });
   }
 
   step(): SendResult {
-    const call = this.queue.first;
-    if (!call) return SendResult.Done;
-    const isPut = call.spec.operation === Operation.Put;
-    if (call.id === UNSENT) {
+    const pending = this.queue.first;
+    if (!pending) return SendResult.Done;
+    const isPut = pending.spec.operation === Operation.Put;
+    if (pending.id === UNSENT) {
       const id = this.sent.indexOf(undefined);
       if (id < 0) return SendResult.Done;
-      if (!this.outbound.sendUnmetered(Kind.Request, id, new RequestPayload(call.spec))) return SendResult.NeedsRoom;
-      call.id = id;
-      this.sent[id] = call;
-    } else if (call.bytes?.length !== call.spec.length) {
-      this.giveUp(call, bufferChanged());
+      if (!this.outbound.sendUnmetered(Kind.Request, id, new RequestPayload(pending.spec))) return SendResult.NeedsRoom;
+      pending.id = id;
+      this.sent[id] = pending;
+    } else if (pending.bytes?.length !== pending.spec.length) {
+      this.giveUp(pending, bufferChanged());
       return SendResult.Progressed;
-    } else if (!this.outbound.sendUnmetered(Kind.PutData, call.id, call)) {
+    } else if (!this.outbound.sendUnmetered(Kind.PutData, pending.id, pending)) {
       return SendResult.NeedsRoom;
     }
-    if (!isPut || call.missingBytes === 0) this.queue.remove(call);
+    if (!isPut || pending.missingBytes === 0) this.queue.remove(pending);
     return SendResult.Progressed;
   }
 
   onGetData(id: number, { bytes }: Block, at: number, length: number): void {
-    const call = this.sent[id];
-    if (call?.spec.operation !== Operation.Get || length > paddedBytes(call.missingBytes)) {
+    const pending = this.sent[id];
+    if (pending?.spec.operation !== Operation.Get || length > paddedBytes(pending.missingBytes)) {
       throw protocolError('it sent bytes that no get had asked for');
     }
-    const count = Math.min(length, call.missingBytes);
-    if (call.bytes?.length === call.spec.length) copyBytes(call.bytes, call.movedBytes, bytes, at, count);
-    else if (call.bytes) call.settle(bufferChanged());
-    call.spec.onPiece?.(call.movedBytes, bytes.subarray(at, at + count));
-    call.movedBytes += count;
+    const count = Math.min(length, pending.missingBytes);
+    if (pending.bytes?.length === pending.spec.length) copyBytes(pending.bytes, pending.movedBytes, bytes, at, count);
+    else if (pending.bytes) pending.settle(bufferChanged());
+    pending.spec.onPiece?.(pending.movedBytes, bytes.subarray(at, at + count));
+    pending.movedBytes += count;
   }
 
   onReply(id: number, block: Block, at: number, length: number): void {
-    const call = this.sent[id];
-    if (!call || length !== REPLY_BYTES || this.queue.has(call)) throw protocolError('it replied to no call');
+    const pending = this.sent[id];
+    if (!pending || length !== REPLY_BYTES || this.queue.has(pending))
+      throw protocolError('it replied to no operation');
     const reply = readReply(block, at);
-    if (call.spec.operation === Operation.Get && reply.status === Status.Done && call.missingBytes > 0) {
+    if (pending.spec.operation === Operation.Get && reply.status === Status.Done && pending.missingBytes > 0) {
       throw protocolError('it ended a get before its last byte');
     }
     this.sent[id] = undefined;
-    call.settle(reply);
+    pending.settle(reply);
     this.resume();
   }
 
   fail(cause: Error): void {
     this.outbound.unpark(this);
-    for (let call = this.queue.shift(); call; call = this.queue.shift()) call.settle(cause);
-    for (const call of this.sent) call?.settle(cause);
+    for (let pending = this.queue.shift(); pending; pending = this.queue.shift()) pending.settle(cause);
+    for (const pending of this.sent) pending?.settle(cause);
   }
 
   private start(
     spec: OperationSpec,
     deadline: Deadline | undefined,
-    place: (call: PendingOperation) => void,
+    place: (pending: PendingOperation) => void,
   ): Promise<Reply> {
     return new Promise((resolve, reject) => {
-      const call: PendingOperation = new PendingOperation(spec, (outcome) => {
+      const pending: PendingOperation = new PendingOperation(spec, (outcome) => {
         stopWatching();
-        call.isSettled = true;
-        call.bytes = undefined;
-        call.successor?.abort();
+        pending.isSettled = true;
+        pending.bytes = undefined;
+        pending.successor?.abort();
         if (outcome instanceof Error) reject(outcome);
         else if (outcome.status === Status.Done) resolve(outcome);
         else reject(accessDenied());
@@ -218,11 +220,11 @@ export class RegionClient extends TxSource implements RegionRequester {
         deadline,
         () => "the peer's answer to a one-sided operation",
         (error) => {
-          this.giveUp(call, error);
+          this.giveUp(pending, error);
           this.resume();
         },
       );
-      place(call);
+      place(pending);
     });
   }
 
@@ -230,17 +232,17 @@ export class RegionClient extends TxSource implements RegionRequester {
     if (this.queue.first) this.outbound.resume(this);
   }
 
-  private giveUp(call: PendingOperation, cause: Error): void {
-    call.settle(cause);
-    if (this.queue.has(call)) this.queue.remove(call);
-    this.abort(call);
+  private giveUp(pending: PendingOperation, cause: Error): void {
+    pending.settle(cause);
+    if (this.queue.has(pending)) this.queue.remove(pending);
+    this.abort(pending);
   }
 
-  private abort(call: PendingOperation): void {
-    const { key, operation } = call.spec;
+  private abort(pending: PendingOperation): void {
+    const { key, operation } = pending.spec;
     const isTransfer = operation === Operation.Put || operation === Operation.Get;
-    if (call.id === UNSENT || !isTransfer || call.missingBytes === 0) return;
+    if (pending.id === UNSENT || !isTransfer || pending.missingBytes === 0) return;
     const abort = new RequestPayload({ key, operation: Operation.Abort, offset: 0, length: 0 });
-    this.outbound.sendControl(Kind.Request, call.id, abort);
+    this.outbound.sendControl(Kind.Request, pending.id, abort);
   }
 }

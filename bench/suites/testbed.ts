@@ -1,5 +1,5 @@
 import type { Contender } from '../contenders/contender.js';
-import type { Entrant, Metric } from '../metrics.js';
+import type { Subject, Metric } from '../metrics.js';
 import { Hosts, SERVER_ADDRESS } from '../namespaces.js';
 import { options } from '../options.js';
 import { ANYWHERE, nameOf, Pair, type Placement } from '../pair.js';
@@ -7,13 +7,13 @@ import { digits, median, printTable, withSpread } from '../report.js';
 import { Results } from '../results.js';
 
 /** Where a device is compared with the rest. */
-export class Venue implements Disposable {
+export class Testbed implements Disposable {
   readonly title: string;
   /** Without one, libraries use a Unix socket. */
   readonly host: string | undefined;
   readonly placement: Placement;
   private readonly hosts: Hosts | undefined;
-  private readonly entrants: Entrant[] = [];
+  private readonly subjects: Subject[] = [];
 
   /** `prefix` is a command for both processes. */
   constructor(
@@ -28,43 +28,43 @@ export class Venue implements Disposable {
   }
 
   /** Those that `--peer` lets through. */
-  async enter(contenders: readonly Contender[], tools: readonly Entrant[] = []): Promise<Entrant[]> {
+  async start(contenders: readonly Contender[], tools: readonly Subject[] = []): Promise<Subject[]> {
     const wanted = contenders.filter((contender) => options.peer.test(nameOf(contender)));
     const pairs = await Promise.all(wanted.map((each) => Pair.start({ ...each, host: this.host }, this.placement)));
-    const entrants = [...pairs, ...tools.filter(({ name }) => options.peer.test(name))];
-    this.entrants.push(...entrants);
-    return entrants;
+    const subjects = [...pairs, ...tools.filter(({ name }) => options.peer.test(name))];
+    this.subjects.push(...subjects);
+    return subjects;
   }
 
   [Symbol.dispose](): void {
-    for (const entrant of this.entrants) entrant.stop();
+    for (const subject of this.subjects) subject.stop();
     this.hosts?.[Symbol.dispose]();
   }
 }
 
 /** Of the metrics that `--metric` lets through. */
-export async function gather(entrants: readonly Entrant[], all: readonly Metric[]): Promise<[Results, Metric[]]> {
+export async function gather(subjects: readonly Subject[], all: readonly Metric[]): Promise<[Results, Metric[]]> {
   const metrics = all.filter(({ title }) => options.metric.test(title));
-  return [await Results.gather(entrants, metrics, options.rounds, options.ms), metrics];
+  return [await Results.gather(subjects, metrics, options.rounds, options.ms), metrics];
 }
 
 export function cellOf(values: readonly number[], unit: string): string {
   return values.some(Number.isNaN) ? '' : `${digits(median(values))} ${unit}`;
 }
 
-/** A row for each metric, and for each entrant after the first its ratio to that one. */
-export async function compareToFirst(entrants: readonly Entrant[], all: readonly Metric[]): Promise<void> {
-  const [results, metrics] = await gather(entrants, all);
-  const [baseline, ...others] = entrants;
-  if (entrants.length === 0) return;
+/** A row for each metric, and for each subject after the first its ratio to that one. */
+export async function compareToFirst(subjects: readonly Subject[], all: readonly Metric[]): Promise<void> {
+  const [results, metrics] = await gather(subjects, all);
+  const [baseline, ...others] = subjects;
+  if (subjects.length === 0) return;
   printTable([
     ['', baseline.name, ...others.flatMap(({ name }) => [name, 'ratio'])],
     ...metrics.map((metric) => [
       metric.title,
       withSpread(results.values(baseline, metric), ` ${metric.unit}`),
-      ...others.flatMap((entrant) => [
-        cellOf(results.values(entrant, metric), metric.unit),
-        withSpread(results.ratios(entrant, baseline, metric), 'x'),
+      ...others.flatMap((subject) => [
+        cellOf(results.values(subject, metric), metric.unit),
+        withSpread(results.ratios(subject, baseline, metric), 'x'),
       ]),
     ]),
   ]);

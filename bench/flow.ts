@@ -1,7 +1,7 @@
 import type { Handler, Pipe, Sending } from './contenders/contender.js';
 import { Payloads } from './payloads.js';
 
-/** The client sends `batch` messages and waits for one reply: an echo if that is 1, else a receipt. */
+/** The client sends `batch` messages and waits for one reply: an echo if that is 1, else an ack. */
 export interface Workload {
   readonly messageBytes: number;
   /** `Pair` divides it among its connections, and gives a slow contender fewer. */
@@ -15,10 +15,10 @@ export interface Workload {
 const BULK_BYTES = 1 << 20;
 /** Marks the end of the bulk, which may lag on a stream of its own. */
 const BULK_END = Buffer.alloc(1);
-const RECEIPT = Buffer.alloc(8);
+const ACK = Buffer.alloc(8);
 
 /** One end of one connection. */
-export class Line {
+export class Flow {
   pipe!: Pipe;
   untilReply = 1;
   private payloads = new Payloads(1);
@@ -38,10 +38,10 @@ export class Line {
     this.payloads.check(message);
     if (--this.untilReply > 0) return;
     this.untilReply = this.batch;
-    this.pipe.send(this.batch === 1 ? this.payloads.next() : RECEIPT);
+    this.pipe.send(this.batch === 1 ? this.payloads.next() : ACK);
   };
 
-  readonly hearReply: Handler = (reply) => {
+  readonly receiveReply: Handler = (reply) => {
     if (this.batch === 1) this.payloads.check(reply);
     this.onReply();
   };
