@@ -100,10 +100,10 @@ class Arguments {
   }
 
  private:
-  int64_t Integer(size_t position, int64_t most) const {
+  int64_t Integer(size_t position, int64_t max) const {
     double value = -1;
     napi_get_value_double(info_.Env(), info_[position], &value);
-    Require(value >= 0 && value <= static_cast<double>(most), "integer out of range");
+    Require(value >= 0 && value <= static_cast<double>(max), "integer out of range");
     return static_cast<int64_t>(value);
   }
 

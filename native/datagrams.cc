@@ -197,14 +197,14 @@ Napi::Value ReceiveTrains(const Napi::CallbackInfo& info) {
   const int fd = args.Index(0);
   const Span<uint8_t> bytes = args.Bytes(1);
   const Span<int32_t> sizes = args.Words(2);
-  const size_t slot = args.Index(3), most = args.Index(4);
-  args.Require(most <= kMaxMessages && most <= sizes.length / 2, "too many trains");
+  const size_t slot = args.Index(3), max_trains = args.Index(4);
+  args.Require(max_trains <= kMaxMessages && max_trains <= sizes.length / 2, "too many trains");
   Messages messages;
-  for (size_t i = 0; i < most; i++) {
+  for (size_t i = 0; i < max_trains; i++) {
     messages.Prepare(i, args.Within(bytes, i * slot, slot), slot, sizeof messages.controls[i]);
   }
-  const int count =
-      Uninterrupted([&] { return recvmmsg(fd, messages.headers, most, MSG_DONTWAIT, nullptr); });
+  const int count = Uninterrupted(
+      [&] { return recvmmsg(fd, messages.headers, max_trains, MSG_DONTWAIT, nullptr); });
   for (int i = 0; i < count; i++) {
     int32_t* size = sizes.data + 2 * i;
     size[0] = size[1] = messages.headers[i].msg_len;

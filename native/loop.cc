@@ -13,9 +13,9 @@ constexpr uint64_t kSliceNs = 1'000'000;
 constexpr int kNoDescriptor = -1;
 
 // Deletes itself once it has been closed and libuv has let go of its handles.
-class Pump {
+class LoopCore {
  public:
-  Pump(Napi::Function turn, Pump** holder)
+  LoopCore(Napi::Function turn, LoopCore** holder)
       : env_(turn.Env()),
         turn_(Napi::Persistent(turn)),
         receiver_(Napi::Persistent(Napi::Object::New(env_))),
@@ -30,7 +30,8 @@ class Pump {
     Adopt(&anchor_);
     // A terminated worker runs no JavaScript, and aborts the process if a handle is still open.
     napi_add_async_cleanup_hook(
-        env_, [](napi_async_cleanup_hook_handle, void* pump) { static_cast<Pump*>(pump)->Close(); },
+        env_,
+        [](napi_async_cleanup_hook_handle, void* core) { static_cast<LoopCore*>(core)->Close(); },
         this, &cleanup_);
   }
 
@@ -46,7 +47,7 @@ class Pump {
     return uv_poll_start(poll, UV_READABLE, [](uv_poll_t* ready, int, int) {
       uv_os_fd_t readable = kNoDescriptor;
       uv_fileno(Handle(ready), &readable);
-      static_cast<Pump*>(ready->data)->RunSlice(readable);
+      static_cast<LoopCore*>(ready->data)->RunSlice(readable);
     });
   }
 
@@ -59,7 +60,7 @@ class Pump {
 
   void Kick() {
     uv_prepare_start(&prepare_, [](uv_prepare_t* prepare) {
-      static_cast<Pump*>(prepare->data)->RunSlice(kNoDescriptor);
+      static_cast<LoopCore*>(prepare->data)->RunSlice(kNoDescriptor);
     });
     // An active idle handle keeps libuv from blocking.
     uv_idle_start(&idle_, [](uv_idle_t*) {});
@@ -93,11 +94,11 @@ class Pump {
   template <typename T>
   static void CloseHandle(T* handle) {
     uv_close(Handle(handle), [](uv_handle_t* closed) {
-      auto* pump = static_cast<Pump*>(closed->data);
+      auto* core = static_cast<LoopCore*>(closed->data);
       if (closed->type == UV_POLL) delete reinterpret_cast<uv_poll_t*>(closed);
-      if (--pump->open_handles_ > 0) return;
-      const napi_async_cleanup_hook_handle cleanup = pump->cleanup_;
-      delete pump;
+      if (--core->open_handles_ > 0) return;
+      const napi_async_cleanup_hook_handle cleanup = core->cleanup_;
+      delete core;
       napi_remove_async_cleanup_hook(cleanup);
     });
   }
@@ -137,7 +138,7 @@ class Pump {
   Napi::FunctionReference turn_;
   Napi::ObjectReference receiver_;
   Napi::AsyncContext context_;
-  Pump** holder_;
+  LoopCore** holder_;
   napi_async_cleanup_hook_handle cleanup_ = nullptr;
   uv_loop_t* loop_ = nullptr;
   uv_prepare_t prepare_;
@@ -147,35 +148,35 @@ class Pump {
   int open_handles_ = 0;
 };
 
-// The JavaScript face of a Pump. Every method does nothing after `close`.
+// The JavaScript face of a LoopCore. Every method does nothing after `close`.
 class Loop : public Napi::ObjectWrap<Loop> {
  public:
   explicit Loop(const Napi::CallbackInfo& info) : ObjectWrap(info) {
     Arguments(info).Require(info[0].IsFunction(), "a loop needs a function");
-    pump_ = new Pump(info[0].As<Napi::Function>(), &pump_);
+    core_ = new LoopCore(info[0].As<Napi::Function>(), &core_);
   }
   ~Loop() override {
-    if (pump_) pump_->Close();
+    if (core_) core_->Close();
   }
 
   Napi::Value Watch(const Napi::CallbackInfo& info) {
-    return Napi::Number::New(info.Env(), pump_ ? pump_->Watch(Arguments(info).Index(0)) : 0);
+    return Napi::Number::New(info.Env(), core_ ? core_->Watch(Arguments(info).Index(0)) : 0);
   }
   void Unwatch(const Napi::CallbackInfo& info) {
-    if (pump_) pump_->Unwatch(Arguments(info).Index(0));
+    if (core_) core_->Unwatch(Arguments(info).Index(0));
   }
   void Kick(const Napi::CallbackInfo&) {
-    if (pump_) pump_->Kick();
+    if (core_) core_->Kick();
   }
   void KeepAlive(const Napi::CallbackInfo& info) {
-    if (pump_) pump_->KeepAlive(Arguments(info).Flag(0));
+    if (core_) core_->KeepAlive(Arguments(info).Flag(0));
   }
   void Close(const Napi::CallbackInfo&) {
-    if (pump_) pump_->Close();
+    if (core_) core_->Close();
   }
 
  private:
-  Pump* pump_ = nullptr;
+  LoopCore* core_ = nullptr;
 };
 
 }  // namespace

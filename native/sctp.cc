@@ -65,9 +65,9 @@ Napi::Value ListenSctp(const Napi::CallbackInfo& info) {
 
 void LimitSctpBackOff(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  const uint32_t most = std::min<uint32_t>(args.Index(1), kMaxRtoMs);
-  const uint32_t least = std::min(kMinRtoMs, most);
-  Set(args.Index(0), IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, 0, most, least});
+  const uint32_t max_ms = std::min<uint32_t>(args.Index(1), kMaxRtoMs);
+  const uint32_t min_ms = std::min(kMinRtoMs, max_ms);
+  Set(args.Index(0), IPPROTO_SCTP, SCTP_RTOINFO, sctp_rtoinfo{0, 0, max_ms, min_ms});
   // What a full reader drops counts as a failed try. Heartbeats tell whether the peer is there.
   SetRetries(args.Index(0), 0, UINT16_MAX);
 }

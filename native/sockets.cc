@@ -131,8 +131,8 @@ Napi::Value PeerIsSameUser(const Napi::CallbackInfo& info) {
 }
 
 // A message of some bytes with room for a descriptor.
-struct Parcel {
-  explicit Parcel(Span<uint8_t> bytes) : part{bytes.data, bytes.length} {
+struct DescriptorMessage {
+  explicit DescriptorMessage(Span<uint8_t> bytes) : part{bytes.data, bytes.length} {
     message.msg_iov = &part;
     message.msg_iovlen = 1;
     message.msg_control = control;
@@ -147,29 +147,29 @@ struct Parcel {
 Napi::Value SendDescriptor(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const int fd = args.Index(1);
-  Parcel parcel(args.Bytes(2));
-  cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  DescriptorMessage carried(args.Bytes(2));
+  cmsghdr* header = CMSG_FIRSTHDR(&carried.message);
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
   header->cmsg_len = CMSG_LEN(sizeof fd);
   std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
   const int socket = args.Index(0);
-  return args.Result(Uninterrupted([&] { return sendmsg(socket, &parcel.message, kSendFlags); }));
+  return args.Result(Uninterrupted([&] { return sendmsg(socket, &carried.message, kSendFlags); }));
 }
 
 Napi::Value ReceiveDescriptor(const Napi::CallbackInfo& info) {
   Arguments args(info);
-  Parcel parcel(args.Bytes(1));
+  DescriptorMessage carried(args.Bytes(1));
   const int socket = args.Index(0), flags = MSG_DONTWAIT | MSG_CMSG_CLOEXEC;
-  if (Uninterrupted([&] { return recvmsg(socket, &parcel.message, flags); }) < 0) {
+  if (Uninterrupted([&] { return recvmsg(socket, &carried.message, flags); }) < 0) {
     return args.Result(-1);
   }
-  const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  const cmsghdr* header = CMSG_FIRSTHDR(&carried.message);
   int fd = -1;
   if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof fd)) {
     std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
   } else {
-    errno = parcel.message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
+    errno = carried.message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
   }
   return args.NewDescriptor(fd);
 }

@@ -19,7 +19,7 @@ constexpr int kGeneralServicesQp = 1;
 constexpr uint32_t kGeneralServicesKey = 0x80010000;
 
 struct Port {
-  umad_port_t facts;
+  umad_port_t attributes;
   std::vector<uint16_t> pkeys;
 };
 
@@ -41,19 +41,19 @@ std::vector<Port> ReadPorts() {
 
 Napi::Value DescribePorts(Napi::Env env, const std::vector<Port>& ports) {
   auto list = Napi::Array::New(env);
-  for (const auto& [facts, pkeys] : ports) {
-    const __be64 gid[] = {facts.gid_prefix, facts.port_guid};
+  for (const auto& [attributes, pkeys] : ports) {
+    const __be64 gid[] = {attributes.gid_prefix, attributes.port_guid};
     auto port = Napi::Object::New(env);
     auto keys = Napi::Array::New(env);
     for (uint16_t pkey : pkeys) keys.Set(keys.Length(), pkey);
-    port.Set("adapter", static_cast<const char*>(facts.ca_name));
-    port.Set("number", facts.portnum);
-    port.Set("linkLayer", static_cast<const char*>(facts.link_layer));
-    port.Set("state", facts.state);
-    port.Set("lid", facts.base_lid);
-    port.Set("lmc", facts.lmc);
-    port.Set("managerLid", facts.sm_lid);
-    port.Set("managerSl", facts.sm_sl);
+    port.Set("adapter", static_cast<const char*>(attributes.ca_name));
+    port.Set("number", attributes.portnum);
+    port.Set("linkLayer", static_cast<const char*>(attributes.link_layer));
+    port.Set("state", attributes.state);
+    port.Set("lid", attributes.base_lid);
+    port.Set("lmc", attributes.lmc);
+    port.Set("managerLid", attributes.sm_lid);
+    port.Set("managerSl", attributes.sm_sl);
     port.Set("gid", Napi::Buffer<__be64>::Copy(env, gid, 2));
     port.Set("pkeys", keys);
     list.Set(list.Length(), port);

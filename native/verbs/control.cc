@@ -54,18 +54,18 @@ struct Port {
   std::string adapter;
   int number;
   ibv_device_attr device;
-  ibv_port_attr facts;
+  ibv_port_attr attributes;
   std::vector<ibv_gid_entry> gids;
   std::vector<uint16_t> pkeys;
 };
 
 void ReadPort(ibv_context* context, Port port, std::vector<Port>& ports) {
-  if (ibv_query_port(context, port.number, &port.facts) != 0) return;
-  for (int index = 0; index < port.facts.gid_tbl_len; index++) {
+  if (ibv_query_port(context, port.number, &port.attributes) != 0) return;
+  for (int index = 0; index < port.attributes.gid_tbl_len; index++) {
     ibv_gid_entry entry;
     if (ibv_query_gid_ex(context, port.number, index, &entry, 0) == 0) port.gids.push_back(entry);
   }
-  for (int index = 0; index < port.facts.pkey_tbl_len; index++) {
+  for (int index = 0; index < port.attributes.pkey_tbl_len; index++) {
     __be16 pkey = 0;
     ibv_query_pkey(context, port.number, index, &pkey);
     port.pkeys.push_back(be16toh(pkey));
@@ -114,7 +114,7 @@ bool HasWindows(const ibv_device_attr& device) {
 }
 
 Napi::Object DescribePort(Napi::Env env, const Port& port) {
-  const auto& [adapter, number, device, facts, gids, pkeys] = port;
+  const auto& [adapter, number, device, attributes, gids, pkeys] = port;
   auto result = Napi::Object::New(env);
   auto gid_list = Napi::Array::New(env), pkey_list = Napi::Array::New(env);
   for (const ibv_gid_entry& entry : gids) {
@@ -127,12 +127,12 @@ Napi::Object DescribePort(Napi::Env env, const Port& port) {
   for (uint16_t pkey : pkeys) pkey_list.Set(pkey_list.Length(), pkey);
   result.Set("adapter", adapter);
   result.Set("number", number);
-  result.Set("isActive", facts.state == IBV_PORT_ACTIVE);
-  result.Set("needsGrh", (facts.flags & IBV_QPF_GRH_REQUIRED) != 0);
-  result.Set("lid", facts.lid);
-  result.Set("lmc", facts.lmc);
-  result.Set("mtuBytes", 128 << facts.active_mtu);
-  result.Set("maxMessageBytes", facts.max_msg_sz);
+  result.Set("isActive", attributes.state == IBV_PORT_ACTIVE);
+  result.Set("needsGrh", (attributes.flags & IBV_QPF_GRH_REQUIRED) != 0);
+  result.Set("lid", attributes.lid);
+  result.Set("lmc", attributes.lmc);
+  result.Set("mtuBytes", 128 << attributes.active_mtu);
+  result.Set("maxMessageBytes", attributes.max_msg_sz);
   result.Set("maxRequests", device.max_qp_wr);
   result.Set("maxReceives", device.max_srq ? device.max_srq_wr : 0);
   result.Set("maxCompletions", device.max_cqe);

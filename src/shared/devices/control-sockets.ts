@@ -17,9 +17,9 @@ export function openControlSocket({ socket }: Pick<LinkSetup, 'socket'>): number
 /** For a device that cannot show a peer's going: the handshake's socket stays, carries nothing, and shows that. */
 export class ControlSockets {
   private readonly sockets: Int32Array;
-  private readonly abandoned: IndexSet;
+  private readonly failing: IndexSet;
   /** For each of those, its `Loss`. */
-  private readonly losses: Int32Array;
+  private readonly failures: Int32Array;
 
   constructor(
     layout: Layout,
@@ -28,8 +28,8 @@ export class ControlSockets {
     private readonly isDrained: (link: LinkId) => boolean,
   ) {
     this.sockets = layout.words(MAX_LINKS);
-    this.abandoned = new IndexSet(layout, MAX_LINKS);
-    this.losses = layout.words(MAX_LINKS);
+    this.failing = new IndexSet(layout, MAX_LINKS);
+    this.failures = layout.words(MAX_LINKS);
   }
 
   /** Returns -errno on failure. */
@@ -41,19 +41,19 @@ export class ControlSockets {
   /** The socket is left to be closed, since after a failed path test the handshake goes on over it. */
   detach(link: LinkId): void {
     addon.removeFromPoller(this.context.poller, this.sockets[link]);
-    this.abandoned.delete(link);
+    this.failing.delete(link);
   }
 
   /** Call it once the peer holds everything. */
   finish(link: LinkId): void {
     const result = addon.shutdown(this.sockets[link], false);
-    if (result < 0 && !isHangUp(result)) this.abandon(link, withErrno(LinkFailure.CannotSend, result));
+    if (result < 0 && !isHangUp(result)) this.fail(link, withErrno(LinkFailure.CannotSend, result));
   }
 
   /** Has the link reported lost, once it is drained. The first cause counts. */
-  abandon(link: LinkId, loss: LinkFailure): void {
-    if (!this.abandoned.has(link)) this.losses[link] = loss;
-    this.abandoned.add(link);
+  fail(link: LinkId, failure: LinkFailure): void {
+    if (!this.failing.has(link)) this.failures[link] = failure;
+    this.failing.add(link);
   }
 
   /** For a lifeline that has hung up. If that was a reset or a timeout, it shows nothing more, and this returns true. */
@@ -65,17 +65,17 @@ export class ControlSockets {
 
   /** For a token of the poller's from MAX_LINKS to twice that. */
   onEvent(token: number, flags: number): void {
-    if (flags & PollFlag.HungUp) this.abandon(token - MAX_LINKS, LinkFailure.HungUp);
+    if (flags & PollFlag.HungUp) this.fail(token - MAX_LINKS, LinkFailure.HungUp);
   }
 
   /** Call it after reading the device. Returns how many links it has reported lost. */
   reportHangUps(): number {
     let count = 0;
-    for (let position = this.abandoned.size - 1; position >= 0; position--) {
-      const link = this.abandoned.at(position);
+    for (let position = this.failing.size - 1; position >= 0; position--) {
+      const link = this.failing.at(position);
       if (!this.isDrained(link)) continue;
       addon.shutdown(this.sockets[link], true);
-      this.context.completions.lost(link, this.losses[link]);
+      this.context.completions.lost(link, this.failures[link]);
       count++;
     }
     return count;

@@ -21,7 +21,7 @@ const NEVER_ROUTED = ['0.0.0.0/8', '127.0.0.0/8', '169.254.0.0/16', '::/127', 'f
 const enum Affinity {
   Named,
   SameSubnet,
-  Handshakes,
+  SameAsHandshake,
 }
 
 /** A port's addresses are in CIDR notation, and of the handshake's family. */
@@ -40,18 +40,18 @@ export const networkInterfacePorts: PortMatcher = {
       .filter(({ addresses }) => addresses.length > 0);
   },
 
-  match(own, peer, route) {
-    const [ownAddress, peerAddress] = [route.ownAddress, route.peerAddress].map(plain);
-    if (isLoopback(ownAddress)) return { affinity: Affinity.Handshakes };
+  match(own, peer, handshake) {
+    const [ownAddress, peerAddress] = [handshake.ownAddress, handshake.peerAddress].map(plain);
+    if (isLoopback(ownAddress)) return { affinity: Affinity.SameAsHandshake };
     let best: Match | undefined;
     for (const cidr of own.addresses) {
       const to = addressOf(cidr);
       for (const from of peer.addresses.map(addressOf)) {
-        if (to === ownAddress && from === peerAddress) return { affinity: Affinity.Handshakes };
+        if (to === ownAddress && from === peerAddress) return { affinity: Affinity.SameAsHandshake };
         // Hosts that run Docker all have one address in common, which leads nowhere.
         if (from === to || isIP(from) !== isIP(to)) continue;
         if (contains(cidr, from)) best = { affinity: Affinity.SameSubnet, between: { from, to } };
-        else if (route.isNamed) best ??= { affinity: Affinity.Named, between: { from, to } };
+        else if (handshake.isNamed) best ??= { affinity: Affinity.Named, between: { from, to } };
       }
     }
     return best;

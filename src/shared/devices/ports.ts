@@ -26,7 +26,7 @@ export interface PortMatcher {
   /** Those that work now. `localAddress` is the handshake's. */
   list(deviceName: string | undefined, localAddress: string): DevicePort[] | Promise<DevicePort[]>;
   /** For the listening side. The peer's addresses are unchecked text. */
-  match(own: DevicePort, peer: Pick<DevicePort, 'addresses'>, route: HandshakeAddresses): Match | undefined;
+  match(own: DevicePort, peer: Pick<DevicePort, 'addresses'>, handshake: HandshakeAddresses): Match | undefined;
   /** For the connecting side: whether it would have chosen these addresses itself. Without this, none are. */
   allows?(own: DevicePort, between: NonNullable<Match['between']>, isNamed: boolean): boolean;
 }

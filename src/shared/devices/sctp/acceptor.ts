@@ -6,8 +6,8 @@ import { checkInterface } from '../network-interface.js';
 import { Associations } from './associations.js';
 
 /** Associations that have not said whose they are. Beyond this the oldest makes way. */
-const MAX_STRANGERS = 1024;
-const STRANGER_TIMEOUT_MS = 10_000;
+const MAX_UNIDENTIFIED = 1024;
+const IDENTIFY_TIMEOUT_MS = 10_000;
 
 /** One socket on the listener's port for each of its addresses in use. An association's first message is a token. */
 export class SctpAcceptor implements DeviceAcceptor {
@@ -15,28 +15,28 @@ export class SctpAcceptor implements DeviceAcceptor {
 
   answer(setup: LinkSetup): Answer {
     checkInterface(setup);
-    const door = this.sockets.get(setup.localAddress) ?? new SctpListenSocket(setup.socket);
-    this.sockets.set(setup.localAddress, door);
-    const arrival = door.expect(setup);
+    const listenSocket = this.sockets.get(setup.localAddress) ?? new SctpListenSocket(setup.socket);
+    this.sockets.set(setup.localAddress, listenSocket);
+    const accepted = listenSocket.expect(setup);
     // It may fail before it is asked for.
-    arrival.catch(() => undefined);
-    return { fields: {}, complete: () => arrival };
+    accepted.catch(() => undefined);
+    return { fields: {}, complete: () => accepted };
   }
 
   close(): void {
-    for (const door of this.sockets.values()) door.close();
+    for (const listenSocket of this.sockets.values()) listenSocket.close();
   }
 }
 
 class SctpListenSocket {
   private readonly associations: Associations;
-  private readonly strangers = new Map<number, NodeJS.Timeout>();
+  private readonly unidentified = new Map<number, NodeJS.Timeout>();
   /** By token: each takes its association. */
   private readonly pendingLinks = new Map<string, (association: number) => void>();
 
   constructor(like: number) {
     this.associations = new Associations(like, true, (event, association, message) =>
-      this.onNews(event, association, message),
+      this.onEvent(event, association, message),
     );
     const result = addon.listenSctp(this.associations.socket);
     if (result < 0) this.associations.close();
@@ -55,16 +55,16 @@ class SctpListenSocket {
   }
 
   close(): void {
-    for (const timer of this.strangers.values()) clearTimeout(timer);
+    for (const timer of this.unidentified.values()) clearTimeout(timer);
     this.associations.close();
   }
 
-  private onNews(event: SctpEvent, association: number, message: Buffer): void {
+  private onEvent(event: SctpEvent, association: number, message: Buffer): void {
     this.forget(association);
     if (event === SctpEvent.Up) {
-      const [oldest] = this.strangers.keys();
-      if (this.strangers.size === MAX_STRANGERS) this.turnAway(oldest);
-      this.strangers.set(association, setTimeout(() => this.turnAway(association), STRANGER_TIMEOUT_MS).unref());
+      const [oldest] = this.unidentified.keys();
+      if (this.unidentified.size === MAX_UNIDENTIFIED) this.refuse(oldest);
+      this.unidentified.set(association, setTimeout(() => this.refuse(association), IDENTIFY_TIMEOUT_MS).unref());
     } else if (event === SctpEvent.Data) {
       // At once, as the association's next messages are the link's.
       const key = message.toString('hex');
@@ -75,13 +75,13 @@ class SctpListenSocket {
     }
   }
 
-  private turnAway(association: number): void {
+  private refuse(association: number): void {
     this.forget(association);
     this.associations.abort(association);
   }
 
   private forget(association: number): void {
-    clearTimeout(this.strangers.get(association));
-    this.strangers.delete(association);
+    clearTimeout(this.unidentified.get(association));
+    this.unidentified.delete(association);
   }
 }

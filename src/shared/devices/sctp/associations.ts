@@ -3,7 +3,7 @@ import { watchSocket } from '../watch.js';
 import { STREAMS } from './streams.js';
 
 const message = Buffer.alloc(256);
-const about = new Int32Array(2);
+const eventInfo = new Int32Array(2);
 
 /** A one-to-many socket, and the news of its associations. */
 export class Associations {
@@ -13,8 +13,8 @@ export class Associations {
   /** It is bound to one address, that of `like`, or it would offer the peer every address of the host. */
   constructor(
     like: number,
-    onLikesPort: boolean,
-    onNews: (event: SctpEvent, association: number, message: Buffer) => void,
+    sharesPort: boolean,
+    onEvent: (event: SctpEvent, association: number, message: Buffer) => void,
   ) {
     const socket = (this.socket = addon.createSctp(like, STREAMS));
     if (socket < 0) {
@@ -26,10 +26,10 @@ export class Associations {
       );
     }
     try {
-      checked(addon.bindLike(socket, like, onLikesPort), 'bind an SCTP socket');
+      checked(addon.bindLike(socket, like, sharesPort), 'bind an SCTP socket');
       this.reader = watchSocket(socket, () => {
-        const result = addon.receiveSctp(socket, message, 0, message.length, about);
-        if (result >= 0) onNews(about[0], about[1], message.subarray(0, result));
+        const result = addon.receiveSctp(socket, message, 0, message.length, eventInfo);
+        if (result >= 0) onEvent(eventInfo[0], eventInfo[1], message.subarray(0, result));
         return result;
       });
     } catch (error) {

@@ -39,7 +39,7 @@ export const sctp: Device = {
           timer = setTimeout(() => setImmediate(resolve, undefined), ASSOCIATE_MS);
         });
         clearTimeout(timer);
-        if (association !== undefined) return introduce(associations.peelOff(association), setup);
+        if (association !== undefined) return sendToken(associations.peelOff(association), setup);
         throw new ShardwireError(
           'ERR_UNREACHABLE',
           "no association came about, so SCTP to the listener's port seems to be blocked",
@@ -54,7 +54,7 @@ export const sctp: Device = {
   createQueue: (layout, context) => new SocketQueue(layout, context, new SctpStreams(layout)),
 };
 
-function introduce(peeled: number, { token }: LinkSetup): Endpoint {
+function sendToken(peeled: number, { token }: LinkSetup): Endpoint {
   const socket = checked(peeled, 'give an SCTP association a socket');
   const result = addon.sendSctp(socket, CONTROL_STREAM, token, token, 0, 0);
   if (result < 0) addon.close(socket);

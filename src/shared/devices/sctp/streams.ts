@@ -27,7 +27,7 @@ export class SctpStreams implements SocketProtocol {
   /** For each link and stream, how many fences have come. */
   private readonly fences: Int32Array;
   private readonly header = new Block(new ArrayBuffer(HEADER_BYTES));
-  private readonly about = new Int32Array(2);
+  private readonly eventInfo = new Int32Array(2);
 
   constructor(layout: Layout) {
     this.fences = layout.words(MAX_LINKS * STREAMS);
@@ -45,7 +45,7 @@ export class SctpStreams implements SocketProtocol {
 
   /** The only notice that can still come is of the association's end, and it reads as 0 bytes. */
   receive(socket: number, bytes: Uint8Array, at: number, length: number): number {
-    return addon.receiveSctp(socket, bytes, at, length, this.about);
+    return addon.receiveSctp(socket, bytes, at, length, this.eventInfo);
   }
 
   send(socket: number, pool: FragmentPool, spans: Int32Array, count: number, sentBytes: number): number {

@@ -6,7 +6,7 @@ import { addon, checked, WOULD_BLOCK } from '../../native/addon.js';
 
 export const NAME_BYTES = 16;
 /** Anyone on the host can connect to the socket first, but no more than its backlog holds. */
-const MAX_CALLERS = 32;
+const MAX_ACCEPTS = 32;
 
 function socketName(name: Uint8Array): string {
   return `shardwire-${Buffer.from(name).toString('hex')}`;
@@ -39,7 +39,7 @@ export function sendFile(name: Uint8Array, file: number, note: Uint8Array): numb
 /** Takes a file that has been sent already, with a note that starts with `proof`. Fills `note`. */
 export function receiveFile(listening: number, proof: Uint8Array, note: Buffer): { socket: number; file: number } {
   let failure: unknown = unusable('did not meet on the local socket');
-  for (let caller = 0; caller < MAX_CALLERS; caller++) {
+  for (let attempt = 0; attempt < MAX_ACCEPTS; attempt++) {
     const socket = addon.acceptLocal(listening);
     if (socket === WOULD_BLOCK) break;
     checked(socket, 'accept on a local socket');

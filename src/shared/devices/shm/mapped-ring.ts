@@ -5,8 +5,8 @@ import { RING_BYTES } from '../../wire/shm-ring.js';
 
 export const FIRST_VIEW_BYTES = 64 * 1024;
 
-const BELL = new Uint8Array(new ArrayBuffer(1));
-const BELL_SPAN = Int32Array.of(0, 1);
+const DOORBELL = new Uint8Array(new ArrayBuffer(1));
+const DOORBELL_SPAN = Int32Array.of(0, 1);
 
 /** One thread's view of a ring, and the socket that wakes its other side. */
 export class MappedRing {
@@ -33,7 +33,7 @@ export class MappedRing {
 
   /** If the socket is full, the peer has bells to read already; if it is closed, the queue reports that. Returns -errno for any other failure, and else 0. */
   ringPeer(): number {
-    const result = addon.send(this.socket, BELL, BELL_SPAN, 1);
+    const result = addon.send(this.socket, DOORBELL, DOORBELL_SPAN, 1);
     return result > 0 || result === WOULD_BLOCK || isHangUp(result) ? 0 : result;
   }
 }

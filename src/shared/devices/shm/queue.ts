@@ -25,7 +25,7 @@ const SOCKET_POLL_US = 10;
 const QUICK_SUCCESSION_US = 20;
 const BUSY_SOCKET_POLL_US = 100;
 /** A link that has been quiet for this long goes back to ringing, so that a round's cost follows the busy ones. */
-const COOLING_US = 1000;
+const ARM_AFTER_IDLE_US = 1000;
 
 /** Values of `unread`. */
 const OPEN_FRAGMENT = 1;
@@ -39,19 +39,19 @@ const enum Field {
   Count,
   LastReadUs,
   /** The `Loss` to report once the ring is empty. */
-  Ending,
+  Failure,
 }
 
 /** Finds the fragments that peers have written into their rings. Nothing that it reads there is trusted. */
 export class ShmQueue implements DeviceQueue {
-  private readonly records: LineTable<Field>;
+  private readonly table: LineTable<Field>;
   /** The links whose rings are watched. The others have asked their peers to ring. */
-  private readonly hot: IndexSet;
+  private readonly polled: IndexSet;
   private readonly poller: Poller;
   private readonly backoff: Backoff;
   private readonly timer: Timer;
   private readonly views: ({ inbound: MappedRing; outbound: MappedRing } | undefined)[] = [];
-  private readonly bells = new Uint8Array(4096);
+  private readonly doorbellBytes = new Uint8Array(4096);
   private lastPollUs = 0;
   private lastWorkUs = 0;
 
@@ -59,27 +59,27 @@ export class ShmQueue implements DeviceQueue {
     layout: Layout,
     private readonly context: QueueContext,
   ) {
-    this.records = new LineTable(layout, MAX_LINKS);
-    this.hot = new IndexSet(layout, MAX_LINKS);
+    this.table = new LineTable(layout, MAX_LINKS);
+    this.polled = new IndexSet(layout, MAX_LINKS);
     this.poller = new Poller(context.poller);
     this.backoff = new Backoff(layout, (link) => this.retry(link));
     this.timer = new Timer(layout, context.timer);
   }
 
   attach(link: LinkId, { socket, mappings: [outbound, inbound] }: Endpoint, timeouts: Timeouts): number {
-    const { records } = this;
+    const { table } = this;
     this.backoff.attach(link, timeouts);
-    records.clear(link);
-    records.set(link, Field.Socket, socket);
-    records.set(link, Field.Outbound, outbound);
-    records.set(link, Field.Inbound, inbound);
-    records.set(link, Field.Position, FIRST_FRAGMENT_OFFSET);
+    table.clear(link);
+    table.set(link, Field.Socket, socket);
+    table.set(link, Field.Outbound, outbound);
+    table.set(link, Field.Inbound, inbound);
+    table.set(link, Field.Position, FIRST_FRAGMENT_OFFSET);
     return addon.addToPoller(this.poller.fd, socket, link, false);
   }
 
   detach(link: LinkId): void {
-    this.poller.hangUp(this.records.get(link, Field.Socket));
-    this.hot.delete(link);
+    this.poller.hangUp(this.table.get(link, Field.Socket));
+    this.polled.delete(link);
     this.backoff.reset(link);
   }
 
@@ -92,11 +92,11 @@ export class ShmQueue implements DeviceQueue {
   }
 
   poll(now: number, signalled: boolean): number {
-    const { hot } = this;
-    if (signalled || hot.size === 0 || this.isPollDue(now)) this.answerBells(now);
+    const { polled } = this;
+    if (signalled || polled.size === 0 || this.isPollDue(now)) this.pollDoorbells(now);
     let work = 0;
-    hot.rotate();
-    for (let position = hot.size - 1; position >= 0; position--) work += this.serve(hot.at(position), now);
+    polled.rotate();
+    for (let position = polled.size - 1; position >= 0; position--) work += this.serve(polled.at(position), now);
     if (work > 0) this.lastWorkUs = now;
     return work;
   }
@@ -109,14 +109,14 @@ export class ShmQueue implements DeviceQueue {
   }
 
   finish(link: LinkId): void {
-    const result = addon.shutdown(this.records.get(link, Field.Socket), false);
+    const result = addon.shutdown(this.table.get(link, Field.Socket), false);
     if (result < 0 && !isHangUp(result)) this.end(link, withErrno(LinkFailure.CannotSend, result));
   }
 
   rest(now: number): boolean {
-    for (let position = this.hot.size - 1; position >= 0; position--) this.tryCool(this.hot.at(position));
-    for (let position = 0; position < this.hot.size; position++) {
-      if (this.context.completions.canReceive(this.hot.at(position))) return false;
+    for (let position = this.polled.size - 1; position >= 0; position--) this.tryArm(this.polled.at(position));
+    for (let position = 0; position < this.polled.size; position++) {
+      if (this.context.completions.canReceive(this.polled.at(position))) return false;
     }
     return this.timer.expireWithin(this.backoff.idleUs(now), now);
   }
@@ -130,7 +130,7 @@ export class ShmQueue implements DeviceQueue {
     return elapsedUs(now, this.lastPollUs) >= (isBusy ? BUSY_SOCKET_POLL_US : SOCKET_POLL_US);
   }
 
-  private answerBells(now: number): void {
+  private pollDoorbells(now: number): void {
     const { poller } = this;
     this.lastPollUs = now;
     this.backoff.retryDue(now);
@@ -141,24 +141,24 @@ export class ShmQueue implements DeviceQueue {
         this.timer.onExpired();
         continue;
       }
-      this.clearBells(link);
+      this.drainDoorbell(link);
       if (poller.flagsAt(index) & PollFlag.HungUp) this.end(link, LinkFailure.HungUp);
-      this.answer(link);
+      this.onDoorbell(link);
     }
   }
 
   /** A bell does not say what it is for, so each one has every cause looked at. */
-  private answer(link: LinkId): void {
+  private onDoorbell(link: LinkId): void {
     const { completions } = this.context;
     completions.acknowledged(link, Atomics.load(this.viewsOf(link).outbound.block.words, RingWord.FlushId));
     completions.roomMade(link);
-    this.records.set(link, Field.LastReadUs, this.lastPollUs);
-    this.hot.add(link);
+    this.table.set(link, Field.LastReadUs, this.lastPollUs);
+    this.polled.add(link);
   }
 
   /** Bells that stayed would fill the socket, after which no new one could be heard. This and the next return false on failure. */
-  private clearBells(link: LinkId): boolean {
-    const result = addon.receive(this.records.get(link, Field.Socket), this.bells, 0, this.bells.length);
+  private drainDoorbell(link: LinkId): boolean {
+    const result = addon.receive(this.table.get(link, Field.Socket), this.doorbellBytes, 0, this.doorbellBytes.length);
     // The peer is not to blame for a read that fails.
     if (result !== WOULD_BLOCK) this.context.completions.heard(link);
     return (
@@ -176,48 +176,48 @@ export class ShmQueue implements DeviceQueue {
 
   /** Either may have failed, and one bell too many does no harm. */
   private retry(link: LinkId): void {
-    if (this.clearBells(link) && this.ringPeer(link)) this.backoff.reset(link);
+    if (this.drainDoorbell(link) && this.ringPeer(link)) this.backoff.reset(link);
     // The poller does not report a bell that has been cleared before it was asked.
-    this.answer(link);
+    this.onDoorbell(link);
   }
 
-  private onFailed(link: LinkId, loss: LinkFailure, result: number): false {
-    if (!this.backoff.defer(link, result)) this.end(link, withErrno(loss, result));
+  private onFailed(link: LinkId, failure: LinkFailure, result: number): false {
+    if (!this.backoff.defer(link, result)) this.end(link, withErrno(failure, result));
     return false;
   }
 
-  private end(link: LinkId, loss: LinkFailure): void {
-    if (!this.records.get(link, Field.Ending)) this.records.set(link, Field.Ending, loss);
-    this.hot.add(link);
+  private end(link: LinkId, failure: LinkFailure): void {
+    if (!this.table.get(link, Field.Failure)) this.table.set(link, Field.Failure, failure);
+    this.polled.add(link);
   }
 
   private serve(link: LinkId, now: number): number {
-    const { records } = this;
+    const { table } = this;
     const { completions, linger } = this.context;
     const ring = this.viewsOf(link).inbound;
     let unread = this.unread(link, ring);
     if (unread === 0 || unread === SEALED_HERE) {
-      if (records.get(link, Field.Ending)) return this.lose(link, records.get(link, Field.Ending));
-      if (elapsedUs(now, records.get(link, Field.LastReadUs)) >= COOLING_US) this.tryCool(link);
+      if (table.get(link, Field.Failure)) return this.reportFailure(link, table.get(link, Field.Failure));
+      if (elapsedUs(now, table.get(link, Field.LastReadUs)) >= ARM_AFTER_IDLE_US) this.tryArm(link);
       return 0;
     }
-    if (unread < 0) return this.lose(link, LinkFailure.Malformed);
+    if (unread < 0) return this.reportFailure(link, LinkFailure.Malformed);
 
     let work = 0;
     for (; unread > 0 && work < BATCH_FRAGMENTS && completions.canReceive(link); unread -= 2, work++) {
       if (unread === OPEN_FRAGMENT && !linger.isOver(link, now)) break;
-      if (!this.take(link, ring, unread === OPEN_FRAGMENT)) return this.lose(link, LinkFailure.Malformed);
+      if (!this.take(link, ring, unread === OPEN_FRAGMENT)) return this.reportFailure(link, LinkFailure.Malformed);
       linger.reset(link);
     }
-    records.set(link, Field.LastReadUs, now);
+    table.set(link, Field.LastReadUs, now);
     completions.heard(link);
     return work;
   }
 
   /** Reports the next fragment. False if the ring makes no sense. */
   private take(link: LinkId, ring: MappedRing, open: boolean): boolean {
-    const { records } = this;
-    let at = records.get(link, Field.Position);
+    const { table } = this;
+    let at = table.get(link, Field.Position);
     let { words } = ring.cover(at + HEADER_BYTES);
     if (kindOf(words, at) === Kind.Jump) {
       at = subjectOf(words, at);
@@ -228,8 +228,8 @@ export class ShmQueue implements DeviceQueue {
     const length = lengthOf(words, at);
     const end = at + HEADER_BYTES + length;
     if (!isValidLength(length) || end > RING_BYTES - HEADER_BYTES) return false;
-    records.set(link, Field.Position, end);
-    records.set(link, Field.Count, records.get(link, Field.Count) + 1);
+    table.set(link, Field.Position, end);
+    table.set(link, Field.Count, table.get(link, Field.Count) + 1);
     return this.context.completions.received(
       link,
       kindOf(words, at),
@@ -243,26 +243,26 @@ export class ShmQueue implements DeviceQueue {
   /** In halves of a fragment: an open one counts one. */
   private unread(link: LinkId, ring: MappedRing): number {
     const published = Atomics.load(ring.block.words, RingWord.Published);
-    return (published - publishedWord(this.records.get(link, Field.Count), false)) | 0;
+    return (published - publishedWord(this.table.get(link, Field.Count), false)) | 0;
   }
 
   /** Asks the peer to ring, and then looks once more: it may have written just before it could see the request. */
-  private tryCool(link: LinkId): void {
+  private tryArm(link: LinkId): void {
     const ring = this.viewsOf(link).inbound;
     Atomics.store(ring.block.words, RingWord.ReaderAwake, 0);
-    if (this.unread(link, ring) <= 0 && !this.records.get(link, Field.Ending)) this.hot.delete(link);
+    if (this.unread(link, ring) <= 0 && !this.table.get(link, Field.Failure)) this.polled.delete(link);
   }
 
-  private lose(link: LinkId, loss: LinkFailure): number {
-    this.context.completions.lost(link, loss);
+  private reportFailure(link: LinkId, failure: LinkFailure): number {
+    this.context.completions.lost(link, failure);
     return 1;
   }
 
   private viewsOf(link: LinkId): { inbound: MappedRing; outbound: MappedRing } {
-    const { records } = this;
+    const { table } = this;
     return (this.views[link] ??= {
-      inbound: new MappedRing(records.get(link, Field.Inbound), records.get(link, Field.Socket)),
-      outbound: new MappedRing(records.get(link, Field.Outbound), records.get(link, Field.Socket)),
+      inbound: new MappedRing(table.get(link, Field.Inbound), table.get(link, Field.Socket)),
+      outbound: new MappedRing(table.get(link, Field.Outbound), table.get(link, Field.Socket)),
     });
   }
 }

@@ -5,7 +5,7 @@ import type { RxQueue, ShardRequests } from '../device.js';
 import type { MappedRing } from './mapped-ring.js';
 
 /** A waiting writer is woken for this much room, or when nothing is left to read, and not for every fragment. */
-const WORTH_WAKING_BYTES = 1024 * 1024;
+const WAKE_THRESHOLD_BYTES = 1024 * 1024;
 
 /** Reads fragments where the peer wrote them, and gives their room back. */
 export class RingRxQueue implements RxQueue {
@@ -39,7 +39,7 @@ export class RingRxQueue implements RxQueue {
 
     this.freedBytes += freedBytes;
     const caughtUp = ((Atomics.load(words, RingWord.Published) - publishedWord(this.count, false)) | 0) <= 0;
-    if (!caughtUp && this.freedBytes < WORTH_WAKING_BYTES) return;
+    if (!caughtUp && this.freedBytes < WAKE_THRESHOLD_BYTES) return;
     this.freedBytes = 0;
     Atomics.store(words, RingWord.WriterWaits, 0);
     if (this.ring.ringPeer() < 0) this.requests.wantHeartbeat();

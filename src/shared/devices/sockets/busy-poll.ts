@@ -24,7 +24,7 @@ export class BusyPollLink {
     return this.words[Word.Reads] === READS_IN_A_ROW ? this.words[Word.Link] : NO_LINK;
   }
 
-  spoke(link: LinkId): void {
+  onSmallRead(link: LinkId): void {
     const { words } = this;
     words[Word.Reads] = link === words[Word.Link] ? Math.min(words[Word.Reads] + 1, READS_IN_A_ROW) : 1;
     words[Word.Link] = link;

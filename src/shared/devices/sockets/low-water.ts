@@ -5,9 +5,9 @@ import type { Layout } from '../../memory/layout.js';
 import type { ByteSource } from './protocol.js';
 
 /** Less than this comes in one segment anyway. */
-const LOWEST_BYTES = 64 * 1024;
+const MIN_THRESHOLD_BYTES = 64 * 1024;
 /** More would save wake-ups, but the bytes would leave the cache before they are read. */
-const HIGHEST_BYTES = 256 * 1024;
+const MAX_THRESHOLD_BYTES = 256 * 1024;
 /** Bytes below a mark are a slow link's only sign of life, so the first round after this long lowers all marks. */
 const MAX_RAISED_US = 5000;
 
@@ -17,7 +17,7 @@ const MAX_RAISED_US = 5000;
  */
 export class LowWaterMarks {
   /** By link. 0 while any byte wakes. */
-  private readonly marks: Int32Array;
+  private readonly thresholds: Int32Array;
   private readonly raised: IndexSet;
   private readonly loweredUs: Int32Array;
 
@@ -28,22 +28,22 @@ export class LowWaterMarks {
     /** A mark could not be lowered, so bytes may come without an event. */
     private readonly onStuck: (link: LinkId, result: number) => void,
   ) {
-    this.marks = layout.words(MAX_LINKS);
+    this.thresholds = layout.words(MAX_LINKS);
     this.raised = new IndexSet(layout, MAX_LINKS);
     this.loweredUs = layout.words(1);
   }
 
   /** Call it whenever the socket has been emptied, with what the fragment under way still lacks. */
   expect(link: LinkId, missingBytes: number): void {
-    const mark = missingBytes > LOWEST_BYTES ? Math.min(missingBytes, HIGHEST_BYTES) : 0;
-    if (mark === this.marks[link]) return;
-    const result = this.source.wakeAt?.(this.sockets[link], Math.max(mark, 1)) ?? 0;
+    const threshold = missingBytes > MIN_THRESHOLD_BYTES ? Math.min(missingBytes, MAX_THRESHOLD_BYTES) : 0;
+    if (threshold === this.thresholds[link]) return;
+    const result = this.source.wakeAt?.(this.sockets[link], Math.max(threshold, 1)) ?? 0;
     if (result < 0) {
-      if (mark < this.marks[link]) this.onStuck(link, result);
+      if (threshold < this.thresholds[link]) this.onStuck(link, result);
       return;
     }
-    this.marks[link] = mark;
-    if (mark > 0) this.raised.add(link);
+    this.thresholds[link] = threshold;
+    if (threshold > 0) this.raised.add(link);
     else this.raised.delete(link);
   }
 
@@ -56,7 +56,7 @@ export class LowWaterMarks {
   }
 
   detach(link: LinkId): void {
-    this.marks[link] = 0;
+    this.thresholds[link] = 0;
     this.raised.delete(link);
   }
 }

@@ -13,7 +13,7 @@ import { SocketReceiver } from './receiver.js';
 import { SocketTransmitter } from './transmitter.js';
 
 /** While rounds read only the talker's socket, the others wait no longer than this. */
-const MAX_UNASKED_US = 50;
+const MAX_EPOLL_GAP_US = 50;
 
 /** Links that are each a kernel socket of a reliable protocol. */
 export class SocketQueue implements DeviceQueue {
@@ -22,7 +22,7 @@ export class SocketQueue implements DeviceQueue {
   private readonly sockets: Int32Array;
   private readonly poller: Poller;
   private readonly timer: Timer;
-  private askedAllUs = 0;
+  private polledAllUs = 0;
   /** The talker's next message is then furthest away, so asking the poller delays it least. */
   private hasJustRead = false;
 
@@ -32,8 +32,8 @@ export class SocketQueue implements DeviceQueue {
     private readonly protocol: SocketProtocol,
   ) {
     this.sockets = layout.words(MAX_LINKS);
-    this.transmitter = new SocketTransmitter(layout, context, protocol, this.sockets, (link, loss) =>
-      this.receiver.fail(link, loss),
+    this.transmitter = new SocketTransmitter(layout, context, protocol, this.sockets, (link, failure) =>
+      this.receiver.fail(link, failure),
     );
     this.receiver = new SocketReceiver(layout, context, protocol, this.sockets);
     this.poller = new Poller(context.poller);
@@ -61,8 +61,8 @@ export class SocketQueue implements DeviceQueue {
 
   poll(now: number, signalled: boolean): number {
     const { receiver } = this;
-    const asksAll = signalled || this.hasJustRead || elapsedUs(now, this.askedAllUs) >= MAX_UNASKED_US;
-    const work = asksAll || !receiver.canBusyPoll ? this.askAll(now) : receiver.busyPollOnce();
+    const pollsAll = signalled || this.hasJustRead || elapsedUs(now, this.polledAllUs) >= MAX_EPOLL_GAP_US;
+    const work = pollsAll || !receiver.canBusyPoll ? this.pollAll(now) : receiver.busyPollOnce();
     this.hasJustRead = work > 0;
     return work;
   }
@@ -97,9 +97,9 @@ export class SocketQueue implements DeviceQueue {
     return this.protocol.metricsOf(this.sockets[link]);
   }
 
-  private askAll(now: number): number {
+  private pollAll(now: number): number {
     const { poller } = this;
-    this.askedAllUs = now;
+    this.polledAllUs = now;
     this.transmitter.backoff.retryDue(now);
     this.receiver.beforePoll(now);
     const count = poller.poll();

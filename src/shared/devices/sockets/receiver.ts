@@ -42,7 +42,7 @@ const enum Field {
 /** Reads sockets into the pool so that each of the peer's fragments lies in one piece, and reports them in place. */
 export class SocketReceiver {
   readonly backoff: Backoff;
-  private readonly records: LineTable<Field>;
+  private readonly table: LineTable<Field>;
   /** The links with bytes in their socket, or whole fragments in their landing. */
   private readonly ready: IndexSet;
   /** The links that have emptied their socket in mid-fragment, and perhaps others. */
@@ -56,7 +56,7 @@ export class SocketReceiver {
     private readonly source: ByteSource,
     private readonly sockets: Int32Array,
   ) {
-    this.records = new LineTable(layout, MAX_LINKS);
+    this.table = new LineTable(layout, MAX_LINKS);
     this.ready = new IndexSet(layout, MAX_LINKS);
     this.unfinished = new IndexSet(layout, MAX_LINKS);
     this.lowWater = new LowWaterMarks(layout, source, sockets, (link, result) => {
@@ -71,19 +71,19 @@ export class SocketReceiver {
   }
 
   /** The link is lost, after what its socket still holds has been reported. */
-  fail(link: LinkId, loss: LinkFailure): void {
-    if (!this.records.get(link, Field.Failure)) this.records.set(link, Field.Failure, loss);
+  fail(link: LinkId, failure: LinkFailure): void {
+    if (!this.table.get(link, Field.Failure)) this.table.set(link, Field.Failure, failure);
     this.onReadable(link, PollFlag.Readable | PollFlag.HungUp);
   }
 
   onReadable(link: LinkId, flags: number): void {
-    this.records.set(link, Field.Flags, this.records.get(link, Field.Flags) | flags);
+    this.table.set(link, Field.Flags, this.table.get(link, Field.Flags) | flags);
     this.ready.add(link);
   }
 
   detach(link: LinkId): void {
-    this.land(link, NO_FRAGMENT, 0);
-    this.records.clear(link);
+    this.setReceiveBuffer(link, NO_FRAGMENT, 0);
+    this.table.clear(link);
     this.ready.delete(link);
     this.unfinished.delete(link);
     this.lowWater.detach(link);
@@ -110,16 +110,16 @@ export class SocketReceiver {
 
   /** As `Queue.releaseStalled`. Such a link keeps a small fragment, for the bytes that cannot be reported yet. */
   releaseStalled(): number {
-    const { records, unfinished } = this;
+    const { table, unfinished } = this;
     const { pool, owner, completions } = this.context;
     let count = 0;
     for (let position = unfinished.size - 1; position >= 0; position--) {
       const link = unfinished.at(position);
-      const receiveBuffer = records.get(link, Field.ReceiveBuffer);
+      const receiveBuffer = table.get(link, Field.ReceiveBuffer);
       if (receiveBuffer === NO_FRAGMENT || pool.capacityOf(receiveBuffer) === SMALL_FRAGMENT_BYTES) {
         unfinished.delete(link);
-      } else if (!records.get(link, Field.IsStale)) {
-        records.set(link, Field.IsStale, 1);
+      } else if (!table.get(link, Field.IsStale)) {
+        table.set(link, Field.IsStale, 1);
       } else if (!this.ready.has(link) && completions.canReceive(link)) {
         const small = pool.allocate(Reserve.Receive, 0, owner);
         if (small === NO_FRAGMENT) break;
@@ -148,85 +148,86 @@ export class SocketReceiver {
     if (!this.read(link)) return 1;
     if (this.unreportedBytes(link) > 0) return this.serve(link);
     // An empty read is no sign of life.
-    this.land(link, NO_FRAGMENT, 0);
+    this.setReceiveBuffer(link, NO_FRAGMENT, 0);
     this.ready.delete(link);
     return 0;
   }
 
   private serve(link: LinkId): number {
-    const { records } = this;
+    const { table } = this;
     const { completions } = this.context;
     // Also when its bytes cannot be taken: the peer is not to blame for that.
     completions.heard(link);
     if (!completions.canReceive(link)) return 0;
     if (!this.reportWhole(link)) return 1;
-    if (records.get(link, Field.Flags) & PollFlag.Readable) {
+    if (table.get(link, Field.Flags) & PollFlag.Readable) {
       if (!this.prepareReceiveBuffer(link)) return 0;
       if (!this.read(link) || !this.reportWhole(link)) return 1;
     }
-    if (records.get(link, Field.Flags) & PollFlag.Readable) return 1;
+    if (table.get(link, Field.Flags) & PollFlag.Readable) return 1;
     this.ready.delete(link);
-    if (records.get(link, Field.ReceiveBuffer) !== NO_FRAGMENT) this.unfinished.add(link);
+    if (table.get(link, Field.ReceiveBuffer) !== NO_FRAGMENT) this.unfinished.add(link);
     this.lowWater.expect(link, this.wantedBytes(link) - this.unreportedBytes(link));
     return 1;
   }
 
   /** False if the link was lost. */
   private read(link: LinkId): boolean {
-    const { records } = this;
+    const { table } = this;
     const { pool } = this.context;
-    const receiveBuffer = records.get(link, Field.ReceiveBuffer);
-    const filled = records.get(link, Field.Filled);
+    const receiveBuffer = table.get(link, Field.ReceiveBuffer);
+    const filled = table.get(link, Field.Filled);
     const wanted = this.wantedBytes(link);
     const enough =
       wanted > MEDIUM_FRAGMENT_BYTES
-        ? records.get(link, Field.Reported) + wanted + READ_AHEAD_BYTES
+        ? table.get(link, Field.Reported) + wanted + READ_AHEAD_BYTES
         : filled + BATCH_BYTES;
     const room = Math.min(pool.capacityOf(receiveBuffer), enough) - filled;
 
     const result = this.source.receive(this.sockets[link], pool.bytes, pool.offsetOf(receiveBuffer) + filled, room);
-    if (result <= 0 && (result !== WOULD_BLOCK || records.get(link, Field.Failure)))
+    if (result <= 0 && (result !== WOULD_BLOCK || table.get(link, Field.Failure)))
       return this.onReadFailed(link, result);
     if (result > 0) {
       this.backoff.reset(link);
-      records.set(link, Field.Filled, filled + result);
+      table.set(link, Field.Filled, filled + result);
       // One more, so that a read that filled its landing gets the next size up.
-      records.set(link, Field.ExpectedBytes, filled + result + 1);
-      if (result < Math.min(room, SMALL_FRAGMENT_BYTES) && this.source.shortReadEmpties) this.busyPoll.spoke(link);
+      table.set(link, Field.ExpectedBytes, filled + result + 1);
+      if (result < Math.min(room, SMALL_FRAGMENT_BYTES) && this.source.shortReadEmpties)
+        this.busyPoll.onSmallRead(link);
       else this.busyPoll.reset();
     }
     // A short read has emptied the socket, but a hang-up behind it gives no second event.
-    const flags = records.get(link, Field.Flags);
+    const flags = table.get(link, Field.Flags);
     if (result === WOULD_BLOCK || (result < room && this.source.shortReadEmpties && !(flags & PollFlag.HungUp))) {
-      records.set(link, Field.Flags, flags & ~PollFlag.Readable);
+      table.set(link, Field.Flags, flags & ~PollFlag.Readable);
     }
     return true;
   }
 
   /** False if the link was lost. */
   private onReadFailed(link: LinkId, result: number): boolean {
-    const { records } = this;
+    const { table } = this;
     this.busyPoll.reset();
     if (this.backoff.defer(link, result)) {
-      records.set(link, Field.Flags, records.get(link, Field.Flags) & ~PollFlag.Readable);
+      table.set(link, Field.Flags, table.get(link, Field.Flags) & ~PollFlag.Readable);
       return true;
     }
     const isEnd = result === 0 || isHangUp(result);
-    const loss = isEnd
+    const failure = isEnd
       ? (this.source.failureOf?.(link) ?? LinkFailure.HungUp)
       : withErrno(LinkFailure.CannotReceive, result);
-    this.context.completions.lost(link, records.get(link, Field.Failure) || loss);
+    this.context.completions.lost(link, table.get(link, Field.Failure) || failure);
     return false;
   }
 
   /** False if the link was lost, or whole fragments are left. */
   private reportWhole(link: LinkId): boolean {
-    const { records } = this;
+    const { table } = this;
     const { pool, completions } = this.context;
-    const receiveBuffer = records.get(link, Field.ReceiveBuffer);
+    const receiveBuffer = table.get(link, Field.ReceiveBuffer);
     if (receiveBuffer === NO_FRAGMENT) return true;
-    const filled = records.get(link, Field.Filled);
-    let reported = records.get(link, Field.Reported);
+    const filled = table.get(link, Field.Filled);
+    let reported = table.get(link, Field.Reported);
     while (filled - reported >= HEADER_BYTES) {
       const length = lengthOf(pool.words, pool.offsetOf(receiveBuffer) + reported);
       if (!isValidLength(length)) return this.reject(link);
@@ -234,10 +235,10 @@ export class SocketReceiver {
       if (!completions.canReceive(link)) return false;
       if (!this.report(link, receiveBuffer, reported, length)) return this.reject(link);
       reported += HEADER_BYTES + length;
-      records.set(link, Field.Reported, reported);
-      records.set(link, Field.IsStale, 0);
+      table.set(link, Field.Reported, reported);
+      table.set(link, Field.IsStale, 0);
     }
-    if (reported === filled) this.land(link, NO_FRAGMENT, 0);
+    if (reported === filled) this.setReceiveBuffer(link, NO_FRAGMENT, 0);
     return true;
   }
 
@@ -270,36 +271,36 @@ export class SocketReceiver {
   }
 
   private unreportedBytes(link: LinkId): number {
-    return this.records.get(link, Field.Filled) - this.records.get(link, Field.Reported);
+    return this.table.get(link, Field.Filled) - this.table.get(link, Field.Reported);
   }
 
   /** The size of the fragment that has begun to arrive, as far as it is known. */
   private wantedBytes(link: LinkId): number {
-    const { records } = this;
+    const { table } = this;
     const { pool } = this.context;
     if (this.unreportedBytes(link) < HEADER_BYTES) return HEADER_BYTES;
-    const at = pool.offsetOf(records.get(link, Field.ReceiveBuffer)) + records.get(link, Field.Reported);
+    const at = pool.offsetOf(table.get(link, Field.ReceiveBuffer)) + table.get(link, Field.Reported);
     return HEADER_BYTES + lengthOf(pool.words, at);
   }
 
   /** Sees to it that the link has a landing with room for the next fragment. False if it has to wait, or was lost. */
   private prepareReceiveBuffer(link: LinkId): boolean {
-    const { records } = this;
+    const { table } = this;
     const { pool, owner, completions } = this.context;
-    const old = records.get(link, Field.ReceiveBuffer);
-    const reported = records.get(link, Field.Reported);
+    const old = table.get(link, Field.ReceiveBuffer);
+    const reported = table.get(link, Field.Reported);
     const wanted = this.wantedBytes(link);
     if (old !== NO_FRAGMENT && reported + wanted <= pool.capacityOf(old)) return true;
     if (!completions.canReceive(link)) return false;
 
-    const expected = records.get(link, Field.ExpectedBytes);
+    const expected = table.get(link, Field.ExpectedBytes);
     const receiveBuffer = pool.allocate(Reserve.Receive, Math.max(wanted, expected), owner);
     if (receiveBuffer === NO_FRAGMENT) {
       completions.starve();
       return false;
     }
     if (old === NO_FRAGMENT) {
-      this.land(link, receiveBuffer, 0);
+      this.setReceiveBuffer(link, receiveBuffer, 0);
       return true;
     }
     return this.moveReceiveBuffer(link, receiveBuffer);
@@ -308,8 +309,8 @@ export class SocketReceiver {
   /** Takes the fragment that has begun to arrive along, or reports that part if the rest would not fit. False if the link was lost. */
   private moveReceiveBuffer(link: LinkId, receiveBuffer: FragmentId): boolean {
     const { pool } = this.context;
-    const old = this.records.get(link, Field.ReceiveBuffer);
-    const reported = this.records.get(link, Field.Reported);
+    const old = this.table.get(link, Field.ReceiveBuffer);
+    const reported = this.table.get(link, Field.Reported);
     const wanted = this.wantedBytes(link);
     const from = pool.offsetOf(old) + reported;
     const to = pool.offsetOf(receiveBuffer);
@@ -319,17 +320,17 @@ export class SocketReceiver {
     if (cut > 0) {
       writeHeader(pool.words, to, kindOf(pool.words, from), subjectOf(pool.words, from), wanted - HEADER_BYTES - cut);
     }
-    const isSound = cut === 0 || this.report(link, old, reported, cut);
-    this.land(link, receiveBuffer, arrived - cut);
-    return isSound || this.reject(link);
+    const isValid = cut === 0 || this.report(link, old, reported, cut);
+    this.setReceiveBuffer(link, receiveBuffer, arrived - cut);
+    return isValid || this.reject(link);
   }
 
-  private land(link: LinkId, receiveBuffer: FragmentId, filled: number): void {
-    const old = this.records.get(link, Field.ReceiveBuffer);
+  private setReceiveBuffer(link: LinkId, receiveBuffer: FragmentId, filled: number): void {
+    const old = this.table.get(link, Field.ReceiveBuffer);
     if (old !== NO_FRAGMENT) this.context.pool.release(old);
-    this.records.set(link, Field.ReceiveBuffer, receiveBuffer);
-    this.records.set(link, Field.Filled, filled);
-    this.records.set(link, Field.Reported, 0);
-    this.records.set(link, Field.IsStale, 0);
+    this.table.set(link, Field.ReceiveBuffer, receiveBuffer);
+    this.table.set(link, Field.Filled, filled);
+    this.table.set(link, Field.Reported, 0);
+    this.table.set(link, Field.IsStale, 0);
   }
 }

@@ -36,7 +36,7 @@ const enum Field {
 /** Writes each link's fragments to its socket, many to a system call. */
 export class SocketTransmitter implements Transmitter {
   readonly backoff: Backoff;
-  private readonly records: LineTable<Field>;
+  private readonly table: LineTable<Field>;
   /** Chains a link's fragments. */
   private readonly next: Int32Array;
   /** The links that have something to send and a socket that may take it. */
@@ -48,9 +48,9 @@ export class SocketTransmitter implements Transmitter {
     private readonly context: QueueContext,
     private readonly protocol: SocketProtocol,
     private readonly sockets: Int32Array,
-    private readonly onFailed: (link: LinkId, loss: LinkFailure) => void,
+    private readonly onFailed: (link: LinkId, failure: LinkFailure) => void,
   ) {
-    this.records = new LineTable(layout, MAX_LINKS);
+    this.table = new LineTable(layout, MAX_LINKS);
     this.next = layout.words(FRAGMENT_ID_LIMIT);
     this.ready = new IndexSet(layout, MAX_LINKS);
     this.backoff = new Backoff(layout, (link) => this.ready.add(link));
@@ -65,45 +65,45 @@ export class SocketTransmitter implements Transmitter {
   }
 
   post(link: LinkId, fragment: FragmentId): void {
-    const { records, next } = this;
+    const { table, next } = this;
     next[fragment] = NO_FRAGMENT;
-    if (records.get(link, Field.First) === NO_FRAGMENT) records.set(link, Field.First, fragment);
-    else next[records.get(link, Field.Last)] = fragment;
-    records.set(link, Field.Last, fragment);
+    if (table.get(link, Field.First) === NO_FRAGMENT) table.set(link, Field.First, fragment);
+    else next[table.get(link, Field.Last)] = fragment;
+    table.set(link, Field.Last, fragment);
     if (!this.isBlocked(link)) this.ready.add(link);
   }
 
   sendHeartbeat(link: LinkId, flushId: number, asks = false): boolean {
     const { pool, owner } = this.context;
-    if (this.records.get(link, Field.QueuedHeartbeat) !== NO_FRAGMENT) {
+    if (this.table.get(link, Field.QueuedHeartbeat) !== NO_FRAGMENT) {
       // Were it left to the shard, every round would try every stalled link.
-      this.records.set(link, Field.OwesHeartbeat, 1);
-      this.records.set(link, Field.OwedFlushId, flushId);
+      this.table.set(link, Field.OwesHeartbeat, 1);
+      this.table.set(link, Field.OwedFlushId, flushId);
       return true;
     }
     const fragment = pool.allocate(Reserve.Control, HEADER_BYTES, owner);
     if (fragment === NO_FRAGMENT) return false;
     writeHeader(pool.words, pool.offsetOf(fragment), Kind.Heartbeat, (flushId >>> 0) + (asks ? HEARTBEAT_ASKS : 0), 0);
-    this.records.set(link, Field.OwesHeartbeat, 0);
-    this.records.set(link, Field.QueuedHeartbeat, fragment);
+    this.table.set(link, Field.OwesHeartbeat, 0);
+    this.table.set(link, Field.QueuedHeartbeat, fragment);
     this.post(link, fragment);
     return true;
   }
 
   finish(link: LinkId): void {
-    this.records.set(link, Field.Finishing, 1);
+    this.table.set(link, Field.Finishing, 1);
     this.ready.add(link);
   }
 
   onWritable(link: LinkId): void {
-    if (!this.records.get(link, Field.SocketFull)) return;
-    this.records.set(link, Field.SocketFull, 0);
+    if (!this.table.get(link, Field.SocketFull)) return;
+    this.table.set(link, Field.SocketFull, 0);
     this.ready.add(link);
   }
 
   detach(link: LinkId): void {
     this.complete(link, Infinity);
-    this.records.clear(link);
+    this.table.clear(link);
     this.backoff.reset(link);
     this.ready.delete(link);
   }
@@ -113,15 +113,15 @@ export class SocketTransmitter implements Transmitter {
     for (let position = this.ready.size - 1; position >= 0; position--) {
       const link = this.ready.at(position);
       work += this.sendBatch(link);
-      const isEmpty = this.records.get(link, Field.First) === NO_FRAGMENT;
-      if (isEmpty && this.records.get(link, Field.Finishing)) work += this.shutDown(link);
+      const isEmpty = this.table.get(link, Field.First) === NO_FRAGMENT;
+      if (isEmpty && this.table.get(link, Field.Finishing)) work += this.shutDown(link);
       if (isEmpty || this.isBlocked(link)) this.ready.delete(link);
     }
     return work;
   }
 
   private isBlocked(link: LinkId): boolean {
-    return this.records.get(link, Field.SocketFull) === 1 || this.backoff.isWaiting(link);
+    return this.table.get(link, Field.SocketFull) === 1 || this.backoff.isWaiting(link);
   }
 
   private shutDown(link: LinkId): number {
@@ -132,19 +132,19 @@ export class SocketTransmitter implements Transmitter {
   }
 
   private onRefused(link: LinkId, result: number): void {
-    if (result === WOULD_BLOCK) return this.records.set(link, Field.SocketFull, 1);
+    if (result === WOULD_BLOCK) return this.table.set(link, Field.SocketFull, 1);
     if (this.backoff.defer(link, result)) return;
-    this.records.set(link, Field.HasFailed, 1);
+    this.table.set(link, Field.HasFailed, 1);
     this.complete(link, Infinity);
     // The receiver meets a hang-up by itself, after it has read what the peer sent before.
     if (!isHangUp(result)) this.onFailed(link, withErrno(LinkFailure.CannotSend, result));
   }
 
   private sendBatch(link: LinkId): number {
-    const { records, spans } = this;
+    const { table, spans } = this;
     const { pool } = this.context;
-    let skipped = records.get(link, Field.SentBytes);
-    let fragment = records.get(link, Field.First);
+    let skipped = table.get(link, Field.SentBytes);
+    let fragment = table.get(link, Field.First);
     let count = 0;
     let batchBytes = 0;
     for (; fragment !== NO_FRAGMENT && count < BATCH_FRAGMENTS && batchBytes < BATCH_BYTES; count++) {
@@ -156,20 +156,20 @@ export class SocketTransmitter implements Transmitter {
       fragment = this.next[fragment];
     }
     if (count === 0) return 0;
-    if (records.get(link, Field.HasFailed)) {
+    if (table.get(link, Field.HasFailed)) {
       this.complete(link, batchBytes);
       return 1;
     }
 
     this.applyUnsentLimit(link);
-    const result = this.protocol.send(this.sockets[link], pool, spans, count, records.get(link, Field.SentBytes));
+    const result = this.protocol.send(this.sockets[link], pool, spans, count, table.get(link, Field.SentBytes));
     if (result < 0) {
       this.onRefused(link, result);
     } else {
-      if (result < batchBytes && this.protocol.shortWriteFills) records.set(link, Field.SocketFull, 1);
+      if (result < batchBytes && this.protocol.shortWriteFills) table.set(link, Field.SocketFull, 1);
       this.backoff.reset(link);
       this.complete(link, result);
-      if (records.get(link, Field.OwesHeartbeat)) this.sendHeartbeat(link, records.get(link, Field.OwedFlushId));
+      if (table.get(link, Field.OwesHeartbeat)) this.sendHeartbeat(link, table.get(link, Field.OwedFlushId));
     }
     return 1;
   }
@@ -177,31 +177,31 @@ export class SocketTransmitter implements Transmitter {
   /** A thread that also produces needs a deep socket, which keeps the link busy meanwhile. */
   private applyUnsentLimit(link: LinkId): void {
     const isLimited = this.context.isOffloaded(link);
-    if (Number(isLimited) === this.records.get(link, Field.IsLimited)) return;
-    this.records.set(link, Field.IsLimited, Number(isLimited));
+    if (Number(isLimited) === this.table.get(link, Field.IsLimited)) return;
+    this.table.set(link, Field.IsLimited, Number(isLimited));
     this.protocol.limitUnsent?.(this.sockets[link], isLimited);
   }
 
   /** Lets go of the fragments that `sentBytes` more bytes have finished. */
   private complete(link: LinkId, sentBytes: number): void {
-    const { records } = this;
+    const { table } = this;
     const { pool, completions } = this.context;
-    let left = records.get(link, Field.SentBytes) + sentBytes;
-    let fragment = records.get(link, Field.First);
+    let left = table.get(link, Field.SentBytes) + sentBytes;
+    let fragment = table.get(link, Field.First);
     while (fragment !== NO_FRAGMENT) {
       const size = HEADER_BYTES + lengthOf(pool.words, pool.offsetOf(fragment));
       if (left < size) break;
       left -= size;
       const done = fragment;
       fragment = this.next[done];
-      if (done === records.get(link, Field.QueuedHeartbeat)) {
-        records.set(link, Field.QueuedHeartbeat, NO_FRAGMENT);
+      if (done === table.get(link, Field.QueuedHeartbeat)) {
+        table.set(link, Field.QueuedHeartbeat, NO_FRAGMENT);
         pool.release(done);
       } else {
         completions.sent(link, done);
       }
     }
-    records.set(link, Field.First, fragment);
-    records.set(link, Field.SentBytes, fragment === NO_FRAGMENT ? 0 : left);
+    table.set(link, Field.First, fragment);
+    table.set(link, Field.SentBytes, fragment === NO_FRAGMENT ? 0 : left);
   }
 }

@@ -8,12 +8,12 @@ import type { Frame } from '../../wire/handshake.js';
 import { Flag, type Identity, identityOf, LAST_GENERATION, type Segment } from '../../wire/segment.js';
 import { type Answer, closeEndpoint, type LinkSetup, type DeviceAcceptor } from '../device.js';
 import { checkInterface } from '../network-interface.js';
-import { connectEndpoint, greet, openEndpoint, type UdpEndpoint } from './endpoint.js';
+import { connectEndpoint, sendHandshakeSegment, openEndpoint, type UdpEndpoint } from './endpoint.js';
 import { PathValidator } from './path-validator.js';
 import { readHeaders } from './headers.js';
 
 /** Later knocks are answered by the shard, whose worker may still be starting. */
-const WELCOMES = 3;
+const SYN_ACK_COPIES = 3;
 
 /** This thread's accepted links, by token. A link outlives its listener, and the next one on that port serves it too. */
 const validators = new Map<string, PathValidator>();
@@ -75,7 +75,7 @@ export class UdpAcceptor implements DeviceAcceptor {
       await closeEndpoint(endpoint);
       throw error;
     }
-    for (let count = 0; count < WELCOMES; count++) greet(endpoint, Flag.SynAck);
+    for (let count = 0; count < SYN_ACK_COPIES; count++) sendHandshakeSegment(endpoint, Flag.SynAck);
     validators.set(key, new PathValidator(endpoint));
     return { ...endpoint, release: () => Promise.resolve(void validators.delete(key)) };
   }

@@ -3,7 +3,7 @@ import { clearTimeout, monotonicMs, nextTurn, setTimeout } from '../../base/time
 import { isWhole, mismatchOf } from '../../link/reliable/validate.js';
 import { errorName } from '../../native/addon.js';
 import { Flag } from '../../wire/segment.js';
-import { greet, type UdpEndpoint } from './endpoint.js';
+import { sendHandshakeSegment, type UdpEndpoint } from './endpoint.js';
 import { readHeaders } from './headers.js';
 
 const SYN_INTERVAL_MS = 25;
@@ -46,7 +46,7 @@ export class UdpConnector {
   private async sendSynsFor(durationMs: number): Promise<boolean> {
     for (const end = monotonicMs() + durationMs; !this.hasSynAck && monotonicMs() < end;) {
       this.signal.throwIfAborted();
-      this.lastResult = greet(this.endpoint, Flag.Syn);
+      this.lastResult = sendHandshakeSegment(this.endpoint, Flag.Syn);
       let timer: NodeJS.Timeout | undefined;
       await new Promise<void>((resolve) => (timer = setTimeout((this.wake = resolve), SYN_INTERVAL_MS)));
       clearTimeout(timer);

@@ -38,13 +38,13 @@ export function connectEndpoint({ socket, controlSocket, firstAddress }: UdpEndp
   checked(addon.peerAddress(socket, firstAddress), "read a UDP socket's address");
 }
 
-const greeting = new Block(new ArrayBuffer(Size.BaseSegment));
+const handshakeSegment = new Block(new ArrayBuffer(Size.BaseSegment));
 const WHOLE = Int32Array.of(0, Size.BaseSegment);
 
 /** A Syn or a SynAck has the size that every path must carry, and so tests for that. Returns -errno on failure. */
-export function greet({ socket, identity }: UdpEndpoint, flag: Flag): number {
-  const segment = new Segment(greeting.words).begin(identity.tokenLow, identity.tokenHigh, identity.generation);
+export function sendHandshakeSegment({ socket, identity }: UdpEndpoint, flag: Flag): number {
+  const segment = new Segment(handshakeSegment.words).begin(identity.tokenLow, identity.tokenHigh, identity.generation);
   segment.addFlags(flag | Flag.Padded);
   segment.grow(Size.BaseSegment);
-  return addon.send(socket, greeting.bytes, WHOLE, 1);
+  return addon.send(socket, handshakeSegment.bytes, WHOLE, 1);
 }

@@ -24,36 +24,36 @@ const enum Field {
  * probably forgotten its lifeline too, so a link that has moved also hangs up with a datagram.
  */
 export class Migrations {
-  private readonly records: LineTable<Field>;
+  private readonly table: LineTable<Field>;
   private readonly address = Buffer.alloc(ADDRESS_BYTES);
 
   constructor(
     layout: Layout,
     private readonly sockets: Int32Array,
   ) {
-    this.records = new LineTable(layout, MAX_LINKS);
+    this.table = new LineTable(layout, MAX_LINKS);
   }
 
   attach(link: LinkId, { identity, pathKey, firstAddress }: UdpEndpoint): void {
-    const { records } = this;
-    records.set(link, Field.TokenLow, identity.tokenLow);
-    records.set(link, Field.TokenHigh, identity.tokenHigh);
-    records.set(link, Field.Generation, identity.generation);
-    records.set(link, Field.WasChallenged, 0);
+    const { table } = this;
+    table.set(link, Field.TokenLow, identity.tokenLow);
+    table.set(link, Field.TokenHigh, identity.tokenHigh);
+    table.set(link, Field.Generation, identity.generation);
+    table.set(link, Field.WasChallenged, 0);
     this.bytesOf(link, Field.Key, PATH_KEY_BYTES).set(pathKey);
     this.bytesOf(link, Field.FirstAddress, ADDRESS_BYTES).set(firstAddress);
   }
 
   /** The listener's thread moves a link by connecting its socket anew, so there only the kernel can tell. */
   hasMoved(link: LinkId): boolean {
-    if (this.records.get(link, Field.WasChallenged)) return true;
+    if (this.table.get(link, Field.WasChallenged)) return true;
     const first = this.bytesOf(link, Field.FirstAddress, ADDRESS_BYTES);
     return addon.peerAddress(this.sockets[link], this.address) === 0 && !this.address.equals(first);
   }
 
   /** The Response goes to the link's peer, whoever has sent the Challenge. */
   respond(link: LinkId, nonce: Nonce): void {
-    this.records.set(link, Field.WasChallenged, 1);
+    this.table.set(link, Field.WasChallenged, 1);
     this.send(link, makeProven(this.identityOf(link), Flag.Response, nonce, this.keyOf(link)));
   }
 
@@ -73,11 +73,11 @@ export class Migrations {
   }
 
   private identityOf(link: LinkId): PathIdentity {
-    const { records } = this;
+    const { table } = this;
     return {
-      tokenLow: records.get(link, Field.TokenLow),
-      tokenHigh: records.get(link, Field.TokenHigh),
-      generation: records.get(link, Field.Generation),
+      tokenLow: table.get(link, Field.TokenLow),
+      tokenHigh: table.get(link, Field.TokenHigh),
+      generation: table.get(link, Field.Generation),
     };
   }
 
@@ -86,7 +86,7 @@ export class Migrations {
   }
 
   private bytesOf(link: LinkId, field: Field, length: number): Uint8Array {
-    const { buffer, byteOffset } = this.records.words;
-    return new Uint8Array(buffer, byteOffset + 4 * this.records.indexOf(link, field), length);
+    const { buffer, byteOffset } = this.table.words;
+    return new Uint8Array(buffer, byteOffset + 4 * this.table.indexOf(link, field), length);
   }
 }

@@ -160,8 +160,7 @@ export class UdpQueue implements DeviceQueue, Transmitter {
     // An ICMP message is reported once, with perhaps datagrams behind it.
     if (isPathError(result)) return;
     this.readable.delete(link);
-    if (!this.backoff.defer(link, result))
-      this.controlSockets.abandon(link, withErrno(LinkFailure.CannotReceive, result));
+    if (!this.backoff.defer(link, result)) this.controlSockets.fail(link, withErrno(LinkFailure.CannotReceive, result));
   }
 
   private read(link: LinkId): void {

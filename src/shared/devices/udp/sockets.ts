@@ -58,7 +58,7 @@ export class UdpSockets implements DatagramDevice {
       if (result > 0) {
         this.sendErrors[link] = 0;
         train += result;
-      } else if (!this.findsAnotherWay(link, batch, train, -result)) {
+      } else if (!this.fallBackFromGso(link, batch, train, -result)) {
         this.onFailed(link, result);
         train++;
       }
@@ -83,7 +83,7 @@ export class UdpSockets implements DatagramDevice {
       return true;
     }
     if (flags === Flag.Fin && this.migrations.isFin(link, this.inbound.bytes.subarray(at, at + length))) {
-      this.controlSockets.abandon(link, LinkFailure.HungUp);
+      this.controlSockets.fail(link, LinkFailure.HungUp);
       return true;
     }
     // One from the link's own address has nothing left to prove.
@@ -116,10 +116,10 @@ export class UdpSockets implements DatagramDevice {
     this.sendErrors[link] = result === -ECONNREFUSED ? 0 : result;
     // A route that is a black hole gives EINVAL, as does a source address that has been taken away for a while.
     const mayPass = isShortage(result) || isPathError(result) || result === -EINVAL;
-    if (!mayPass) this.controlSockets.abandon(link, withErrno(LinkFailure.CannotSend, result));
+    if (!mayPass) this.controlSockets.fail(link, withErrno(LinkFailure.CannotSend, result));
   }
 
-  private findsAnotherWay(link: LinkId, { trains }: Batch, train: number, errno: number): boolean {
+  private fallBackFromGso(link: LinkId, { trains }: Batch, train: number, errno: number): boolean {
     if (errno !== EMSGSIZE && errno !== EINVAL && errno !== EIO) return false;
     const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];
     if (errno === EMSGSIZE || segmentBytes > this.maxSegmentBytes(link)) {

@@ -1,6 +1,6 @@
 import { Access, type PairChange, PairState, type QueuePair, verbs } from '../../native/verbs.js';
 import { SCALES } from '../../wire/path-record.js';
-import { made } from './failures.js';
+import { orThrow } from './failures.js';
 import type { ResolvedPath } from './path.js';
 
 /** The exponent for 1.07 s. With all retries, an adapter gives up on a silent peer after 7.5 s. */
@@ -8,7 +8,7 @@ const MIN_TIMEOUT = 18;
 /** Soft-RoCE takes 7 for no limit. */
 const MAX_RETRIES = 6;
 /** As a count of retries when the peer has no buffer. The heartbeat decides when such a peer is lost. */
-const FOR_EVER = 7;
+const INFINITE_RNR_RETRIES = 7;
 /** The code for 0.64 ms. */
 const RNR_TIMER = 12;
 /** Keys with the top bit set are the kernel's. */
@@ -25,10 +25,10 @@ export interface PairParameters {
 export function connectPair(
   pair: QueuePair,
   where: string,
-  way: ResolvedPath,
+  path: ResolvedPath,
   { sendPsn, receivePsn, peerNumber, usesWindows }: PairParameters,
 ): Promise<void> {
-  const { route, pkeyIndex, mtuBytes, packetLifetime } = way;
+  const { route, pkeyIndex, mtuBytes, packetLifetime } = path;
   const reads = Number(usesWindows);
   const mtu = SCALES.mtuBytes.values.indexOf(mtuBytes);
   // There and back.
@@ -41,7 +41,14 @@ export function connectPair(
       access: usesWindows ? Access.RemoteRead | Access.RemoteWrite : 0,
     },
     { state: PairState.ReadyToReceive, route, mtu, peerNumber, receivePsn, peersReads: reads, rnrTimer: RNR_TIMER },
-    { state: PairState.ReadyToSend, sendPsn, timeout, retries: MAX_RETRIES, rnrRetries: FOR_EVER, ownReads: reads },
+    {
+      state: PairState.ReadyToSend,
+      sendPsn,
+      timeout,
+      retries: MAX_RETRIES,
+      rnrRetries: INFINITE_RNR_RETRIES,
+      ownReads: reads,
+    },
   ]);
 }
 
@@ -55,5 +62,5 @@ export function openDatagramPair(pair: QueuePair, where: string, port: number): 
 }
 
 async function apply({ handle }: QueuePair, where: string, changes: readonly PairChange[]): Promise<void> {
-  for (const change of changes) await made(verbs().modifyQueuePair(handle, change), where);
+  for (const change of changes) await orThrow(verbs().modifyQueuePair(handle, change), where);
 }

@@ -22,7 +22,7 @@ const enum Word {
   /** How many of the station's two descriptors are in the poller. */
   Watched,
   IsArmed,
-  LookedUs,
+  PolledUs,
   /** -errno, once a slot could not be posted again. */
   RepostError,
 }
@@ -44,7 +44,7 @@ export class CompletionPoller {
   readonly links: IndexSet;
   readonly controlSockets: ControlSockets;
   readonly timer: Timer;
-  private readonly poller: Poller;
+  private readonly epoll: Poller;
   private readonly words: Int32Array;
   private readonly completions = new Int32Array(MAX_AT_ONCE * CompletionField.Width);
   private readonly event = new Int32Array(2);
@@ -59,7 +59,7 @@ export class CompletionPoller {
     this.links = new IndexSet(layout, MAX_LINKS);
     this.controlSockets = new ControlSockets(layout, context, (link) => listener.isDrained(link));
     this.timer = new Timer(layout, context.timer);
-    this.poller = new Poller(context.poller);
+    this.epoll = new Poller(context.poller);
     this.words = layout.words(4);
   }
 
@@ -70,7 +70,7 @@ export class CompletionPoller {
       [this.info.events, EVENTS_TOKEN],
     ];
     for (const [fd, token] of descriptors.slice(this.words[Word.Watched])) {
-      const failure = addon.addToPoller(this.poller.fd, fd, token, false);
+      const failure = addon.addToPoller(this.epoll.fd, fd, token, false);
       if (failure < 0) return failure;
       this.words[Word.Watched]++;
     }
@@ -89,9 +89,9 @@ export class CompletionPoller {
   /** Returns how many completions there were. Fewer than MAX_AT_ONCE have emptied the queue. */
   poll(now: number, signalled: boolean): number {
     const { completions, listener, words } = this;
-    if (signalled || Math.abs((now - words[Word.LookedUs]) | 0) >= DESCRIPTORS_EVERY_US) {
-      words[Word.LookedUs] = now;
-      this.lookAtDescriptors();
+    if (signalled || Math.abs((now - words[Word.PolledUs]) | 0) >= DESCRIPTORS_EVERY_US) {
+      words[Word.PolledUs] = now;
+      this.pollDescriptors();
     }
     const count = verbs().poll(this.info.handle, completions);
     if (count < 0 || words[Word.RepostError]) this.break(Fault.AdapterBroken, words[Word.RepostError] || count);
@@ -135,17 +135,17 @@ export class CompletionPoller {
   /** New links get another station. */
   break(statusOrFault: number, result = 0): void {
     Atomics.store(this.info.isBroken, 0, 1);
-    this.loseAll(failureOf(statusOrFault, result));
+    this.failAll(failureOf(statusOrFault, result));
   }
 
-  private loseAll(loss: LinkFailure): void {
-    while (this.links.size > 0) this.context.completions.lost(this.links.at(0), loss);
+  private failAll(failure: LinkFailure): void {
+    while (this.links.size > 0) this.context.completions.lost(this.links.at(0), failure);
   }
 
-  private lookAtDescriptors(): void {
-    const { poller } = this;
-    for (let index = 0, count = poller.poll(); index < count; index++) {
-      const token = poller.linkAt(index);
+  private pollDescriptors(): void {
+    const { epoll } = this;
+    for (let index = 0, count = epoll.poll(); index < count; index++) {
+      const token = epoll.linkAt(index);
       if (token === TIMER_TOKEN) {
         this.timer.onExpired();
       } else if (token === CHANNEL_TOKEN) {
@@ -154,7 +154,7 @@ export class CompletionPoller {
       } else if (token === EVENTS_TOKEN) {
         this.takeEvents();
       } else if (this.links.has(token - MAX_LINKS)) {
-        this.controlSockets.onEvent(token, poller.flagsAt(index));
+        this.controlSockets.onEvent(token, epoll.flagsAt(index));
       }
     }
   }
@@ -168,7 +168,7 @@ export class CompletionPoller {
       case AsyncEvent.PortError:
       case AsyncEvent.LidChange:
         if (subject === this.info.port)
-          this.loseAll(failureOf(event === AsyncEvent.PortError ? Fault.PortDown : Fault.Renumbered));
+          this.failAll(failureOf(event === AsyncEvent.PortError ? Fault.PortDown : Fault.Renumbered));
         return;
       case AsyncEvent.PairFatal:
       case AsyncEvent.PairRequestError:

@@ -7,25 +7,25 @@ import { describePort, type PeerPort, readPort } from './path.js';
 import type { VerbsContext } from './hca-context.js';
 
 /** One side's part of a link, before it knows the other's. */
-export interface Half {
+export interface LinkHalf {
   readonly fields: FieldValues;
   /** Returns what the endpoint has beside its lifeline and station. */
   join(peer: PeerPort, frame: Frame): Promise<object>;
   discard(): Promise<void>;
 }
 
-export interface HalfMaker {
-  openHca(origin: LocalGid): Promise<VerbsContext>;
-  makeHalf(setup: LinkSetup, origin: LocalGid, hca: VerbsContext, offer: Frame | undefined): Promise<Half>;
+export interface LinkHalfFactory {
+  openHca(local: LocalGid): Promise<VerbsContext>;
+  createHalf(setup: LinkSetup, local: LocalGid, hca: VerbsContext, offer: Frame | undefined): Promise<LinkHalf>;
 }
 
 /** Both verbs devices meet alike: each side names its port and its half, and joins that to the other's. */
-export function verbsControlPath(maker: HalfMaker): Pick<Device, 'ports' | 'offer' | 'listen'> {
+export function verbsControlPath(factory: LinkHalfFactory): Pick<Device, 'ports' | 'offer' | 'listen'> {
   return {
     ports: adapterPorts,
 
     async offer(setup) {
-      const side = await prepare(maker, setup, undefined);
+      const side = await prepare(factory, setup, undefined);
       let isTaken = false;
       return {
         fields: side.fields,
@@ -42,7 +42,7 @@ export function verbsControlPath(maker: HalfMaker): Pick<Device, 'ports' | 'offe
 
     listen: () => ({
       async answer(setup, offer) {
-        const side = await prepare(maker, setup, offer);
+        const side = await prepare(factory, setup, offer);
         try {
           const endpoint = await side.join(offer);
           return { fields: side.fields, complete: () => endpoint };
@@ -61,16 +61,16 @@ interface Side {
   discard(): Promise<void>;
 }
 
-async function prepare(maker: HalfMaker, setup: LinkSetup, offer: Frame | undefined): Promise<Side> {
+async function prepare(factory: LinkHalfFactory, setup: LinkSetup, offer: Frame | undefined): Promise<Side> {
   // First, as the socket's number is anyone's once node:net has closed it.
   const socket = openControlSocket(setup);
   try {
-    const origin = await chooseLocalGid(setup, offer && readPort(offer));
-    const hca = await setup.findHca(origin.name, () => maker.openHca(origin));
-    const half = await maker.makeHalf(setup, origin, hca, offer);
+    const local = await chooseLocalGid(setup, offer && readPort(offer));
+    const hca = await setup.findHca(local.name, () => factory.openHca(local));
+    const half = await factory.createHalf(setup, local, hca, offer);
     return {
       get fields() {
-        return { ...describePort(origin), ...half.fields };
+        return { ...describePort(local), ...half.fields };
       },
       async join(frame) {
         const info = await half.join(readPort(frame), frame);

@@ -5,12 +5,12 @@ import { errorName, systemError } from '../../native/addon.js';
 import { type Made, verbs } from '../../native/verbs.js';
 
 /** `where` names the port, and `lockedBytes` is what the step needs to pin, if that is known. */
-export async function made<T extends object>(
-  making: Made<T> | Awaited<Made<T>>,
+export async function orThrow<T extends object>(
+  pending: Made<T> | Awaited<Made<T>>,
   where: string,
   lockedBytes?: number,
 ): Promise<T> {
-  const result = await making;
+  const result = await pending;
   if (!('failed' in result)) return result;
   const what = `${result.failed}${where && ` on ${where}`}`;
   const limit = verbs().lockedMemoryLimit();

@@ -2,12 +2,12 @@ import { ShardwireError } from '../../base/errors.js';
 import { LARGE_FRAGMENT_BYTES } from '../../memory/pool.js';
 import { type QueuePair, verbs } from '../../native/verbs.js';
 import type { HcaContext, HcaInfo } from '../device.js';
-import { made } from './failures.js';
+import { orThrow } from './failures.js';
 import type { LocalGid } from './ports.js';
 
 /** The slots' memory: what leaves room under the usual locked-memory limit of 8 MiB, and under a generous one. */
-const MODEST_BYTES = 3 * 2 ** 20;
-const AMPLE_BYTES = 12 * 2 ** 20;
+const SMALL_SLOTS_BYTES = 3 * 2 ** 20;
+const LARGE_SLOTS_BYTES = 12 * 2 ** 20;
 const GENEROUS_LIMIT_BYTES = 256 * 2 ** 20;
 const COMPLETIONS = 8192;
 
@@ -36,13 +36,13 @@ export class VerbsContext implements HcaContext {
   static async open({ name, port }: LocalGid, slotBytes: number): Promise<VerbsContext> {
     if (port.maxReceives === 0) throw new ShardwireError('ERR_UNSUPPORTED', `${name} has no shared receive queues`);
     const limit = verbs().lockedMemoryLimit();
-    const slots = Math.floor((limit < GENEROUS_LIMIT_BYTES ? MODEST_BYTES : AMPLE_BYTES) / slotBytes);
+    const slots = Math.floor((limit < GENEROUS_LIMIT_BYTES ? SMALL_SLOTS_BYTES : LARGE_SLOTS_BYTES) / slotBytes);
     const completions = Math.min(COMPLETIONS, port.maxCompletions);
     const receiveSlots = Math.floor(Math.min((2 * slots) / 3, port.maxReceives, completions / 2));
     const sendSlots = Math.floor(Math.min(slots / 3, port.maxRequests, completions / 2));
     const byteCount = slotBytes * (receiveSlots + sendSlots);
     const opening = verbs().openHca(port.adapter, slotBytes, receiveSlots, sendSlots, completions, port.hasWindows);
-    const opened = await made(opening, name, byteCount);
+    const opened = await orThrow(opening, name, byteCount);
     // Half of the limit stays for a second shard, and for queue pairs, which a real adapter pins too.
     const maxPieces = Math.min(Math.max(Math.floor((limit / 2 - byteCount) / LARGE_FRAGMENT_BYTES), 0), 1024);
     const isBroken = new Int32Array(new SharedArrayBuffer(4));
@@ -60,7 +60,7 @@ export class VerbsContext implements HcaContext {
     const result = await verbs().createQueuePair(this.info.handle, isReliable, depth, inlineBytes, windows);
     if ('failed' in result && inlineBytes > 0)
       return this.createPair(isReliable, depth, inlineBytes >= 96 ? inlineBytes >> 1 : 0, windows);
-    const pair = await made(result, this.name);
+    const pair = await orThrow(result, this.name);
     this.pairs.add(pair.handle);
     return pair;
   }

@@ -40,11 +40,11 @@ export function readPort(frame: Frame): PeerPort {
 
 export async function resolvePath(
   setup: Pick<LinkSetup, 'findPath'>,
-  origin: LocalGid,
+  local: LocalGid,
   peer: PeerPort,
   pkey?: number,
 ): Promise<ResolvedPath> {
-  const { port, gid, gidIndex, gidType } = origin;
+  const { port, gid, gidIndex, gidType } = local;
   const isInfiniband = gidType === GidType.Infiniband;
   const lookUp = setup.findPath(
     { gid, lid: isInfiniband ? port.lid : 0 },
@@ -56,13 +56,13 @@ export async function resolvePath(
     const cannotAsk =
       error instanceof ShardwireError && (error.code === 'ERR_ACCESS' || error.code === 'ERR_UNSUPPORTED');
     if (!cannotAsk || !isInfiniband) throw error;
-    return plainPath(origin, peer);
+    return directPath(local, peer);
   });
   // A port may have both memberships, and two limited members cannot talk.
   const fullIndex = port.pkeys.indexOf(path.pkey | FULL_MEMBER);
   const pkeyIndex = fullIndex >= 0 ? fullIndex : port.pkeys.indexOf(path.pkey & ~FULL_MEMBER);
   if (pkeyIndex < 0)
-    throw new ShardwireError('ERR_NO_PATH', `${origin.name} is not in the partition 0x${path.pkey.toString(16)}`);
+    throw new ShardwireError('ERR_NO_PATH', `${local.name} is not in the partition 0x${path.pkey.toString(16)}`);
   const { dlid, sl, flowLabel, hopLimit, trafficClass, packetLifetime } = path;
   const isGlobal = !isInfiniband || hopLimit > 1 || port.needsGrh || peer.needsGrh;
   const route = {
@@ -88,7 +88,7 @@ export async function resolvePath(
 }
 
 /** Within one subnet, in the port's first partition. */
-function plainPath(
+function directPath(
   { port }: LocalGid,
   peer: PeerPort,
 ): Omit<PathRecord, 'serviceId' | 'dgid' | 'sgid' | 'reversible' | 'qosClass'> {

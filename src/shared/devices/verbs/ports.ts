@@ -4,7 +4,7 @@ import { GidType, verbs, type VerbsPort } from '../../native/verbs.js';
 import { gidOfIp, isIpv4Gid, NO_GID, readGid } from '../../wire/gid.js';
 import type { LinkSetup } from '../device.js';
 import type { PortMatcher } from '../ports.js';
-import { made } from './failures.js';
+import { orThrow } from './failures.js';
 
 /** A port, with one of its GIDs. */
 export interface LocalGid {
@@ -22,7 +22,7 @@ let listing: Promise<VerbsPort[]> | undefined;
 async function readPorts(): Promise<VerbsPort[]> {
   const listed = await verbs().listPorts();
   const kernelHasNoRdma = 'errno' in listed && listed.errno === constants.errno.ENOSYS;
-  return kernelHasNoRdma ? [] : (await made(listed, '')).ports;
+  return kernelHasNoRdma ? [] : (await orThrow(listed, '')).ports;
 }
 
 /** Those who ask at the same time share one look. */
@@ -36,10 +36,10 @@ export async function chooseLocalGid(
   peer?: Peer,
 ): Promise<LocalGid> {
   const all = await listPorts();
-  const origins = originsNamed(all, deviceName);
-  const active = origins.filter(({ port }) => port.isActive);
+  const named = gidsNamed(all, deviceName);
+  const active = named.filter(({ port }) => port.isActive);
   const fitting = active.filter(
-    (origin) => !peer || (origin.gidType === peer.gidType && familyOf(origin) === familyOf(peer)),
+    (local) => !peer || (local.gidType === peer.gidType && familyOf(local) === familyOf(peer)),
   );
   const handshakeGid = gidOfIp(localAddress.replace(/%.*/, ''));
   const best = fitting.toSorted((a, b) => rank(b, handshakeGid, peer) - rank(a, handshakeGid, peer)).at(0);
@@ -48,7 +48,7 @@ export async function chooseLocalGid(
   const shown = (list: readonly LocalGid[]): string => [...new Set(list.map(({ name }) => name))].join(', ');
   let reason = 'this host has no RDMA device';
   if (peer && active.length > 0) reason = `no GID of ${shown(active)} is of the same kind as ${peer.gid}`;
-  else if (origins.length > 0) reason = `${shown(origins)} is not active`;
+  else if (named.length > 0) reason = `${shown(named)} is not active`;
   else if (all.length > 0)
     reason = `there is no ${deviceName ?? 'GID'} among the RDMA ports ${all.map(nameOf).join(', ')}`;
   throw new ShardwireError('ERR_UNSUPPORTED', reason);
@@ -57,11 +57,11 @@ export async function chooseLocalGid(
 /** A port's addresses are its GIDs. Those that come from IP addresses pair by them, and the others in order. */
 export const adapterPorts: PortMatcher = {
   async list(deviceName) {
-    const active = originsNamed(await listPorts(), deviceName).filter(({ port }) => port.isActive);
+    const active = gidsNamed(await listPorts(), deviceName).filter(({ port }) => port.isActive);
     const namesGid = deviceName?.split(':').length === 3;
     return [...new Set(active.map(({ name }) => name))].map((name) => ({
       name: namesGid ? deviceName : name,
-      addresses: [...new Set(active.filter((origin) => origin.name === name).map(({ gid }) => gid))],
+      addresses: [...new Set(active.filter((local) => local.name === name).map(({ gid }) => gid))],
     }));
   },
 
@@ -71,11 +71,11 @@ export const adapterPorts: PortMatcher = {
   },
 };
 
-function originsNamed(ports: readonly VerbsPort[], deviceName: string | undefined): LocalGid[] {
-  const named = deviceName?.split(':') ?? [];
-  return ports.flatMap(originsOf).filter(({ port, gidIndex }) => {
+function gidsNamed(ports: readonly VerbsPort[], deviceName: string | undefined): LocalGid[] {
+  const nameParts = deviceName?.split(':') ?? [];
+  return ports.flatMap(gidsOf).filter(({ port, gidIndex }) => {
     const parts = [port.adapter, String(port.number), String(gidIndex)];
-    return named.every((part, index) => part === parts[index]);
+    return nameParts.every((part, index) => part === parts[index]);
   });
 }
 
@@ -89,7 +89,7 @@ function nameOf({ adapter, number }: VerbsPort): string {
   return `${adapter}:${number}`;
 }
 
-function originsOf(port: VerbsPort): LocalGid[] {
+function gidsOf(port: VerbsPort): LocalGid[] {
   return port.gids
     .map(({ index, type, bytes }) => ({
       name: nameOf(port),
@@ -115,14 +115,14 @@ function familyOf({ gid, gidType }: Peer): Family {
 }
 
 /** InfiniBand; then RoCE v2, which routers pass; the handshake's own address; IPv4; and the peer's neighbourhood. */
-function rank(origin: LocalGid, handshakeGid: string | undefined, peer: Peer | undefined): number {
-  const { gid, gidType } = origin;
-  const merits = [
+function rank(local: LocalGid, handshakeGid: string | undefined, peer: Peer | undefined): number {
+  const { gid, gidType } = local;
+  const criteria = [
     gidType === GidType.Infiniband,
     gidType === GidType.RoceV2,
     gid === handshakeGid,
-    familyOf(origin),
+    familyOf(local),
     peer ? sharedLength(gid, peer.gid) : 0,
   ];
-  return merits.reduce<number>((sum, affinity) => 64 * sum + Number(affinity), 0);
+  return criteria.reduce<number>((sum, affinity) => 64 * sum + Number(affinity), 0);
 }

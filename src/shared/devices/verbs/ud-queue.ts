@@ -36,7 +36,7 @@ const enum Field {
   PeerNumber,
   PeerTag,
   MtuBytes,
-  Unsent,
+  Outstanding,
 }
 
 const enum Word {
@@ -48,9 +48,9 @@ const enum Word {
 
 export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, CompletionListener {
   readonly transmitter = this;
-  private readonly adapter: CompletionPoller;
+  private readonly poller: CompletionPoller;
   private readonly links: ReliableLinks;
-  private readonly records: LineTable<Field>;
+  private readonly table: LineTable<Field>;
   private readonly byTag: IndexMap;
   /** The link of each slot's send. */
   private readonly senders: Int32Array;
@@ -64,38 +64,38 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
     layout: Layout,
     private readonly context: QueueContext,
   ) {
-    this.adapter = new CompletionPoller(layout, context, this);
-    this.links = new ReliableLinks(layout, context, this, this.adapter.slots);
-    this.records = new LineTable(layout, MAX_LINKS);
+    this.poller = new CompletionPoller(layout, context, this);
+    this.links = new ReliableLinks(layout, context, this, this.poller.slots);
+    this.table = new LineTable(layout, MAX_LINKS);
     this.byTag = new IndexMap(layout, MAX_LINKS);
-    this.senders = layout.words(this.adapter.info.sendSlots);
+    this.senders = layout.words(this.poller.info.sendSlots);
     this.words = layout.words(3);
-    this.pair = this.adapter.info.datagrams as QueuePair;
+    this.pair = this.poller.info.datagrams as QueuePair;
   }
 
   attach(link: LinkId, endpoint: Endpoint): number {
     const { socket, address, peerNumber, tag, peerTag, mtuBytes, identity } = endpoint as Endpoint & UdLinkInfo;
-    const result = this.adapter.attach(link, socket);
+    const result = this.poller.attach(link, socket);
     if (result < 0) return result;
-    this.records.set(link, Field.Address, address);
-    this.records.set(link, Field.PeerNumber, peerNumber);
-    this.records.set(link, Field.PeerTag, peerTag);
-    this.records.set(link, Field.MtuBytes, mtuBytes);
+    this.table.set(link, Field.Address, address);
+    this.table.set(link, Field.PeerNumber, peerNumber);
+    this.table.set(link, Field.PeerTag, peerTag);
+    this.table.set(link, Field.MtuBytes, mtuBytes);
     this.byTag.add(tag, link);
     this.context.linger.reset(link);
-    this.links.attach(link, identity, (this.adapter.info.receiveSlots >> 1) * mtuBytes, mtuBytes);
+    this.links.attach(link, identity, (this.poller.info.receiveSlots >> 1) * mtuBytes, mtuBytes);
     return 0;
   }
 
   detach(link: LinkId): void {
-    this.adapter.detach(link);
+    this.poller.detach(link);
     this.byTag.delete(link);
     this.links.detach(link);
   }
 
   /** The adapter reads a send's address handle until the send has completed. */
   quiesce(link: LinkId): boolean {
-    return this.records.get(link, Field.Unsent) === 0 || this.adapter.info.isBroken[0] === 1;
+    return this.table.get(link, Field.Outstanding) === 0 || this.poller.info.isBroken[0] === 1;
   }
 
   blockOf(_link: LinkId, fragment: FragmentId): Block {
@@ -103,8 +103,8 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
   }
 
   poll(now: number, signalled: boolean): number {
-    const count = this.adapter.poll(now, signalled);
-    return count + this.links.resume(now) + (count < MAX_AT_ONCE ? this.adapter.controlSockets.reportHangUps() : 0);
+    const count = this.poller.poll(now, signalled);
+    return count + this.links.resume(now) + (count < MAX_AT_ONCE ? this.poller.controlSockets.reportHangUps() : 0);
   }
 
   releaseStalled(): number {
@@ -117,7 +117,7 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
 
   transmit(): number {
     const work = this.links.hasWork ? this.links.transmit(addon.nowUs()) : 0;
-    if (this.refusal < 0) this.adapter.break(Fault.PostRefused, this.refusal);
+    if (this.refusal < 0) this.poller.break(Fault.PostRefused, this.refusal);
     return work;
   }
 
@@ -131,7 +131,7 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
   }
 
   rest(now: number): boolean {
-    return this.adapter.timer.expireWithin(this.links.idleUs(now), now) && this.adapter.rest();
+    return this.poller.timer.expireWithin(this.links.idleUs(now), now) && this.poller.rest();
   }
 
   retransmitsOf(link: LinkId): number {
@@ -151,7 +151,7 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
       const start = trains[train * Train.Words + Train.Offset];
       const end = start + trains[train * Train.Words + Train.Bytes];
       const segmentBytes = trains[train * Train.Words + Train.SegmentBytes];
-      const freeSlots = this.adapter.info.sendSlots - ((words[Word.Posted] - words[Word.Completed]) & ID_MASK);
+      const freeSlots = this.poller.info.sendSlots - ((words[Word.Posted] - words[Word.Completed]) & ID_MASK);
       if (freeSlots * segmentBytes < end - start) break;
       for (let at = start; at < end; at += segmentBytes) this.add(link, block, at, Math.min(segmentBytes, end - at));
     }
@@ -160,7 +160,7 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
   }
 
   maxSegmentBytes(link: LinkId): number {
-    return this.records.get(link, Field.MtuBytes);
+    return this.table.get(link, Field.MtuBytes);
   }
 
   isSealed(link: LinkId, fragment: FragmentId): boolean {
@@ -168,32 +168,32 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
   }
 
   finished(link: LinkId): void {
-    this.adapter.controlSockets.finish(link);
+    this.poller.controlSockets.finish(link);
   }
 
   // For the adapter.
 
   onReceived(slot: number, _pair: number, length: number, flags: number, tag: number): void {
     const link = flags & CompletionFlag.WithImmediate ? this.byTag.get(tag) : ABSENT;
-    const at = slot * this.adapter.info.slotBytes;
+    const at = slot * this.poller.info.slotBytes;
     if (link === ABSENT) this.context.drops.count(Drop.WrongToken);
     else if (length <= GRH_BYTES) this.context.drops.count(Drop.Malformed);
     else this.links.receive(link, at + GRH_BYTES, at + length, length - GRH_BYTES, addon.nowUs());
-    this.adapter.repost(slot);
+    this.poller.repost(slot);
   }
 
   onSent(_pair: number, id: number): void {
-    const { words, records } = this;
-    const { sendSlots } = this.adapter.info;
+    const { words, table } = this;
+    const { sendSlots } = this.poller.info;
     for (; words[Word.Completed] !== id; words[Word.Completed] = (words[Word.Completed] + 1) & ID_MASK) {
-      const underWay = (words[Word.Posted] - words[Word.Completed]) & ID_MASK;
-      const link = this.senders[(words[Word.NextSlot] + sendSlots - underWay) % sendSlots];
-      records.set(link, Field.Unsent, records.get(link, Field.Unsent) - 1);
+      const outstanding = (words[Word.Posted] - words[Word.Completed]) & ID_MASK;
+      const link = this.senders[(words[Word.NextSlot] + sendSlots - outstanding) % sendSlots];
+      table.set(link, Field.Outstanding, table.get(link, Field.Outstanding) - 1);
     }
   }
 
   onPairFailed(_pair: number, statusOrFault: number): void {
-    this.adapter.break(statusOrFault);
+    this.poller.break(statusOrFault);
   }
 
   isDrained(link: LinkId): boolean {
@@ -201,22 +201,22 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
   }
 
   private add(link: LinkId, { bytes }: Block, from: number, length: number): void {
-    const { words, records } = this;
-    const { receiveSlots, sendSlots, slotBytes } = this.adapter.info;
+    const { words, table } = this;
+    const { receiveSlots, sendSlots, slotBytes } = this.poller.info;
     const slot = words[Word.NextSlot];
     const at = (receiveSlots + slot) * slotBytes;
     words[Word.NextSlot] = (slot + 1) % sendSlots;
     words[Word.Posted] = (words[Word.Posted] + 1) & ID_MASK;
     this.senders[slot] = link;
-    records.set(link, Field.Unsent, records.get(link, Field.Unsent) + 1);
-    copyBytes(this.adapter.slots.bytes, at, bytes, from, length);
+    table.set(link, Field.Outstanding, table.get(link, Field.Outstanding) + 1);
+    copyBytes(this.poller.slots.bytes, at, bytes, from, length);
     this.requests
       .add(words[Word.Posted], Opcode.SendWithImmediate, 0, at, length, length <= this.pair.inlineBytes)
       .aim(
         QUEUE_KEY,
-        records.get(link, Field.PeerTag),
-        records.get(link, Field.Address),
-        records.get(link, Field.PeerNumber),
+        table.get(link, Field.PeerTag),
+        table.get(link, Field.Address),
+        table.get(link, Field.PeerNumber),
       );
     if (this.requests.count === MAX_AT_ONCE) this.postRequests();
   }

@@ -3,7 +3,7 @@ import { identityOf, LAST_GENERATION, nextGeneration } from '../../wire/segment.
 import type { Device } from '../device.js';
 import { openDatagramPair } from './bring-up.js';
 import { UdQueue, type UdLinkInfo, GRH_BYTES } from './ud-queue.js';
-import { explainFailure, made } from './failures.js';
+import { explainFailure, orThrow } from './failures.js';
 import { verbsControlPath } from './control-path.js';
 import { resolvePath, LAST_24_BITS } from './path.js';
 import { VerbsContext } from './hca-context.js';
@@ -25,11 +25,11 @@ export const verbsUd: Device = {
   explainFailure,
 
   ...verbsControlPath({
-    async openHca(origin) {
-      const hca = await VerbsContext.open(origin, SLOT_BYTES);
+    async openHca(local) {
+      const hca = await VerbsContext.open(local, SLOT_BYTES);
       try {
         const datagrams = await hca.createPair(false, hca.info.sendSlots, INLINE_BYTES, 0);
-        await openDatagramPair(datagrams, origin.name, origin.port.number);
+        await openDatagramPair(datagrams, local.name, local.port.number);
         hca.info = { ...hca.info, datagrams };
         return hca;
       } catch (error) {
@@ -38,7 +38,7 @@ export const verbsUd: Device = {
       }
     },
 
-    makeHalf(setup, origin, { info }, offer) {
+    createHalf(setup, local, { info }, offer) {
       const generation = offer?.integer('generation', 0, LAST_GENERATION) ?? nextGeneration();
       const tag = (latestTag = (latestTag + 1) & 0x7fff_ffff);
       let address: number | undefined;
@@ -49,8 +49,8 @@ export const verbsUd: Device = {
             peerNumber: frame.integer('pair', 0, LAST_24_BITS),
             peerTag: frame.integer('tag', 0, 0x7fff_ffff),
           };
-          const { route, mtuBytes } = await resolvePath(setup, origin, peer, origin.port.pkeys[0]);
-          ({ handle: address } = await made(verbs().createAddress(info.handle, route), origin.name));
+          const { route, mtuBytes } = await resolvePath(setup, local, peer, local.port.pkeys[0]);
+          ({ handle: address } = await orThrow(verbs().createAddress(info.handle, route), local.name));
           return { ...peers, address, tag, mtuBytes, identity: identityOf(setup.token, generation) };
         },
         discard: () => (address === undefined ? Promise.resolve() : verbs().destroy(address)),

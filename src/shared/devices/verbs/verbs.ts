@@ -27,10 +27,10 @@ export const verbs: Device = {
   explainFailure,
 
   ...verbsControlPath({
-    openHca: (origin) => VerbsContext.open(origin, MAX_MESSAGE_BYTES),
+    openHca: (local) => VerbsContext.open(local, MAX_MESSAGE_BYTES),
 
-    async makeHalf(setup, origin, hca) {
-      const { port } = origin;
+    async createHalf(setup, local, hca) {
+      const { port } = local;
       const depth = Math.min(DEPTH, port.maxRequests);
       const canUseWindows = port.hasWindows && port.maxReads > 0 && port.maxMessageBytes >= LARGE_FRAGMENT_BYTES;
       const pair = await hca.createPair(true, depth, INLINE_BYTES, canUseWindows ? WINDOWS : 0);
@@ -42,10 +42,10 @@ export const verbs: Device = {
         async join(peer, frame): Promise<PairInfo> {
           const usesWindows = hasWindows && frame.flag('hasWindows');
           const [peerNumber, receivePsn] = ['pair', 'psn'].map((name) => frame.integer(name, 0, LAST_24_BITS));
-          const way = await resolvePath(setup, origin, peer);
+          const path = await resolvePath(setup, local, peer);
           // Both ends must cut at one size, so the answer names the one that the listener has taken.
-          fields.mtuBytes = way.mtuBytes;
-          await connectPair(pair, origin.name, way, { sendPsn, receivePsn, peerNumber, usesWindows });
+          fields.mtuBytes = path.mtuBytes;
+          await connectPair(pair, local.name, path, { sendPsn, receivePsn, peerNumber, usesWindows });
           return { pair, depth, usesWindows };
         },
         discard: () => hca.destroyPair(pair.handle),

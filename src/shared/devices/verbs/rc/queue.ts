@@ -23,7 +23,7 @@ const LAST_RECEIVE_US = 20_000;
 /** How long its reset is tried again while the kernel is short of memory. */
 const MAX_RESET_US = 1_000_000;
 
-const enum Life {
+const enum PairStage {
   Gone,
   Up,
   Detached,
@@ -32,11 +32,11 @@ const enum Life {
 }
 
 const enum Field {
-  Life,
+  PairStage,
   StoppedUs,
   HasHeard,
   OwesHeartbeat,
-  ToldCredit,
+  AdvertisedCredit,
   IsFinishing,
   Failure,
 }
@@ -44,13 +44,13 @@ const enum Field {
 /** The links of one station, each on a reliable-connected queue pair. */
 export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
   readonly transmitter = this;
-  private readonly adapter: CompletionPoller;
+  private readonly poller: CompletionPoller;
   private readonly queues: SendQueues;
   private readonly sender: RcSender;
   private readonly backlog: RcBacklog;
   private readonly rendezvous: RendezvousReceiver;
   private readonly receiver: RcReceiver;
-  private readonly records: LineTable<Field>;
+  private readonly table: LineTable<Field>;
   private readonly byPair: IndexMap;
   /** The links that may have something to post. One that lacks room stays, and a completion follows. */
   private readonly ready: IndexSet;
@@ -62,13 +62,13 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
     layout: Layout,
     private readonly context: QueueContext,
   ) {
-    const adapter = (this.adapter = new CompletionPoller(layout, context, this));
-    const queues = (this.queues = new SendQueues(layout, adapter));
-    const sender = (this.sender = new RcSender(layout, context, adapter, queues));
+    const poller = (this.poller = new CompletionPoller(layout, context, this));
+    const queues = (this.queues = new SendQueues(layout, poller));
+    const sender = (this.sender = new RcSender(layout, context, poller, queues));
     const backlog = (this.backlog = new RcBacklog(layout, context));
-    const rendezvous = (this.rendezvous = new RendezvousReceiver(layout, context, adapter, queues, backlog));
-    this.receiver = new RcReceiver(layout, context, adapter, { backlog, rendezvous, sender });
-    this.records = new LineTable(layout, MAX_LINKS);
+    const rendezvous = (this.rendezvous = new RendezvousReceiver(layout, context, poller, queues, backlog));
+    this.receiver = new RcReceiver(layout, context, poller, { backlog, rendezvous, sender });
+    this.table = new LineTable(layout, MAX_LINKS);
     this.byPair = new IndexMap(layout, MAX_LINKS);
     this.ready = new IndexSet(layout, MAX_LINKS);
     this.failing = new IndexSet(layout, MAX_LINKS);
@@ -76,10 +76,10 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
 
   attach(link: LinkId, endpoint: Endpoint): number {
     const info = endpoint as Endpoint & PairInfo;
-    const result = this.adapter.attach(link, endpoint.socket);
+    const result = this.poller.attach(link, endpoint.socket);
     if (result < 0) return result;
-    this.records.clear(link);
-    this.records.set(link, Field.Life, Life.Up);
+    this.table.clear(link);
+    this.table.set(link, Field.PairStage, PairStage.Up);
     this.byPair.add(info.pair.number, link);
     this.queues.attach(link, info);
     this.sender.attach(link, info.usesWindows);
@@ -87,10 +87,10 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
   }
 
   detach(link: LinkId): void {
-    this.records.set(link, Field.Life, Life.Detached);
+    this.table.set(link, Field.PairStage, PairStage.Detached);
     this.ready.delete(link);
     this.failing.delete(link);
-    this.adapter.detach(link);
+    this.poller.detach(link);
     this.sender.detach(link);
     this.receiver.detach(link);
     this.backlog.detach(link);
@@ -98,31 +98,32 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
 
   /** A reset would drop the completion of a receive that the pair has taken from the shared queue, and so its slot. */
   quiesce(link: LinkId, now: number): boolean {
-    const { records, queues } = this;
-    const life = this.lifeOf(link);
-    if (life === Life.Gone) return true;
-    if (life === Life.Detached) {
+    const { table, queues } = this;
+    const stage = this.stageOf(link);
+    if (stage === PairStage.Gone) return true;
+    if (stage === PairStage.Detached) {
       // If this fails, the reset below still stops it.
       verbs().stop(queues.pairOf(link), false);
-      records.set(link, Field.Life, Life.Stopping);
-      records.set(link, Field.StoppedUs, now);
+      table.set(link, Field.PairStage, PairStage.Stopping);
+      table.set(link, Field.StoppedUs, now);
       return false;
     }
-    if (life === Life.Stopping && elapsedUs(now, records.get(link, Field.StoppedUs)) < LAST_RECEIVE_US) return false;
-    if (this.adapter.poll(now, true) === MAX_AT_ONCE) return false;
+    if (stage === PairStage.Stopping && elapsedUs(now, table.get(link, Field.StoppedUs)) < LAST_RECEIVE_US)
+      return false;
+    if (this.poller.poll(now, true) === MAX_AT_ONCE) return false;
     const result = verbs().stop(queues.pairOf(link), true);
-    if (isShortage(result) && elapsedUs(now, records.get(link, Field.StoppedUs)) < MAX_RESET_US) return false;
+    if (isShortage(result) && elapsedUs(now, table.get(link, Field.StoppedUs)) < MAX_RESET_US) return false;
     if (result < 0) {
       // The adapter may still use the link's fragments and slots, so they are freed only with the station.
-      this.adapter.break(Fault.AdapterBroken, result);
-      records.set(link, Field.Life, Life.Gone);
+      this.poller.break(Fault.AdapterBroken, result);
+      table.set(link, Field.PairStage, PairStage.Gone);
       return true;
     }
     queues.onCompleted(link, queues.lastId(link));
     this.sender.release(link);
     this.rendezvous.release(link);
     this.byPair.delete(link);
-    records.set(link, Field.Life, Life.Gone);
+    table.set(link, Field.PairStage, PairStage.Gone);
     return true;
   }
 
@@ -131,19 +132,19 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
   }
 
   poll(now: number, signalled: boolean): number {
-    const { adapter, receiver, backlog } = this;
-    const count = adapter.poll(now, signalled);
+    const { poller, receiver, backlog } = this;
+    const count = poller.poll(now, signalled);
     let work = count;
     for (let link = receiver.takeNext(); link >= 0; link = receiver.takeNext(), work++) this.wake(link);
     // Their heartbeats may be stuck behind what cannot be taken.
     if (receiver.isStalled) {
-      for (let position = 0; position < adapter.links.size; position++)
-        this.context.completions.heard(adapter.links.at(position));
+      for (let position = 0; position < poller.links.size; position++)
+        this.context.completions.heard(poller.links.at(position));
     }
     backlog.links.rotate();
     for (let position = backlog.links.size - 1; position >= 0; position--)
       work += this.deliver(backlog.links.at(position));
-    return work + (count < MAX_AT_ONCE ? this.reportFailures() + adapter.controlSockets.reportHangUps() : 0);
+    return work + (count < MAX_AT_ONCE ? this.reportFailures() + poller.controlSockets.reportHangUps() : 0);
   }
 
   post(link: LinkId, fragment: FragmentId): void {
@@ -161,25 +162,25 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
 
   sendHeartbeat(link: LinkId, flushId: number): boolean {
     this.queues.setFlushId(link, flushId);
-    this.records.set(link, Field.OwesHeartbeat, 1);
+    this.table.set(link, Field.OwesHeartbeat, 1);
     this.ready.add(link);
     return true;
   }
 
   finish(link: LinkId): void {
-    this.records.set(link, Field.IsFinishing, 1);
+    this.table.set(link, Field.IsFinishing, 1);
     this.ready.add(link);
   }
 
   rest(): boolean {
-    return !this.isLingering && this.adapter.rest();
+    return !this.isLingering && this.poller.rest();
   }
 
   // For the adapter.
 
   onReceived(slot: number, pair: number, length: number, flags: number, key: number): void {
     const link = this.linkOf(pair);
-    if (link === ABSENT) return this.adapter.repost(slot);
+    if (link === ABSENT) return this.poller.repost(slot);
     this.context.completions.heard(link);
     this.receiver.add(
       link,
@@ -188,8 +189,8 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
       flags & CompletionFlag.Invalidated && !(flags & CompletionFlag.WithImmediate) ? key : NaN,
     );
     // The peer learns at once that the path works, whatever this side's event loop is doing.
-    if (!this.records.get(link, Field.HasHeard)) this.records.set(link, Field.OwesHeartbeat, 1);
-    this.records.set(link, Field.HasHeard, 1);
+    if (!this.table.get(link, Field.HasHeard)) this.table.set(link, Field.OwesHeartbeat, 1);
+    this.table.set(link, Field.HasHeard, 1);
   }
 
   onSent(pair: number, id: number): void {
@@ -208,7 +209,8 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
 
   onLastReceiveTaken(pair: number): void {
     const link = this.byPair.get(pair);
-    if (link !== ABSENT && this.lifeOf(link) === Life.Stopping) this.records.set(link, Field.Life, Life.Stopped);
+    if (link !== ABSENT && this.stageOf(link) === PairStage.Stopping)
+      this.table.set(link, Field.PairStage, PairStage.Stopped);
   }
 
   isDrained(link: LinkId): boolean {
@@ -216,8 +218,8 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
   }
 
   /** The first cause counts. Others follow from it. */
-  private fail(link: LinkId, loss: LinkFailure): void {
-    if (!this.failing.has(link)) this.records.set(link, Field.Failure, loss);
+  private fail(link: LinkId, failure: LinkFailure): void {
+    if (!this.failing.has(link)) this.table.set(link, Field.Failure, failure);
     this.failing.add(link);
   }
 
@@ -226,7 +228,7 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
     const { size } = failing;
     for (let position = size - 1; position >= 0; position--) {
       const link = failing.at(position);
-      if (this.isDrained(link)) this.context.completions.lost(link, this.records.get(link, Field.Failure));
+      if (this.isDrained(link)) this.context.completions.lost(link, this.table.get(link, Field.Failure));
     }
     return size - failing.size;
   }
@@ -242,45 +244,45 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
   }
 
   private serve(link: LinkId): number {
-    const { records, queues, sender, rendezvous } = this;
+    const { table, queues, sender, rendezvous } = this;
     if (this.failing.has(link)) {
       this.ready.delete(link);
       return 0;
     }
     const credit = this.receiver.creditOf(link);
-    if (((credit - records.get(link, Field.ToldCredit)) | 0) >= PIECE_WINDOW / 4)
-      records.set(link, Field.OwesHeartbeat, 1);
+    if (((credit - table.get(link, Field.AdvertisedCredit)) | 0) >= PIECE_WINDOW / 4)
+      table.set(link, Field.OwesHeartbeat, 1);
     queues.setCredit(link, credit);
-    if (records.get(link, Field.OwesHeartbeat) && queues.hasRoom(link, 1, CONTROL_BYTES)) {
+    if (table.get(link, Field.OwesHeartbeat) && queues.hasRoom(link, 1, CONTROL_BYTES)) {
       queues.addMessage(link, MessageType.Heartbeat, CONTROL_BYTES);
-      records.set(link, Field.OwesHeartbeat, 0);
-      records.set(link, Field.ToldCredit, credit);
+      table.set(link, Field.OwesHeartbeat, 0);
+      table.set(link, Field.AdvertisedCredit, credit);
     }
     rendezvous.fill(link);
     if (!sender.fill(link)) this.isLingering = true;
     const { count } = queues.requests;
     const result = queues.requests.post(queues.pairOf(link));
     if (result < 0) this.fail(link, failureOf(Fault.PostRefused, result));
-    if (records.get(link, Field.IsFinishing) && sender.isEmpty(link) && queues.countUnderWay(link) === 0) {
-      records.set(link, Field.IsFinishing, 0);
-      this.adapter.controlSockets.finish(link);
+    if (table.get(link, Field.IsFinishing) && sender.isEmpty(link) && queues.countOutstanding(link) === 0) {
+      table.set(link, Field.IsFinishing, 0);
+      this.poller.controlSockets.finish(link);
     }
-    if (!records.get(link, Field.OwesHeartbeat) && !sender.wantsToSend(link) && !rendezvous.wantsToSend(link))
+    if (!table.get(link, Field.OwesHeartbeat) && !sender.wantsToSend(link) && !rendezvous.wantsToSend(link))
       this.ready.delete(link);
     return count;
   }
 
   private wake(link: LinkId): void {
-    if (this.lifeOf(link) === Life.Up) this.ready.add(link);
+    if (this.stageOf(link) === PairStage.Up) this.ready.add(link);
   }
 
   /** ABSENT unless it is up. */
   private linkOf(pair: number): LinkId {
     const link = this.byPair.get(pair);
-    return link !== ABSENT && this.lifeOf(link) === Life.Up ? link : ABSENT;
+    return link !== ABSENT && this.stageOf(link) === PairStage.Up ? link : ABSENT;
   }
 
-  private lifeOf(link: LinkId): Life {
-    return this.records.get(link, Field.Life);
+  private stageOf(link: LinkId): PairStage {
+    return this.table.get(link, Field.PairStage);
   }
 }

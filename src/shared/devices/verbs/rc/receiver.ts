@@ -55,15 +55,15 @@ export class RcReceiver {
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
-    private readonly adapter: CompletionPoller,
+    private readonly poller: CompletionPoller,
     private readonly parts: {
       readonly backlog: RcBacklog;
       readonly rendezvous: RendezvousReceiver;
       readonly sender: RcSender;
     },
   ) {
-    this.waiting = new Lists(layout, 1, adapter.info.receiveSlots + 1);
-    this.received = new Table(layout, adapter.info.receiveSlots + 1, Received.Width);
+    this.waiting = new Lists(layout, 1, poller.info.receiveSlots + 1);
+    this.received = new Table(layout, poller.info.receiveSlots + 1, Received.Width);
     this.pieces = layout.words(MAX_LINKS);
   }
 
@@ -77,10 +77,10 @@ export class RcReceiver {
 
   detach(link: LinkId): void {
     this.pieces[link] = 0;
-    for (let arrival = this.waiting.first(ALL); arrival !== NONE;) {
-      const next = this.waiting.next(arrival);
-      if (this.received.get(arrival, Received.Link) === link) this.giveBack(arrival);
-      arrival = next;
+    for (let entry = this.waiting.first(ALL); entry !== NONE;) {
+      const next = this.waiting.next(entry);
+      if (this.received.get(entry, Received.Link) === link) this.repost(entry);
+      entry = next;
     }
   }
 
@@ -93,31 +93,31 @@ export class RcReceiver {
 
   /** Returns the link of the message that it has taken, or -1 if it took none. */
   takeNext(): LinkId {
-    const arrival = this.waiting.first(ALL);
-    if (arrival === NONE) return -1;
-    const link = this.received.get(arrival, Received.Link);
-    const outcome = this.take(link, arrival);
+    const entry = this.waiting.first(ALL);
+    if (entry === NONE) return -1;
+    const link = this.received.get(entry, Received.Link);
+    const outcome = this.take(link, entry);
     if (outcome === Outcome.NeedsMemory) {
       this.context.completions.starve();
       return -1;
     }
-    this.giveBack(arrival);
+    this.repost(entry);
     if (outcome === Outcome.Malformed) this.context.completions.lost(link, LinkFailure.Malformed);
     return link;
   }
 
-  private take(link: LinkId, arrival: number): Outcome {
-    const { words } = this.adapter.slots;
-    const at = (arrival - 1) * this.adapter.info.slotBytes;
-    const byteCount = this.received.get(arrival, Received.Length);
+  private take(link: LinkId, entry: number): Outcome {
+    const { words } = this.poller.slots;
+    const at = (entry - 1) * this.poller.info.slotBytes;
+    const byteCount = this.received.get(entry, Received.Length);
     const length = lengthOf(words, at + FRAGMENT_AT);
-    const step: MessageType = words[(at >> 2) + MessageWord.MessageType];
-    if (byteCount !== (step === MessageType.Piece ? PAYLOAD_AT + length : CONTROL_BYTES) || !isValidLength(length))
+    const type: MessageType = words[(at >> 2) + MessageWord.MessageType];
+    if (byteCount !== (type === MessageType.Piece ? PAYLOAD_AT + length : CONTROL_BYTES) || !isValidLength(length))
       return Outcome.Malformed;
     this.parts.sender.onCredit(link, words[(at >> 2) + MessageWord.Credit]);
     this.context.completions.acknowledged(link, words[(at >> 2) + MessageWord.FlushId]);
-    if (step === MessageType.Piece) return this.takePiece(link, at, length);
-    return this.takeControl(link, step, at, this.received.get(arrival, Received.InvalidatedKey))
+    if (type === MessageType.Piece) return this.takePiece(link, at, length);
+    return this.takeControl(link, type, at, this.received.get(entry, Received.InvalidatedKey))
       ? Outcome.Taken
       : Outcome.Malformed;
   }
@@ -125,7 +125,7 @@ export class RcReceiver {
   private takePiece(link: LinkId, at: number, length: number): Outcome {
     const { backlog, rendezvous } = this.parts;
     const { pool, owner } = this.context;
-    const { words, bytes } = this.adapter.slots;
+    const { words, bytes } = this.poller.slots;
     if (backlog.size(link) > PIECE_WINDOW || !rendezvous.isIdle(link)) return Outcome.Malformed;
     const fragment = pool.allocate(Reserve.Receive, HEADER_BYTES + length, owner);
     if (fragment === NO_FRAGMENT) return Outcome.NeedsMemory;
@@ -147,17 +147,17 @@ export class RcReceiver {
   }
 
   /** False if it breaks the protocol. */
-  private takeControl(link: LinkId, step: MessageType, at: number, invalidatedKey: number): boolean {
+  private takeControl(link: LinkId, type: MessageType, at: number, invalidatedKey: number): boolean {
     const { rendezvous, sender } = this.parts;
-    const { words } = this.adapter.slots;
+    const { words } = this.poller.slots;
     const length = lengthOf(words, at + FRAGMENT_AT);
     const address = readU53(words, (at >> 2) + MessageWord.Address);
     if (!Number.isSafeInteger(address + MAX_PAYLOAD_BYTES)) return false;
-    switch (step) {
+    switch (type) {
       case MessageType.Offer:
       case MessageType.Ask:
         if (length === 0 || !rendezvous.isIdle(link) || !sender.usesWindows(link)) return false;
-        rendezvous.begin(link, step === MessageType.Offer, at);
+        rendezvous.begin(link, type === MessageType.Offer, at);
         return true;
       case MessageType.Taken:
         return sender.onTaken(link, invalidatedKey);
@@ -166,12 +166,12 @@ export class RcReceiver {
       case MessageType.Written:
         return rendezvous.onWritten(link, invalidatedKey);
       default:
-        return step === MessageType.Heartbeat;
+        return type === MessageType.Heartbeat;
     }
   }
 
-  private giveBack(arrival: number): void {
-    this.waiting.remove(ALL, arrival);
-    this.adapter.repost(arrival - 1);
+  private repost(entry: number): void {
+    this.waiting.remove(ALL, entry);
+    this.poller.repost(entry - 1);
   }
 }

@@ -47,12 +47,12 @@ export class RendezvousReceiver {
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
-    private readonly adapter: CompletionPoller,
+    private readonly poller: CompletionPoller,
     private readonly queues: SendQueues,
     private readonly backlog: RcBacklog,
   ) {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
-    this.slotsAddress = addon.addressOf(adapter.slots.bytes);
+    this.slotsAddress = addon.addressOf(poller.slots.bytes);
   }
 
   isIdle(link: LinkId): boolean {
@@ -68,7 +68,7 @@ export class RendezvousReceiver {
   /** For an Offer or Ask at `at` in the slots, on a link that is idle. */
   begin(link: LinkId, isRead: boolean, at: number): void {
     const { links } = this;
-    const { words } = this.adapter.slots;
+    const { words } = this.poller.slots;
     links.set(link, Field.Stage, Stage.Due);
     links.set(link, Field.IsRead, Number(isRead));
     links.set(link, Field.Kind, kindOf(words, at + FRAGMENT_AT));
@@ -90,14 +90,14 @@ export class RendezvousReceiver {
 
   onCompleted(link: LinkId): void {
     if (this.stageOf(link) === Stage.Reading && this.queues.hasCompleted(link, this.links.get(link, Field.ReadId)))
-      this.land(link);
+      this.completeTransfer(link);
   }
 
   /** False if the peer has broken the protocol. */
   onWritten(link: LinkId, invalidatedKey: number): boolean {
     if (this.stageOf(link) !== Stage.Granted || invalidatedKey !== this.queues.keyOf(link, Window.Writable))
       return false;
-    this.land(link);
+    this.completeTransfer(link);
     return true;
   }
 
@@ -113,7 +113,7 @@ export class RendezvousReceiver {
   private fetch(link: LinkId): void {
     const { links, queues } = this;
     const { pool, owner, completions } = this.context;
-    const { info, slots } = this.adapter;
+    const { info, slots } = this.poller;
     const bounces = links.get(link, Field.Bounces) !== 0;
     const wantedBytes = Math.min(links.get(link, Field.RestBytes), bounces ? info.slotBytes : Infinity);
     // A read needs only the peer's adapter. A grant waits for its process, and cannot be taken back.
@@ -158,7 +158,7 @@ export class RendezvousReceiver {
     links.set(link, Field.Stage, Stage.Granted);
   }
 
-  private land(link: LinkId): void {
+  private completeTransfer(link: LinkId): void {
     const { links, queues } = this;
     const { pool } = this.context;
     const receiveBuffer = links.get(link, Field.ReceiveBuffer);
@@ -166,7 +166,7 @@ export class RendezvousReceiver {
     const at = pool.offsetOf(receiveBuffer);
     const length = lengthOf(pool.words, at);
     if (slot !== NONE) {
-      copyBytes(pool.bytes, at + HEADER_BYTES, this.adapter.slots.bytes, queues.offsetOf(slot), length);
+      copyBytes(pool.bytes, at + HEADER_BYTES, this.poller.slots.bytes, queues.offsetOf(slot), length);
       queues.returnSlot(slot);
     }
     links.set(link, Field.ReceiveBuffer, NO_FRAGMENT);

@@ -46,74 +46,74 @@ const enum Staged {
 /** Each link's work requests: room for them, the slots that they send from, and their completion. */
 export class SendQueues {
   readonly requests = new Requests();
-  private readonly records: LineTable<Field>;
+  private readonly table: LineTable<Field>;
   /** The slots for sending, but for the first. */
   private readonly slots: RowPool<Staged>;
   private readonly staged: Lists;
-  private readonly underWay: Int32Array;
+  private readonly outstanding: Int32Array;
   private readonly borrowed: Int32Array;
 
   constructor(
     layout: Layout,
-    private readonly adapter: CompletionPoller,
+    private readonly poller: CompletionPoller,
   ) {
-    this.records = new LineTable(layout, MAX_LINKS);
-    this.slots = new RowPool(layout, adapter.info.sendSlots, Staged.Width);
-    this.staged = new Lists(layout, MAX_LINKS, adapter.info.sendSlots);
-    this.underWay = layout.words(1);
+    this.table = new LineTable(layout, MAX_LINKS);
+    this.slots = new RowPool(layout, poller.info.sendSlots, Staged.Width);
+    this.staged = new Lists(layout, MAX_LINKS, poller.info.sendSlots);
+    this.outstanding = layout.words(1);
     this.borrowed = layout.words(1);
   }
 
   attach(link: LinkId, { pair, depth }: PairInfo): void {
-    const { records } = this;
-    records.clear(link);
-    records.set(link, Field.Pair, pair.handle);
-    records.set(link, Field.Depth, depth);
-    records.set(link, Field.InlineBytes, Math.min(pair.inlineBytes, INLINE_PLACE_BYTES));
-    for (const [window, key] of pair.windowKeys.entries()) records.set(link, Field.Key + window, key);
+    const { table } = this;
+    table.clear(link);
+    table.set(link, Field.Pair, pair.handle);
+    table.set(link, Field.Depth, depth);
+    table.set(link, Field.InlineBytes, Math.min(pair.inlineBytes, INLINE_PLACE_BYTES));
+    for (const [window, key] of pair.windowKeys.entries()) table.set(link, Field.Key + window, key);
   }
 
   pairOf(link: LinkId): number {
-    return this.records.get(link, Field.Pair);
+    return this.table.get(link, Field.Pair);
   }
 
   lastId(link: LinkId): number {
-    return this.records.get(link, Field.Posted);
+    return this.table.get(link, Field.Posted);
   }
 
   hasCompleted(link: LinkId, id: number): boolean {
-    return ((this.lastId(link) - id) & ID_MASK) >= this.countUnderWay(link);
+    return ((this.lastId(link) - id) & ID_MASK) >= this.countOutstanding(link);
   }
 
-  countUnderWay(link: LinkId): number {
-    return (this.lastId(link) - this.records.get(link, Field.Completed)) & ID_MASK;
+  countOutstanding(link: LinkId): number {
+    return (this.lastId(link) - this.table.get(link, Field.Completed)) & ID_MASK;
   }
 
   keyOf(link: LinkId, window: Window): number {
-    return this.records.get(link, Field.Key + window);
+    return this.table.get(link, Field.Key + window);
   }
 
   setCredit(link: LinkId, credit: number): void {
-    this.records.set(link, Field.Credit, credit);
+    this.table.set(link, Field.Credit, credit);
   }
 
   setFlushId(link: LinkId, flushId: number): void {
-    this.records.set(link, Field.FlushId, flushId);
+    this.table.set(link, Field.FlushId, flushId);
   }
 
   /** For that many requests, of which one sends `messageBytes`. A link with some under way leaves half to others. */
   hasRoom(link: LinkId, count: number, messageBytes: number): boolean {
-    const own = this.countUnderWay(link);
-    const maxRequests = this.adapter.info.maxRequests >> (own > 0 ? 1 : 0);
-    if (this.requests.count + count > MAX_AT_ONCE || this.underWay[0] + count > maxRequests) return false;
-    if (own + count > this.records.get(link, Field.Depth)) return false;
+    const own = this.countOutstanding(link);
+    const maxRequests = this.poller.info.maxRequests >> (own > 0 ? 1 : 0);
+    if (this.requests.count + count > MAX_AT_ONCE || this.outstanding[0] + count > maxRequests) return false;
+    if (own + count > this.table.get(link, Field.Depth)) return false;
     const held = this.staged.size(link);
     if (this.isInline(link, messageBytes)) return true;
     return held === 0 ? !this.slots.isFull : held < MAX_SLOTS_PER_LINK && !this.slots.isHalfTaken;
   }
 
   /** Adds a message, which the caller fills in from `MessageWord.Key` on. Returns its offset in the slots. */
-  addMessage(link: LinkId, step: MessageType, byteCount: number, invalidatedKey?: number): number {
+  addMessage(link: LinkId, type: MessageType, byteCount: number, invalidatedKey?: number): number {
     const id = this.nextId(link);
     const isInline = this.isInline(link, byteCount);
     let at = this.offsetOf(NONE) + this.requests.count * INLINE_PLACE_BYTES;
@@ -123,10 +123,10 @@ export class SendQueues {
       this.staged.push(link, slot);
       at = this.offsetOf(slot);
     }
-    const { words } = this.adapter.slots;
-    words[(at >> 2) + MessageWord.MessageType] = step;
-    words[(at >> 2) + MessageWord.Credit] = this.records.get(link, Field.Credit);
-    words[(at >> 2) + MessageWord.FlushId] = this.records.get(link, Field.FlushId);
+    const { words } = this.poller.slots;
+    words[(at >> 2) + MessageWord.MessageType] = type;
+    words[(at >> 2) + MessageWord.Credit] = this.table.get(link, Field.Credit);
+    words[(at >> 2) + MessageWord.FlushId] = this.table.get(link, Field.FlushId);
     // Nothing of another link's may be left in what is not filled in.
     words.fill(0, (at >> 2) + MessageWord.Key, (at >> 2) + Math.min(byteCount >> 2, MessageWord.Address + 2));
     const opcode = invalidatedKey === undefined ? Opcode.Send : Opcode.SendWithInvalidate;
@@ -138,7 +138,7 @@ export class SendQueues {
   addBind(link: LinkId, window: Window, access: Access, piece: number, offset: number, length: number): number {
     const earlier = this.keyOf(link, window);
     const key = (earlier & ~0xff) | ((earlier + 1) & 0xff);
-    this.records.set(link, Field.Key + window, key);
+    this.table.set(link, Field.Key + window, key);
     this.requests.add(this.nextId(link), Opcode.BindWindow, piece, offset, length).aim(access, key, window);
     return key;
   }
@@ -150,8 +150,8 @@ export class SendQueues {
 
   onCompleted(link: LinkId, id: number): void {
     const { staged, slots } = this;
-    this.underWay[0] -= (id - this.records.get(link, Field.Completed)) & ID_MASK;
-    this.records.set(link, Field.Completed, id);
+    this.outstanding[0] -= (id - this.table.get(link, Field.Completed)) & ID_MASK;
+    this.table.set(link, Field.Completed, id);
     while (staged.size(link) > 0 && this.hasCompleted(link, slots.get(staged.first(link), Staged.RequestId))) {
       slots.giveBack(staged.shift(link));
     }
@@ -160,7 +160,7 @@ export class SendQueues {
   /** A slot for the peer's bytes to land in, or NONE. It leaves some for sending, which these may wait for. */
   borrowSlot(): number {
     const { slots, borrowed } = this;
-    if (slots.isFull || borrowed[0] >= this.adapter.info.sendSlots >> 1) return NONE;
+    if (slots.isFull || borrowed[0] >= this.poller.info.sendSlots >> 1) return NONE;
     const slot = slots.take();
     borrowed[0]++;
     // The caller's Grant may need the last.
@@ -175,17 +175,17 @@ export class SendQueues {
   }
 
   offsetOf(slot: number): number {
-    return (this.adapter.info.receiveSlots + slot) * this.adapter.info.slotBytes;
+    return (this.poller.info.receiveSlots + slot) * this.poller.info.slotBytes;
   }
 
   private isInline(link: LinkId, byteCount: number): boolean {
-    return byteCount <= this.records.get(link, Field.InlineBytes);
+    return byteCount <= this.table.get(link, Field.InlineBytes);
   }
 
   private nextId(link: LinkId): number {
     const id = (this.lastId(link) + 1) & ID_MASK;
-    this.records.set(link, Field.Posted, id);
-    this.underWay[0]++;
+    this.table.set(link, Field.Posted, id);
+    this.outstanding[0]++;
     return id;
   }
 }

@@ -58,7 +58,7 @@ export class RcSender {
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
-    private readonly adapter: CompletionPoller,
+    private readonly poller: CompletionPoller,
     private readonly queues: SendQueues,
   ) {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
@@ -76,7 +76,7 @@ export class RcSender {
       this.context.pool.retain(this.waiting.first(link));
       this.links.set(link, Field.Exposed, this.waiting.first(link));
     }
-    while (!this.isEmpty(link)) this.letGo(link);
+    while (!this.isEmpty(link)) this.completeFirst(link);
   }
 
   /** Once the queue pair has stopped. */
@@ -122,7 +122,7 @@ export class RcSender {
   onTaken(link: LinkId, invalidatedKey: number): boolean {
     if (this.stageOf(link) !== Stage.Offered || invalidatedKey !== this.queues.keyOf(link, Window.Readable))
       return false;
-    this.letGo(link);
+    this.completeFirst(link);
     return true;
   }
 
@@ -138,7 +138,7 @@ export class RcSender {
 
   onCompleted(link: LinkId): void {
     if (this.stageOf(link) === Stage.Writing && this.queues.hasCompleted(link, this.links.get(link, Field.WriteId)))
-      this.letGo(link);
+      this.completeFirst(link);
   }
 
   /** False if there is no room. */
@@ -148,7 +148,7 @@ export class RcSender {
     const sentBytes = links.get(link, Field.SentBytes);
     const unsentBytes = this.unsentBytes(link);
     if (sentBytes === 0 && unsentBytes > MEDIUM_FRAGMENT_BYTES && this.usesWindows(link)) {
-      const piece = pieceOf(this.adapter.info, pool, fragment);
+      const piece = pieceOf(this.poller.info, pool, fragment);
       if (piece !== 0) return this.announce(link, fragment, piece);
     }
     const length = Math.min(unsentBytes, PIECE_BYTES);
@@ -156,7 +156,7 @@ export class RcSender {
     const at = queues.addMessage(link, MessageType.Piece, PAYLOAD_AT + length);
     this.copyHeader(fragment, at, length);
     copyBytes(
-      this.adapter.slots.bytes,
+      this.poller.slots.bytes,
       at + PAYLOAD_AT,
       pool.bytes,
       pool.offsetOf(fragment) + HEADER_BYTES + sentBytes,
@@ -164,14 +164,14 @@ export class RcSender {
     );
     links.set(link, Field.Pieces, (links.get(link, Field.Pieces) + 1) | 0);
     links.add(link, Field.SentBytes, length);
-    if (length === unsentBytes) this.letGo(link);
+    if (length === unsentBytes) this.completeFirst(link);
     return true;
   }
 
   private announce(link: LinkId, fragment: FragmentId, piece: number): boolean {
     const { queues } = this;
     const { pool } = this.context;
-    const { words } = this.adapter.slots;
+    const { words } = this.poller.slots;
     if (!queues.hasRoom(link, 2, CONTROL_BYTES)) return false;
     const length = this.unsentBytes(link);
     const isPut = kindOf(pool.words, pool.offsetOf(fragment)) === Kind.PutData;
@@ -204,7 +204,7 @@ export class RcSender {
     const { pool } = this.context;
     const from = pool.offsetOf(fragment);
     writeHeader(
-      this.adapter.slots.words,
+      this.poller.slots.words,
       messageAt + FRAGMENT_AT,
       kindOf(pool.words, from),
       subjectOf(pool.words, from),
@@ -221,7 +221,7 @@ export class RcSender {
     return this.links.get(link, Field.Stage);
   }
 
-  private letGo(link: LinkId): void {
+  private completeFirst(link: LinkId): void {
     this.links.set(link, Field.Stage, Stage.Copying);
     this.links.set(link, Field.SentBytes, 0);
     this.context.completions.sent(link, this.waiting.shift(link));
