@@ -11,7 +11,7 @@ namespace shardwire {
 namespace {
 
 constexpr size_t kMaxMessages = 64;
-// The kernel grants less without a word, as net.core.rmem_max and wmem_max say.
+// The kernel silently caps it at net.core.rmem_max and wmem_max.
 constexpr int kWantedBufferBytes = 16 << 20;
 constexpr int kIpv4Headers = 20 + 8, kIpv6Headers = 40 + 8;
 

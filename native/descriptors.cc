@@ -1,5 +1,4 @@
-// Descriptors, and the ways to wait on them: doorbells (eventfd), alarms (timerfd), pollers
-// (epoll).
+// Descriptors, and the ways to wait on them: doorbells (eventfd), timers (timerfd) and epoll.
 #include <fcntl.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>

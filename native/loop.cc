@@ -148,7 +148,8 @@ class LoopCore {
   int open_handles_ = 0;
 };
 
-// The JavaScript face of a LoopCore. Every method does nothing after `close`.
+// The JavaScript wrapper of a LoopCore, which may outlive it. Every method does nothing after
+// `close`.
 class Loop : public Napi::ObjectWrap<Loop> {
  public:
   explicit Loop(const Napi::CallbackInfo& info) : ObjectWrap(info) {

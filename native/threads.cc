@@ -1,4 +1,4 @@
-// The clock, the scheduler, memory fences, and counters that a thread's exit puts right.
+// The clock, the scheduler, memory fences, and counters whose increments a thread's exit undoes.
 #include <linux/membarrier.h>
 #include <sched.h>
 #include <sys/syscall.h>

@@ -60,7 +60,7 @@ uint64_t Whole(const Arguments& args, double value) {
   return static_cast<uint64_t>(value);
 }
 
-// `piece` is the address of a registered piece of the pool, or 0 for the hca's slots.
+// `piece` is the address of a registered piece of the pool, or 0 for the HCA context's slots.
 ibv_mr* Locate(const Arguments& args, HcaContext& hca, const Request& given, ibv_sge& part) {
   ibv_mr* memory = hca.own_memory.get();
   size_t offset = Whole(args, given.offset);

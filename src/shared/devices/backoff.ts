@@ -10,8 +10,9 @@ const MAX_DELAY_US = 50_000;
 const MAX_TOTAL_US = 60_000_000;
 
 /**
- * The links whose system call has met a shortage in the kernel, and when each tries again. No event says that a
- * shortage is over. A link gives up after half of the shorter `peerTimeoutMs`, and so knows why before its peer hangs up.
+ * Exponential backoff for links whose system call failed with ENOBUFS or ENOMEM, since no event signals the end of such
+ * a shortage. A link gives up after half of the shorter `peerTimeoutMs`, so it knows the cause before its peer hangs
+ * up.
  */
 export class Backoff {
   private readonly waiting: IndexSet;
@@ -45,7 +46,10 @@ export class Backoff {
     return this.totalUs[link] > 0 ? this.results[link] : 0;
   }
 
-  /** For a call that has returned -errno. False if the link has to fail: that is no shortage, or it has lasted. */
+  /**
+   * Schedules a retry of a call that returned -errno. False if the link must fail: it is no shortage, or lasted too
+   * long.
+   */
   defer(link: LinkId, result: number): boolean {
     if (!isShortage(result)) return false;
     if (this.waiting.has(link)) return true;

@@ -8,17 +8,21 @@ import type { LinkSetup, QueueContext } from './device.js';
 /** A NAT forgets a connection that carries nothing for some minutes. */
 const PROBE_SECONDS = 60;
 
+/** Duplicates the handshake's socket, to keep as the link's control socket. */
 export function openControlSocket({ socket }: Pick<LinkSetup, 'socket'>): number {
   const controlSocket = checked(addon.duplicate(socket), 'keep the socket');
   addon.keepAlive(controlSocket, PROBE_SECONDS);
   return controlSocket;
 }
 
-/** For a device that cannot show a peer's going: the handshake's socket stays, carries nothing, and shows that. */
+/**
+ * Detects hang-ups for a device that cannot, such as udp or verbs. Each link keeps the handshake's TCP socket as its
+ * control socket: it carries no data, and the kernel closes it when the peer exits.
+ */
 export class ControlSockets {
   private readonly sockets: Int32Array;
   private readonly failing: IndexSet;
-  /** For each of those, its `Loss`. */
+  /** The `LinkFailure` of each link in `failing`. */
   private readonly failures: Int32Array;
 
   constructor(
@@ -38,32 +42,32 @@ export class ControlSockets {
     return addon.addToPoller(this.context.poller, socket, MAX_LINKS + link, false);
   }
 
-  /** The socket is left to be closed, since after a failed path test the handshake goes on over it. */
+  /** Does not shut the socket down: after a failed path test the handshake continues over it. */
   detach(link: LinkId): void {
     addon.removeFromPoller(this.context.poller, this.sockets[link]);
     this.failing.delete(link);
   }
 
-  /** Call it once the peer holds everything. */
+  /** Call it once the peer has acknowledged everything. */
   finish(link: LinkId): void {
     const result = addon.shutdown(this.sockets[link], false);
     if (result < 0 && !isHangUp(result)) this.fail(link, withErrno(LinkFailure.CannotSend, result));
   }
 
-  /** Has the link reported lost, once it is drained. The first cause counts. */
+  /** Reports the link as failed once it is drained. The first cause is kept. */
   fail(link: LinkId, failure: LinkFailure): void {
     if (!this.failing.has(link)) this.failures[link] = failure;
     this.failing.add(link);
   }
 
-  /** For a lifeline that has hung up. If that was a reset or a timeout, it shows nothing more, and this returns true. */
+  /** For a control socket that has hung up. If that was a reset or a timeout, stops watching it and returns true. */
   ignoreIfBroken(link: LinkId): boolean {
     if (addon.receive(this.sockets[link], new Uint8Array(1), 0, 1) >= 0) return false;
     addon.removeFromPoller(this.context.poller, this.sockets[link]);
     return true;
   }
 
-  /** For a token of the poller's from MAX_LINKS to twice that. */
+  /** For a poller token from MAX_LINKS up to twice that. */
   onEvent(token: number, flags: number): void {
     if (flags & PollFlag.HungUp) this.fail(token - MAX_LINKS, LinkFailure.HungUp);
   }

@@ -14,37 +14,57 @@ import type { FieldValues, Frame } from '../wire/handshake.js';
 import type { PathRecord } from '../wire/path-record.js';
 import type { PortMatcher } from './ports.js';
 
-/** What a shard knows of its device. */
+/*
+ * The contract between the engine and a device. A new device implements `Device` and is listed in index.ts.
+ *
+ * Link setup runs on the engine thread. The handshake carries each side's `fields` to the other over TCP:
+ *
+ *   connecting side                         listening side
+ *   Device.offer       -- Offer.fields -->  DeviceAcceptor.answer (from Device.listen)
+ *   Offer.complete     <- Answer.fields --  Answer.complete
+ *
+ * Each `complete` returns an `Endpoint`, which a shard passes to `DeviceQueue.attach`. From then on the queue must
+ * deliver every fragment once, in the order that link/ordering.ts defines, or else report the link as failed.
+ *
+ * Over a reliable kernel socket, implement `SocketProtocol` and reuse `SocketQueue`, as tcp/tcp.ts does. Over
+ * unreliable datagrams, implement `DatagramDevice` and reuse `ReliableLinks`, as verbs/ud-queue.ts does.
+ */
+
+/** A device's data path: what a shard needs in order to move fragments over it. */
 export interface DataPath {
   readonly kind: string;
-  /** Moving bytes costs the shard enough that bulk traffic is better left to its worker. */
+  /** Whether moving bytes costs enough CPU that bulk traffic is better left to the shard's worker. */
   readonly offloadsBulk: boolean;
   /** How many fragments of other streams may be delivered ahead of one that was sent before them. */
   readonly maxOvertaking: number;
-  /** For what its queue reports as `Loss.Device` plus `detail`. */
+  /** The error text for a failure that the queue reported as `LinkFailure.Device + detail`. */
   readonly explainFailure?: (detail: number) => string;
 
-  /** Called once in each thread that drives the shard. All state that they share comes from `layout`. */
+  /** Called once in each thread that drives the shard. All state that those threads share must come from `layout`. */
   createQueue(layout: Layout, context: QueueContext): DeviceQueue;
-  /** For a device whose fragments lie in memory of its own, and not in the engine's pool. */
+  /** For a device that keeps fragments in its own memory, such as a ring, instead of the engine's pool. */
   openMemory?(endpoint: Endpoint, requests: ShardRequests, position?: MemoryPosition): LinkMemory;
-  /** For a device whose peers map regions: the asking side's part, which any thread can play. */
+  /** For a device whose peers map regions: prepares to receive one. Callable from any thread. */
   readonly expectRegion?: ExpectRegion;
-  /** For a device whose peers map regions. Answers a Map request, without a grant if it is denied. Never waits. */
+  /** For a device whose peers map regions: answers a Map request, with no grant if it is denied. Never blocks. */
   readonly passRegion?: (name: Uint8Array, key: Uint8Array, grant: RegionGrant | undefined) => void;
 }
 
+/** A transport, such as tcp or verbs: its limits as data, its data path, and the two ends of link setup. */
 export interface Device extends DataPath {
-  /** The size of the path test's larger fragment: more than any packet on the way can hold. */
+  /** The size of the path test's larger fragment. It must exceed the path's MTU. */
   readonly probeBytes: number;
   /** The handshake's socket becomes the link, so no other device can be tried after this one. */
   readonly takesSocket: boolean;
-  /** For a path that can fail without a word: how long the connecting side waits to hear the peer's shard at all. */
+  /** For a path that can fail silently: how long the connecting side waits for the first packet from the peer. */
   readonly firstAnswerMs?: number;
-  /** For a device whose links can be rails. */
+  /** For a device whose links can be rails: lists its hardware ports, and matches them with the peer's. */
   readonly ports?: PortMatcher;
 
-  /** The connecting side's first step. It and each later one throws the reason why the device cannot serve. */
+  /**
+   * Starts link setup on the connecting side. If the device cannot serve, this or any later step throws the reason, and
+   * the next device is tried.
+   */
   offer(setup: LinkSetup): Offer | Promise<Offer>;
   /** Called once for each socket that a listener listens on. */
   listen(socket: number, drops: Drops): DeviceAcceptor;
@@ -60,86 +80,90 @@ export interface RegionGrant {
   readonly guardGeneration: number;
 }
 
-/** What the handshake has established. */
+/** What the handshake gives a device for setting up one link. */
 export interface LinkSetup {
   /** The handshake's TCP socket, which node:net owns. */
   readonly socket: number;
   readonly localAddress: string;
-  /** From `kind:name`. */
+  /** The `name` of `kind:name`, if the user chose an interface or adapter. */
   readonly deviceName: string | undefined;
   /** Random, and known to the two sides alone. */
   readonly token: Buffer;
   /** Aborted when either side has given up on the offer. */
   readonly signal: AbortSignal;
-  /** From the engine's cache, which forgets the path if the link then fails. */
+  /** Looks up a path record in the engine's cache, which forgets it if the link then fails. */
   findPath(own: FabricAddress, peer: FabricAddress, pkey?: number): Promise<PathRecord>;
-  /** The station of the shard that is to take the link. `open` is called if that is a new shard. */
+  /** The HCA context of the shard that will take the link. `open` is called if that is a new shard. */
   findHca<S extends HcaContext>(name: string, open: () => Promise<S>): Promise<S>;
 }
 
-/** For a device whose links are made from something of their shard's, such as an adapter's queues. */
+/** Adapter resources that all links of one shard share, such as a completion queue and registered memory. */
 export interface HcaContext {
   readonly name: string;
   readonly info: HcaInfo;
-  /** Called while it has no link, before the pool's pages go back to the system. */
+  /** Deregisters the pool's memory. Called while there is no link, before the pool's pages go back to the system. */
   letGoOfPool(): void;
   /** Afterwards the device touches none of the pool. */
   close(): Promise<void>;
 }
 
-/** What any thread knows of a station. */
+/** The part of an `HcaContext` that any thread can use. */
 export interface HcaInfo {
   readonly id: number;
-  /** Once this word is 1, the station takes no new link. */
+  /** Once this word is 1, the context takes no new link. */
   readonly isBroken: Int32Array;
 }
 
-/** On RoCE the LID is 0. */
+/** The address of an adapter's port. On RoCE the LID is 0. */
 export interface FabricAddress {
   readonly lid: number;
   readonly gid: string;
 }
 
+/** The connecting side's half of link setup. */
 export interface Offer {
   readonly fields: FieldValues;
   /**
-   * `ping`, which may be called once, resolves when the peer's engine thread has had a turn,
-   * and its shard has the link if it has made one.
+   * Takes the listener's answer, and returns the link's endpoint. `ping` may be called once. It resolves when the
+   * peer's event loop has run, and the peer's shard has attached its end of the link, if it has made one.
    */
   complete(answer: Frame, ping: () => Promise<void>): Endpoint | Promise<Endpoint>;
   /** Frees what only the offer needed, whether or not it was completed. */
   close(): void | Promise<void>;
 }
 
-/** A device's part in one listener. */
+/** A device's state for one listening socket. */
 export interface DeviceAcceptor {
+  /** Responds to a peer's offer. Throws the reason if the device cannot serve. */
   answer(setup: LinkSetup, offer: Frame): Answer | Promise<Answer>;
-  /** Call it when no answer is under way. */
+  /** Called only while no answer is in progress. */
   close?(): void;
 }
 
+/** The listening side's half of link setup. */
 export interface Answer {
   readonly fields: FieldValues;
-  /** Must be called, once the fields have been sent. */
+  /** Always called, once `fields` have been sent to the peer. */
   complete(): Endpoint | Promise<Endpoint>;
 }
 
-/** One side of a link, as handles that any thread can use. The engine thread owns them. */
+/** One end of a link, as handles that any thread can use. The engine thread owns them. A device may add fields. */
 export interface Endpoint {
   /** Or NO_SOCKET. */
   readonly socket: number;
+  /** Handles of shared-memory mappings. */
   readonly mappings: readonly number[];
-  /** Beside a socket that cannot show the peer's going: one that carries nothing, and does. */
+  /** A TCP socket that carries no data and shows the peer's hang-up, for when `socket` cannot show it. */
   readonly controlSocket?: number;
-  /** The id of the station that it was made from. */
+  /** The id of the `HcaContext` that the link was made from. */
   readonly hca?: number;
-  /** Frees what else the device has put in it. It stays with the engine thread. */
+  /** Frees the device's other resources for the link. It is not passed to other threads. */
   readonly release?: () => Promise<void>;
 }
 
 export const NO_SOCKET = -1;
 
-/** Of a link that is made of rails, which come and go. */
+/** The endpoint of a bond: a link made of rails, which are added and removed while it lives. */
 export interface BondEndpoint extends Endpoint {
   readonly railCount: number;
   readonly gaugeBuffer: SharedArrayBuffer;
@@ -152,24 +176,25 @@ export async function closeEndpoint({ socket, mappings, controlSocket, release }
   await release?.();
 }
 
-/** Where an application thread finds the fragments that the queue reported. It releases them in that order. */
+/** Where an application thread reads the fragments that the queue reported. It releases them in the same order. */
 export interface RxQueue {
   /** `end` is the offset past the payload. */
   blockOf(fragment: FragmentId, end: number): Block;
   release(fragment: FragmentId, end: number): void;
 }
 
-/** How far a link's memory has been written and released, for another thread to go on from. */
+/** The write and release positions in a link's memory, from which another thread can take over. */
 export type MemoryPosition = readonly (readonly number[])[];
 
 /** What a link's memory asks of its shard, from any thread. */
 export interface ShardRequests {
   /** Asks for a Room notice. */
   wantRoom(): void;
-  /** Has the shard call `Queue.pulse` soon, even if this thread then blocks. */
+  /** Has the shard call `DeviceQueue.sendHeartbeat` soon, even if this thread then blocks. */
   wantHeartbeat(): void;
 }
 
+/** One thread's access to a link whose fragments are in the device's own memory. */
 export interface LinkMemory {
   readonly position?: () => MemoryPosition;
   readonly txQueue: TxQueue;
@@ -177,63 +202,76 @@ export interface LinkMemory {
   readonly peerMemory?: PeerMemory;
 }
 
+/** What a shard provides to its `DeviceQueue`. */
 export interface QueueContext {
-  /** Readable whenever a queue that has gone to rest has work. */
+  /** The shard's epoll descriptor. After `rest`, it must become readable as soon as the queue has work. */
   readonly poller: number;
-  /** It is in the poller, with TIMER_TOKEN. */
+  /** A timerfd, already in `poller` with TIMER_TOKEN. */
   readonly timer: number;
+  /** Counts discarded datagrams by cause. */
   readonly drops: Drops;
   readonly hca: HcaInfo | undefined;
   readonly pool: FragmentPool;
-  /** The tag of this shard's fragments. */
+  /** The owner tag with which to allocate from `pool`. */
   readonly owner: number;
+  /** Decides how long to wait for a fragment that its sender may still append to. See `isSealed`. */
   readonly linger: Linger;
+  /** Where the queue reports fragments received and sent, and failed links. */
   readonly completions: Completions;
   /** Whether this thread is a worker that sends what the engine thread posts, and so is always free to send more. */
   readonly isOffloaded: (link: LinkId) => boolean;
 }
 
-/** A device's data half. Every call does bounded work, and all but `forget` and the last two hold the shard's lock. */
+/**
+ * Moves the fragments of all links of one shard. The shard drives it in rounds of `poll` and `transmit`, and calls
+ * `rest` before it sleeps. Results go to `QueueContext.completions`.
+ *
+ * Every call does bounded work and never blocks. All but `forget`, `retransmitsOf` and `metricsOf` are made under the
+ * shard's lock. Times are microseconds from `addon.nowUs`, which wraps at 32 bits.
+ */
 export interface DeviceQueue {
-  /** Its links ride on others, whose shards watch for silence. */
+  /** True if its links run over other links, whose shards do the heartbeats. */
   readonly needsNoHeartbeat?: boolean;
-  /** Returns -errno on failure. */
+  /** Starts serving a link. Returns -errno on failure. */
   attach(link: LinkId, endpoint: Endpoint, timeouts: Timeouts): number;
-  /** Hangs up, and lets go of every fragment. */
+  /** Hangs up, and releases every fragment that it holds for the link. */
   detach(link: LinkId): void;
-  /** For a detached link, until it returns true: the device then touches nothing of the link's. */
+  /**
+   * Called after `detach` until it returns true, which promises that the device no longer touches the link's memory.
+   */
   quiesce?(link: LinkId, now: number): boolean;
-  /** Drops what the calling thread alone keeps for a detached link. */
+  /** Drops the calling thread's private state for a detached link. */
   forget?(link: LinkId): void;
-  /** Absent where the device has memory of its own. */
+  /** The send side. Absent if the device has `openMemory`: senders then write to its `TxQueue` directly. */
   readonly transmitter?: Transmitter;
-  /** Where the shard itself finds a fragment that is being reported. */
+  /** The memory of a fragment that is being reported as received. `end` is the offset past the payload. */
   blockOf(link: LinkId, fragment: FragmentId, end: number): Block;
-  /** Returns how much it did. `signalled`: the poller is known to be readable. */
+  /** Receives, and returns a count of the work done: 0 if idle. `signalled`: the poller is known to be readable. */
   poll(now: number, signalled: boolean): number;
   /**
-   * Called now and then while the pool is short of fragments to receive into. A link that has been waiting for the
-   * rest of one fragment since the last call reports the part that has come, and lets go. Returns how many did.
+   * Called periodically while the pool is short of receive buffers. A link that has waited for the rest of one fragment
+   * since the last call reports the part that has arrived, and releases its buffer. Returns how many did.
    */
   releaseStalled?(): number;
-  /** Sends a sign of life and the last mark seen. False if it must be tried again later. */
+  /** Sends a heartbeat with the latest flush id received. False if it must be tried again later. */
   sendHeartbeat(link: LinkId, flushId: number): boolean;
-  /** For a device whose peers do not answer what arrives by themselves: sends a pulse that asks for one. */
+  /** For a device that has no acknowledgements of its own: sends a heartbeat that asks for one in return. */
   solicit?(link: LinkId, flushId: number): void;
-  /** Hangs up the sending side, once all that was posted has left. */
+  /** Shuts down the sending direction, once all that was posted has been sent. */
   finish(link: LinkId): void;
-  /** Prepares for nobody polling. False if that cannot be yet. */
+  /** Arms wake-ups, so that the shard can sleep on the poller. False if it must keep polling. */
   rest(now: number): boolean;
   /** -errno if a call of the link's has failed and none has succeeded since, else 0. */
   pendingErrorOf?(link: LinkId): number;
-  /** In segments. */
+  /** How many segments the link has retransmitted. */
   retransmitsOf?(link: LinkId): number;
   metricsOf?(link: LinkId): PathMetrics | undefined;
 }
 
+/** The send side of a queue whose fragments are in the engine's pool. */
 export interface Transmitter {
-  /** Takes over one reference, and hands it back through `Completions.sent`. */
+  /** Queues a fragment. Takes over one reference, and hands it back through `Completions.sent`. */
   post(link: LinkId, fragment: FragmentId): void;
-  /** Returns how much it did. */
+  /** Sends queued fragments, and returns a count of the work done: 0 if idle. */
   transmit(): number;
 }

@@ -6,6 +6,7 @@ import { udp } from './udp/udp.js';
 import { verbs } from './verbs/verbs.js';
 import { verbsUd } from './verbs/verbs-ud.js';
 
+/** Every device. A new one implements `Device` and is added here. */
 const DEVICES: readonly Device[] = [shm, tcp, udp, verbs, verbsUd, sctp];
 
 export const DEVICE_KINDS: readonly string[] = DEVICES.map(({ kind }) => kind);

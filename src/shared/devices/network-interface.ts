@@ -4,7 +4,7 @@ import { ShardwireError } from '../base/errors.js';
 import type { LinkSetup } from './device.js';
 import type { Match, PortMatcher } from './ports.js';
 
-/** For a device that takes the handshake's route: throws unless that is through the interface that was named. */
+/** For a device that uses the handshake's route: throws unless that goes through the named interface. */
 export function checkInterface({ deviceName, localAddress }: LinkSetup): void {
   if (deviceName === undefined) return;
   const addresses = networkInterfaces()[deviceName];
@@ -24,7 +24,7 @@ const enum Affinity {
   SameAsHandshake,
 }
 
-/** A port's addresses are in CIDR notation, and of the handshake's family. */
+/** Matches network interfaces for rails. Addresses are in CIDR notation, and of the handshake's family. */
 export const networkInterfacePorts: PortMatcher = {
   list(deviceName, localAddress) {
     const own = plain(localAddress);
@@ -64,7 +64,7 @@ export const networkInterfacePorts: PortMatcher = {
   },
 };
 
-/** Without what a dual-stack socket puts before it, or a scope after it. */
+/** Strips the `::ffff:` prefix of an IPv4-mapped address, and an IPv6 scope. */
 export function plain(address: string): string {
   return address.replace(/^::ffff:|%.*$/g, '');
 }

@@ -3,16 +3,16 @@ import { addon, checked } from '../native/addon.js';
 
 const MAX_EVENTS = 256;
 
-/** A socket's token is its link, and a lifeline's that plus MAX_LINKS. */
+/** A data socket's token is its link id, and a control socket's is that plus MAX_LINKS. */
 export const TIMER_TOKEN = 2 * MAX_LINKS;
 
-/** One thread's reading of a shard's epoll descriptor. */
+/** One thread's buffer of events from a shard's epoll descriptor. */
 export class Poller {
   private readonly events = new Int32Array(2 * MAX_EVENTS);
 
   constructor(readonly fd: number) {}
 
-  /** Returns how many links have news. */
+  /** Returns the number of events. */
   poll(): number {
     return checked(addon.poll(this.fd, this.events), 'poll the sockets');
   }

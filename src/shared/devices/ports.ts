@@ -1,4 +1,4 @@
-/** A place where a cable ends: a network interface, or a port of an adapter. */
+/** A hardware port: a network interface, or a port of an RDMA adapter. */
 export interface DevicePort {
   /** As it would follow `kind:`. */
   readonly name: string;
@@ -15,18 +15,18 @@ export interface HandshakeAddresses {
 }
 
 export interface Match {
-  /** Pairs with more are taken first. */
+  /** Matches with a higher affinity are taken first. */
   readonly affinity: number;
   /** The IP addresses of the rail's own handshake, if they are not those of the connection's. */
   readonly between?: { readonly from: string; readonly to: string };
 }
 
-/** How a device finds the pairs of ports that make rails. */
+/** How a device matches its hardware ports with the peer's, to make rails. */
 export interface PortMatcher {
-  /** Those that work now. `localAddress` is the handshake's. */
+  /** The ports that are up. `localAddress` is the handshake's. */
   list(deviceName: string | undefined, localAddress: string): DevicePort[] | Promise<DevicePort[]>;
   /** For the listening side. The peer's addresses are unchecked text. */
   match(own: DevicePort, peer: Pick<DevicePort, 'addresses'>, handshake: HandshakeAddresses): Match | undefined;
-  /** For the connecting side: whether it would have chosen these addresses itself. Without this, none are. */
+  /** For the connecting side: whether it would have chosen these addresses itself. If absent, none are allowed. */
   allows?(own: DevicePort, between: NonNullable<Match['between']>, isNamed: boolean): boolean;
 }

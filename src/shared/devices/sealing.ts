@@ -4,7 +4,10 @@ import { addon } from '../native/addon.js';
 import { isOpen, sealAsWritten } from '../wire/open-fragment.js';
 import type { QueueContext } from './device.js';
 
-/** For a link's next fragment. False while its sender may still fill it; after that it is sealed here. */
+/**
+ * Whether a link's next fragment can be sent. False while its sender may still append; when the linger time is over,
+ * this seals it.
+ */
 export function isSealed({ pool, linger }: QueueContext, link: LinkId, fragment: FragmentId): boolean {
   const at = pool.offsetOf(fragment);
   if (isOpen(pool.words, at)) {

@@ -10,7 +10,9 @@ const enum Word {
   DueUs,
 }
 
-/** Makes a shard's poller readable at a time. Setting it is a system call, so it is left to ring too early. */
+/**
+ * Wakes a shard's poller at a deadline (timerfd). Setting it is a system call, so an earlier deadline is left as it is.
+ */
 export class Timer {
   private readonly words: Int32Array;
 
@@ -21,7 +23,7 @@ export class Timer {
     this.words = layout.words(2);
   }
 
-  /** False if that is too soon to sleep. */
+  /** Ensures a wake-up within `waitUs`. False if that is too soon to sleep. */
   expireWithin(waitUs: number, now: number): boolean {
     const { words } = this;
     if (waitUs < MIN_SLEEP_US) return false;

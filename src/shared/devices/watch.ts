@@ -1,12 +1,12 @@
 import { setTimeout } from '../base/timers.js';
 import { addon, checked, type Loop, WOULD_BLOCK } from '../native/addon.js';
 
-/** Before the event loop has its turn again. */
+/** Reads before yielding to the event loop. */
 const MAX_AT_ONCE = 64;
 /** A socket that cannot be read stays readable, and watching it would spin. */
 const PAUSE_MS = 10;
 
-/** Reads a socket that is no link's yet, on the event loop. `readOne` returns its system call's result. */
+/** Reads a socket that no shard owns, on the event loop. `readOne` returns its system call's result. */
 export function watchSocket(socket: number, readOne: () => number): Loop {
   const resume = (): void => {
     if (loop.watch(socket) < 0) setTimeout(resume, PAUSE_MS).unref();

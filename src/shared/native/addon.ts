@@ -39,6 +39,7 @@ export const enum SctpEvent {
  */
 export type Turn = (readable: number, hurried: boolean) => boolean;
 
+/** Runs a `Turn` from libuv, so that promises settle between its calls. */
 export interface Loop {
   watch(fd: number): Result;
   unwatch(fd: number): void;
@@ -71,7 +72,7 @@ interface Addon {
   createDoorbell(): Result;
   ringDoorbell(fd: number): void;
   clearDoorbell(fd: number): void;
-  /** Becomes readable when its time has come. */
+  /** A timerfd. */
   createTimer(): Result;
   /** Replaces the time set before. */
   setTimer(fd: number, inUs: number): Result;
@@ -120,9 +121,15 @@ interface Addon {
   sendTo(fd: number, bytes: Uint8Array, address: Uint8Array): Result;
   connectTo(fd: number, address: Uint8Array): Result;
   peerAddress(fd: number, address: Uint8Array): Result;
-  /** `trains` holds triples of an offset, a length, and the size at which the kernel cuts. Returns how many left. */
+  /**
+   * A train is the datagrams of one GSO send. `trains` holds triples of an offset, a length and a segment size. Returns
+   * how many were sent.
+   */
   sendTrains(fd: number, bytes: Uint8Array, trains: Int32Array, first: number, count: number): Result;
-  /** A train to each slot of `bytes`. Fills `sizes` with pairs of a length and a datagram's size, and returns how many. */
+  /**
+   * Reads one GRO train into each slot of `bytes`. Fills `sizes` with each one's length and segment size, and returns
+   * how many.
+   */
   receiveTrains(fd: number, bytes: Uint8Array, sizes: Int32Array, slotBytes: number, max: number): Result;
 
   /** A one-to-many socket, for `bindLike` and `connectLike`. */

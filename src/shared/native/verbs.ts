@@ -56,7 +56,7 @@ export const enum RequestField {
   Id,
   Opcode,
   Flags,
-  /** From `registerPiece`, or 0 for the station's slots. The offset is within that. */
+  /** From `registerPiece`, or 0 for the HCA context's slots. The offset is within that. */
   Piece,
   Offset,
   Length,
@@ -70,7 +70,7 @@ export const enum RequestField {
   Width,
 }
 
-/** The words of one completion from `poll`. If it has failed, only the id, the status and the pair mean anything. */
+/** The words of one completion from `poll`. If it failed, only the id, the status and the queue pair are valid. */
 export const enum CompletionField {
   /** Of a receive, its slot. */
   Id,
@@ -171,7 +171,7 @@ interface Verbs {
   ): Made<QueuePair>;
   modifyQueuePair(pair: number, change: PairChange): Made<object>;
   createAddress(hca: number, route: AddressVector): Made<{ handle: number }>;
-  /** A station lasts until its queue pairs and addresses have gone too. */
+  /** An HCA context lasts until its queue pairs and address handles have been destroyed too. */
   destroy(handle: number): Promise<void>;
 
   // The rest never waits for another process. A number that is negative is -errno.
@@ -188,7 +188,7 @@ interface Verbs {
   takeWakeUps(hca: number): void;
   /** Gives an `AsyncEvent`, and the number of its queue pair or port. False if there is none. */
   takeEvent(hca: number, event: Int32Array): boolean;
-  /** Puts the pair in the error state, or with `reset` in one where the adapter surely touches no more memory. */
+  /** Moves the queue pair to the error state, or with `reset` to RESET, where the adapter touches no more memory. */
   stop(pair: number, reset: boolean): number;
 }
 

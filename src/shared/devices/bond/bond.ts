@@ -1,7 +1,7 @@
 import type { DataPath } from '../device.js';
 import { BondQueue } from './queue.js';
 
-/** Bonds of that device's links, as a device of their own: so all above a shard is the same with rails and without. */
+/** Presents bonds of a device's links as a device, so that the layers above a shard need not know about rails. */
 export function bondOf({ kind, explainFailure }: DataPath): DataPath {
   return {
     kind,

@@ -19,14 +19,15 @@ const TICK_MS = 10;
 const STALL_CHECK_MS = 100;
 
 /**
- * Links that are each a bond of rails. Only its shard's worker drives it, which also uses the rails' shards, so its
- * state is ordinary objects. Rails call the bonds outside the lock; what a bond reports waits for the next round.
+ * The queue for links that are each a bond of rails. Only the shard's worker drives it, and that thread also uses the
+ * rails' shards, so its state is ordinary objects. Rails call their bond outside the lock; what the bond has to report
+ * waits for the next round.
  */
 export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
   readonly transmitter = this;
   readonly needsNoHeartbeat = true;
   readonly shortReadEmpties = true;
-  /** Has a round follow. */
+  /** Schedules a round. */
   kick = (): void => undefined;
   private readonly bonds = new Map<LinkId, Bond>();
   private readonly awake = new Map<LinkId, Bond>();
@@ -34,7 +35,7 @@ export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
   /** Each link's fragments from the first that is still open. */
   private readonly posted: Lists;
   private readonly receiver: SocketReceiver;
-  /** To the receiver, a link is its own socket. */
+  /** `SocketReceiver` reads by descriptor. Here a link's descriptor is its id. */
   private readonly sockets: Int32Array;
   private timer: NodeJS.Timeout | undefined = undefined;
   private stallCheck: NodeJS.Timeout | undefined = undefined;
@@ -49,7 +50,7 @@ export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
     this.receiver = new SocketReceiver(layout, context, this, this.sockets);
   }
 
-  /** False if the bond is over. */
+  /** False if the bond has failed or been detached. */
   addRail(link: LinkId, index: number, rail: RailLink): boolean {
     const bond = this.bonds.get(link);
     if (bond?.loss !== LinkFailure.None) return false;
@@ -129,7 +130,7 @@ export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
     return work;
   }
 
-  /** A FlushRequest has come. Its sender sees it acknowledged when its bytes are. */
+  /** Called for a FlushRequest. Acknowledging its bytes acknowledges the flush, so no flush id is sent. */
   sendHeartbeat(link: LinkId): boolean {
     this.bondOf(link).acknowledge();
     return true;
@@ -140,7 +141,7 @@ export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
   }
 
   rest(): boolean {
-    // A bonding shard has no heartbeats, so nothing else would bring the rounds in which a stalled link lets go.
+    // A bonding shard has no heartbeats, so nothing else would run the rounds that call `releaseStalled`.
     if (!this.stallCheck && this.receiver.mayHaveStalled && this.context.pool.isUnderPressure(Reserve.Receive)) {
       this.stallCheck = setTimeout(() => {
         this.stallCheck = undefined;

@@ -5,11 +5,11 @@ import type { Answer, Endpoint, LinkSetup, DeviceAcceptor } from '../device.js';
 import { checkInterface } from '../network-interface.js';
 import { Associations } from './associations.js';
 
-/** Associations that have not said whose they are. Beyond this the oldest makes way. */
+/** Associations that have not sent their token yet. Beyond this many, the oldest is aborted. */
 const MAX_UNIDENTIFIED = 1024;
 const IDENTIFY_TIMEOUT_MS = 10_000;
 
-/** One socket on the listener's port for each of its addresses in use. An association's first message is a token. */
+/** Accepts SCTP links, with one socket on the listener's port for each local address in use. */
 export class SctpAcceptor implements DeviceAcceptor {
   private readonly sockets = new Map<string, SctpListenSocket>();
 
@@ -18,7 +18,7 @@ export class SctpAcceptor implements DeviceAcceptor {
     const listenSocket = this.sockets.get(setup.localAddress) ?? new SctpListenSocket(setup.socket);
     this.sockets.set(setup.localAddress, listenSocket);
     const accepted = listenSocket.expect(setup);
-    // It may fail before it is asked for.
+    // It may reject before `complete` is called.
     accepted.catch(() => undefined);
     return { fields: {}, complete: () => accepted };
   }
@@ -28,10 +28,11 @@ export class SctpAcceptor implements DeviceAcceptor {
   }
 }
 
+/** Matches incoming associations to pending links. An association's first message is its link's token. */
 class SctpListenSocket {
   private readonly associations: Associations;
   private readonly unidentified = new Map<number, NodeJS.Timeout>();
-  /** By token: each takes its association. */
+  /** Callbacks that take an association, by token. */
   private readonly pendingLinks = new Map<string, (association: number) => void>();
 
   constructor(like: number) {
@@ -66,7 +67,7 @@ class SctpListenSocket {
       if (this.unidentified.size === MAX_UNIDENTIFIED) this.refuse(oldest);
       this.unidentified.set(association, setTimeout(() => this.refuse(association), IDENTIFY_TIMEOUT_MS).unref());
     } else if (event === SctpEvent.Data) {
-      // At once, as the association's next messages are the link's.
+      // Peel off at once, since the association's next messages belong to the link.
       const key = message.toString('hex');
       const take = this.pendingLinks.get(key);
       this.pendingLinks.delete(key);

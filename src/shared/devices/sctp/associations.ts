@@ -5,12 +5,12 @@ import { STREAMS } from './streams.js';
 const message = Buffer.alloc(256);
 const eventInfo = new Int32Array(2);
 
-/** A one-to-many socket, and the news of its associations. */
+/** A one-to-many SCTP socket, which reports its associations' events on the event loop. */
 export class Associations {
   readonly socket: number;
   private readonly reader: Loop;
 
-  /** It is bound to one address, that of `like`, or it would offer the peer every address of the host. */
+  /** Binds to the address of the TCP socket `like` alone. Otherwise SCTP would advertise every address of the host. */
   constructor(
     like: number,
     sharesPort: boolean,

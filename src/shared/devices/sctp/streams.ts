@@ -1,6 +1,7 @@
 /*
- * Fragments on SCTP's streams. Each is a message, or several if it is large, on the stream that its lane maps to.
- * One that must keep its place among all lanes goes out on every stream, with that stream's number in its header.
+ * Maps fragments to SCTP streams. A fragment is one message, or several if it is large, on the stream that its ordering
+ * maps to. A fence, which must keep its place among all orderings, is sent on every stream, with that stream's number
+ * in its header.
  */
 import type { Timeouts } from '../../link/heartbeat.js';
 import { Ordering, orderingOf } from '../../link/ordering.js';
@@ -43,7 +44,7 @@ export class SctpStreams implements SocketProtocol {
     addon.limitSctpBackOff(socket, Math.ceil(peerMs / RETRIES_PER_TIMEOUT));
   }
 
-  /** The only notice that can still come is of the association's end, and it reads as 0 bytes. */
+  /** The only notification still possible is the association's end, which reads as 0 bytes. */
   receive(socket: number, bytes: Uint8Array, at: number, length: number): number {
     return addon.receiveSctp(socket, bytes, at, length, this.eventInfo);
   }
@@ -54,7 +55,7 @@ export class SctpStreams implements SocketProtocol {
       const at = spans[2 * index] - sent;
       for (const size = sent + spans[2 * index + 1]; sent < size;) {
         const result = this.sendNext(socket, pool, at, sent);
-        // What has left must be counted. The next call meets the failure again, if it lasts.
+        // Bytes already sent must be counted. If the failure lasts, the next call meets it again.
         if (result < 0) return total || result;
         sent += result;
         total += result;
@@ -68,7 +69,7 @@ export class SctpStreams implements SocketProtocol {
     return addon.endAssociation(socket, 0, false);
   }
 
-  /** Ready counts with its first copy, since all else is to follow it. Other fences count with their last. */
+  /** Ready is delivered at its first copy, since everything else must follow it. Other fences are at their last. */
   admits(link: LinkId, { words, halves }: FragmentPool, at: number): boolean {
     const kind = kindOf(words, at);
     if (!isFence(kind)) return true;

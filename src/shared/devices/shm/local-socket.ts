@@ -1,4 +1,4 @@
-// Passing a file to the peer process, over a local socket whose random name the two have exchanged.
+// Passes a file descriptor to the peer process, over a Unix socket whose random name the two have exchanged.
 import { randomBytes } from 'node:crypto';
 import { constants } from 'node:os';
 import { protocolError, ShardwireError } from '../../base/errors.js';

@@ -8,7 +8,7 @@ export const FIRST_VIEW_BYTES = 64 * 1024;
 const DOORBELL = new Uint8Array(new ArrayBuffer(1));
 const DOORBELL_SPAN = Int32Array.of(0, 1);
 
-/** One thread's view of a ring, and the socket that wakes its other side. */
+/** One thread's view of a ring, and the doorbell socket that wakes the ring's other side. */
 export class MappedRing {
   /** Covers no more than has been needed: V8 counts a view's whole length towards its next collection. */
   private view: Block;
@@ -20,7 +20,7 @@ export class MappedRing {
     this.view = new Block(addon.view(mapping, FIRST_VIEW_BYTES));
   }
 
-  /** A new one if a handler has detached the last. */
+  /** The current view, or a new one if a handler has detached its buffer. */
   get block(): Block {
     return this.cover(FIRST_VIEW_BYTES);
   }
@@ -31,7 +31,10 @@ export class MappedRing {
     return this.view;
   }
 
-  /** If the socket is full, the peer has bells to read already; if it is closed, the queue reports that. Returns -errno for any other failure, and else 0. */
+  /**
+   * Rings the peer's doorbell. Returns 0 or -errno. A full socket is no failure, since a wake-up is already pending;
+   * nor is a closed one, which the queue reports.
+   */
   ringPeer(): number {
     const result = addon.send(this.socket, DOORBELL, DOORBELL_SPAN, 1);
     return result > 0 || result === WOULD_BLOCK || isHangUp(result) ? 0 : result;

@@ -38,6 +38,7 @@ export function expectRegion(key: Uint8Array): RegionReceiver {
   return { name, take: () => takeRegion(listening, key), close: () => addon.close(listening) };
 }
 
+/** Direct access to the memory of a peer process on the same host. */
 export class ShmPeerMemory implements PeerMemory {
   readonly expectRegion = expectRegion;
 

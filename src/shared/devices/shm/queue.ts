@@ -17,14 +17,14 @@ import type { Endpoint, DeviceQueue, QueueContext } from '../device.js';
 import { TIMER_TOKEN, Poller } from '../poller.js';
 import { MappedRing } from './mapped-ring.js';
 
-/** What one link may bring in a round, before the others have their turn. */
+/** The most that one link delivers in a round, for fairness. */
 const BATCH_FRAGMENTS = 64;
-/** While rings are being watched, the sockets are asked only this often: that costs more than a whole round. */
+/** While rings are being polled, epoll is called only this often: it costs more than a whole round. */
 const SOCKET_POLL_US = 10;
-/** They are asked less often while fragments come in quick succession, as the next would wait for the call. */
+/** It is called less often while fragments arrive in quick succession, as the next would wait for the call. */
 const QUICK_SUCCESSION_US = 20;
 const BUSY_SOCKET_POLL_US = 100;
-/** A link that has been quiet for this long goes back to ringing, so that a round's cost follows the busy ones. */
+/** A link idle for this long goes back to its doorbell, so that a round's cost depends only on the busy links. */
 const ARM_AFTER_IDLE_US = 1000;
 
 /** Values of `unread`. */
@@ -38,14 +38,14 @@ const enum Field {
   Position,
   Count,
   LastReadUs,
-  /** The `Loss` to report once the ring is empty. */
+  /** The `LinkFailure` to report once the ring is empty. */
   Failure,
 }
 
 /** Finds the fragments that peers have written into their rings. Nothing that it reads there is trusted. */
 export class ShmQueue implements DeviceQueue {
   private readonly table: LineTable<Field>;
-  /** The links whose rings are watched. The others have asked their peers to ring. */
+  /** The links whose rings are polled every round. The others have armed their doorbells. */
   private readonly polled: IndexSet;
   private readonly poller: Poller;
   private readonly backoff: Backoff;
@@ -147,7 +147,7 @@ export class ShmQueue implements DeviceQueue {
     }
   }
 
-  /** A bell does not say what it is for, so each one has every cause looked at. */
+  /** A doorbell carries no cause, so all are checked: an acknowledged flush, free room, and new fragments. */
   private onDoorbell(link: LinkId): void {
     const { completions } = this.context;
     completions.acknowledged(link, Atomics.load(this.viewsOf(link).outbound.block.words, RingWord.FlushId));
@@ -156,10 +156,10 @@ export class ShmQueue implements DeviceQueue {
     this.polled.add(link);
   }
 
-  /** Bells that stayed would fill the socket, after which no new one could be heard. This and the next return false on failure. */
+  /** Unread doorbell bytes would fill the socket and block new wake-ups. False on failure, as is `ringPeer`. */
   private drainDoorbell(link: LinkId): boolean {
     const result = addon.receive(this.table.get(link, Field.Socket), this.doorbellBytes, 0, this.doorbellBytes.length);
-    // The peer is not to blame for a read that fails.
+    // A local read failure must not count as the peer's silence.
     if (result !== WOULD_BLOCK) this.context.completions.heard(link);
     return (
       result >= 0 ||
@@ -174,10 +174,10 @@ export class ShmQueue implements DeviceQueue {
     return result === 0 || this.onFailed(link, LinkFailure.CannotSend, result);
   }
 
-  /** Either may have failed, and one bell too many does no harm. */
+  /** Either call may have failed, and a spurious doorbell does no harm. */
   private retry(link: LinkId): void {
     if (this.drainDoorbell(link) && this.ringPeer(link)) this.backoff.reset(link);
-    // The poller does not report a bell that has been cleared before it was asked.
+    // epoll does not report a doorbell that was drained before the call.
     this.onDoorbell(link);
   }
 
@@ -214,7 +214,7 @@ export class ShmQueue implements DeviceQueue {
     return work;
   }
 
-  /** Reports the next fragment. False if the ring makes no sense. */
+  /** Reports the next fragment. False if the ring is malformed. */
   private take(link: LinkId, ring: MappedRing, open: boolean): boolean {
     const { table } = this;
     let at = table.get(link, Field.Position);
@@ -246,7 +246,7 @@ export class ShmQueue implements DeviceQueue {
     return (published - publishedWord(this.table.get(link, Field.Count), false)) | 0;
   }
 
-  /** Asks the peer to ring, and then looks once more: it may have written just before it could see the request. */
+  /** Arms the doorbell, then checks the ring again: the peer may have written just before it could see the flag. */
   private tryArm(link: LinkId): void {
     const ring = this.viewsOf(link).inbound;
     Atomics.store(ring.block.words, RingWord.ReaderAwake, 0);

@@ -5,8 +5,8 @@ import type { ShardRequests } from '../device.js';
 import { FIRST_VIEW_BYTES, type MappedRing } from './mapped-ring.js';
 
 /**
- * The writer circles in one area, and moves on to the next when that is too small, so a quiet link touches few pages.
- * The last is over twice the largest fragment: however it is divided, one side of an empty area has room.
+ * The writer wraps around within one area, and moves to the next when that is too small, so a quiet link touches few
+ * pages. The last is over twice the largest fragment: wherever its position is, one side of an empty area has room.
  */
 const AREA_BOUNDS = [FIRST_FRAGMENT_OFFSET, FIRST_VIEW_BYTES, 512 * 1024, RING_BYTES];
 const LAST_AREA = AREA_BOUNDS.length - 2;
@@ -69,7 +69,7 @@ export class RingTxQueue implements TxQueue {
 
   sealed(payloadBytes: number): void {
     this.position += HEADER_BYTES + payloadBytes;
-    // No bell: a reader does not sleep on an open fragment.
+    // No doorbell: a reader does not sleep on an open fragment.
     Atomics.store(this.ring.block.words, RingWord.Published, publishedWord(this.count, false));
   }
 

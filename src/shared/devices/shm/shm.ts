@@ -14,9 +14,11 @@ const CONNECTORS_RING = [0, RING_BYTES] as const;
 const LISTENERS_RING = [RING_BYTES, RING_BYTES] as const;
 
 /**
- * The connecting side listens on a local socket. The other side connects, and sends the token and a sealed file with
- * both rings. The handshake orders these steps, so none of them waits. The socket then stays, as the link's doorbell
- * and to show the peer's death.
+ * Shared memory between processes of one host, with one ring for each direction.
+ *
+ * The connecting side listens on a Unix socket. The other side connects, and sends the token and a sealed memfd with
+ * both rings. The handshake orders these steps, so none of them blocks. The socket then stays, as the link's doorbell
+ * and to detect the peer's death.
  */
 export const shm: Device = {
   kind: 'shm',

@@ -8,7 +8,7 @@ import type { ByteSource } from './protocol.js';
 const MIN_THRESHOLD_BYTES = 64 * 1024;
 /** More would save wake-ups, but the bytes would leave the cache before they are read. */
 const MAX_THRESHOLD_BYTES = 256 * 1024;
-/** Bytes below a mark are a slow link's only sign of life, so the first round after this long lowers all marks. */
+/** Bytes below the threshold are a slow link's only sign of life, so the first round after this long lowers all. */
 const MAX_RAISED_US = 5000;
 
 /**
@@ -16,7 +16,7 @@ const MAX_RAISED_US = 5000;
  * bandwidth is a ninth lower.
  */
 export class LowWaterMarks {
-  /** By link. 0 while any byte wakes. */
+  /** SO_RCVLOWAT by link. 0 while any byte wakes. */
   private readonly thresholds: Int32Array;
   private readonly raised: IndexSet;
   private readonly loweredUs: Int32Array;
@@ -25,7 +25,7 @@ export class LowWaterMarks {
     layout: Layout,
     private readonly source: ByteSource,
     private readonly sockets: Int32Array,
-    /** A mark could not be lowered, so bytes may come without an event. */
+    /** Called if a threshold could not be lowered, so that bytes may arrive without an event. */
     private readonly onStuck: (link: LinkId, result: number) => void,
   ) {
     this.thresholds = layout.words(MAX_LINKS);
@@ -33,7 +33,7 @@ export class LowWaterMarks {
     this.loweredUs = layout.words(1);
   }
 
-  /** Call it whenever the socket has been emptied, with what the fragment under way still lacks. */
+  /** Call it whenever the socket has been emptied, with the bytes that the partial fragment still lacks. */
   expect(link: LinkId, missingBytes: number): void {
     const threshold = missingBytes > MIN_THRESHOLD_BYTES ? Math.min(missingBytes, MAX_THRESHOLD_BYTES) : 0;
     if (threshold === this.thresholds[link]) return;
@@ -47,7 +47,7 @@ export class LowWaterMarks {
     else this.raised.delete(link);
   }
 
-  /** The kernel then reports the sockets that hold anything. */
+  /** Resets the thresholds, so that epoll reports every socket that holds data. */
   lowerIfDue(now: number): void {
     const { raised } = this;
     if (raised.size === 0 || elapsedUs(now, this.loweredUs[0]) < MAX_RAISED_US) return;

@@ -12,10 +12,10 @@ import type { SocketProtocol } from './protocol.js';
 import { SocketReceiver } from './receiver.js';
 import { SocketTransmitter } from './transmitter.js';
 
-/** While rounds read only the talker's socket, the others wait no longer than this. */
+/** While one socket is busy-polled, the others wait no longer than this for an epoll call. */
 const MAX_EPOLL_GAP_US = 50;
 
-/** Links that are each a kernel socket of a reliable protocol. */
+/** The queue for links that are each a reliable kernel socket: tcp and sctp. */
 export class SocketQueue implements DeviceQueue {
   readonly transmitter: SocketTransmitter;
   private readonly receiver: SocketReceiver;
@@ -23,7 +23,7 @@ export class SocketQueue implements DeviceQueue {
   private readonly poller: Poller;
   private readonly timer: Timer;
   private polledAllUs = 0;
-  /** The talker's next message is then furthest away, so asking the poller delays it least. */
+  /** Right after a read, the busy-polled link's next message is furthest away, so an epoll call delays it least. */
   private hasJustRead = false;
 
   constructor(

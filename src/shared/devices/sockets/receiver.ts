@@ -25,17 +25,17 @@ const READ_AHEAD_BYTES = 32;
 const BATCH_BYTES = 256 * 1024;
 
 const enum Field {
-  /** `PollFlag`s that have not been used up. */
+  /** Edge-triggered `PollFlag`s that are still pending. */
   Flags,
   /** The pool fragment being read into. A link holds one only while it has bytes that it could not report yet. */
   ReceiveBuffer,
   Filled,
   Reported,
-  /** How large a landing the last read suggests. */
+  /** The receive buffer size that the last read suggests. */
   ExpectedBytes,
-  /** The `Loss` to report once the socket is empty. */
+  /** The `LinkFailure` to report once the socket is empty. */
   Failure,
-  /** `releaseStalled` has seen this landing, and nothing has been reported from it since. */
+  /** `releaseStalled` has seen this receive buffer, and nothing has been reported from it since. */
   IsStale,
 }
 
@@ -43,7 +43,7 @@ const enum Field {
 export class SocketReceiver {
   readonly backoff: Backoff;
   private readonly table: LineTable<Field>;
-  /** The links with bytes in their socket, or whole fragments in their landing. */
+  /** The links with bytes in their socket, or whole fragments in their receive buffer. */
   private readonly ready: IndexSet;
   /** The links that have emptied their socket in mid-fragment, and perhaps others. */
   private readonly unfinished: IndexSet;
@@ -70,7 +70,7 @@ export class SocketReceiver {
     this.backoff.attach(link, timeouts);
   }
 
-  /** The link is lost, after what its socket still holds has been reported. */
+  /** Fails the link, after what its socket still holds has been reported. */
   fail(link: LinkId, failure: LinkFailure): void {
     if (!this.table.get(link, Field.Failure)) this.table.set(link, Field.Failure, failure);
     this.onReadable(link, PollFlag.Readable | PollFlag.HungUp);
@@ -108,7 +108,7 @@ export class SocketReceiver {
     return this.unfinished.size > 0;
   }
 
-  /** As `Queue.releaseStalled`. Such a link keeps a small fragment, for the bytes that cannot be reported yet. */
+  /** See `DeviceQueue.releaseStalled`. Such a link keeps a small buffer, for the bytes that cannot be reported yet. */
   releaseStalled(): number {
     const { table, unfinished } = this;
     const { pool, owner, completions } = this.context;
@@ -136,7 +136,7 @@ export class SocketReceiver {
     return link !== NO_LINK && this.ready.size === 0 && this.unreportedBytes(link) === 0;
   }
 
-  /** Reads the talker's socket on the chance that it holds something, which saves its message a system call. */
+  /** Reads the busy-polled socket without asking epoll first, which saves its next message a system call. */
   busyPollOnce(): number {
     const { link } = this.busyPoll;
     if (!this.prepareReceiveBuffer(link)) {
@@ -156,7 +156,7 @@ export class SocketReceiver {
   private serve(link: LinkId): number {
     const { table } = this;
     const { completions } = this.context;
-    // Also when its bytes cannot be taken: the peer is not to blame for that.
+    // Even if its bytes cannot be taken: local backpressure must not count as the peer's silence.
     completions.heard(link);
     if (!completions.canReceive(link)) return 0;
     if (!this.reportWhole(link)) return 1;
@@ -190,7 +190,7 @@ export class SocketReceiver {
     if (result > 0) {
       this.backoff.reset(link);
       table.set(link, Field.Filled, filled + result);
-      // One more, so that a read that filled its landing gets the next size up.
+      // One more, so that a read that filled its buffer gets the next size up.
       table.set(link, Field.ExpectedBytes, filled + result + 1);
       if (result < Math.min(room, SMALL_FRAGMENT_BYTES) && this.source.shortReadEmpties)
         this.busyPoll.onSmallRead(link);
@@ -283,7 +283,7 @@ export class SocketReceiver {
     return HEADER_BYTES + lengthOf(pool.words, at);
   }
 
-  /** Sees to it that the link has a landing with room for the next fragment. False if it has to wait, or was lost. */
+  /** Ensures that the link has a receive buffer with room for the next fragment. False if it must wait, or was lost. */
   private prepareReceiveBuffer(link: LinkId): boolean {
     const { table } = this;
     const { pool, owner, completions } = this.context;
@@ -306,7 +306,10 @@ export class SocketReceiver {
     return this.moveReceiveBuffer(link, receiveBuffer);
   }
 
-  /** Takes the fragment that has begun to arrive along, or reports that part if the rest would not fit. False if the link was lost. */
+  /**
+   * Moves the partial fragment to a new buffer, or reports the part that has arrived if the whole would not fit. False
+   * if the link was lost.
+   */
   private moveReceiveBuffer(link: LinkId, receiveBuffer: FragmentId): boolean {
     const { pool } = this.context;
     const old = this.table.get(link, Field.ReceiveBuffer);

@@ -13,7 +13,7 @@ import type { QueueContext, Transmitter } from '../device.js';
 import { isSealed } from '../sealing.js';
 import { HEARTBEAT_ASKS, type SocketProtocol } from './protocol.js';
 
-/** What one link may send in a round, before the others have their turn. */
+/** The most that one link sends in a round, for fairness. */
 const BATCH_FRAGMENTS = 256;
 const BATCH_BYTES = 1024 * 1024;
 
@@ -25,7 +25,7 @@ const enum Field {
   SocketFull,
   IsLimited,
   QueuedHeartbeat,
-  /** Another is to follow that one, with this mark. */
+  /** Another heartbeat must follow the queued one, with `OwedFlushId`. */
   OwesHeartbeat,
   OwedFlushId,
   Finishing,
@@ -76,7 +76,7 @@ export class SocketTransmitter implements Transmitter {
   sendHeartbeat(link: LinkId, flushId: number, asks = false): boolean {
     const { pool, owner } = this.context;
     if (this.table.get(link, Field.QueuedHeartbeat) !== NO_FRAGMENT) {
-      // Were it left to the shard, every round would try every stalled link.
+      // If the shard had to retry, every round would visit every stalled link.
       this.table.set(link, Field.OwesHeartbeat, 1);
       this.table.set(link, Field.OwedFlushId, flushId);
       return true;
@@ -174,7 +174,9 @@ export class SocketTransmitter implements Transmitter {
     return 1;
   }
 
-  /** A thread that also produces needs a deep socket, which keeps the link busy meanwhile. */
+  /**
+   * Only an offloaded link is limited. A thread that also produces needs a full socket buffer to keep the link busy.
+   */
   private applyUnsentLimit(link: LinkId): void {
     const isLimited = this.context.isOffloaded(link);
     if (Number(isLimited) === this.table.get(link, Field.IsLimited)) return;
@@ -182,7 +184,7 @@ export class SocketTransmitter implements Transmitter {
     this.protocol.limitUnsent?.(this.sockets[link], isLimited);
   }
 
-  /** Lets go of the fragments that `sentBytes` more bytes have finished. */
+  /** Completes the fragments that `sentBytes` more bytes have finished. */
   private complete(link: LinkId, sentBytes: number): void {
     const { table } = this;
     const { pool, completions } = this.context;

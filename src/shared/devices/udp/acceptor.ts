@@ -12,7 +12,7 @@ import { connectEndpoint, sendHandshakeSegment, openEndpoint, type UdpEndpoint }
 import { PathValidator } from './path-validator.js';
 import { readHeaders } from './headers.js';
 
-/** Later knocks are answered by the shard, whose worker may still be starting. */
+/** Later Syns are answered by the shard, whose worker may still be starting. */
 const SYN_ACK_COPIES = 3;
 
 /** This thread's accepted links, by token. A link outlives its listener, and the next one on that port serves it too. */
@@ -24,9 +24,9 @@ interface PendingLink {
 }
 
 /**
- * The socket on a listener's port that gets every datagram which is no link's. It waits for the knocks of those that
- * have been answered, to learn their ports, which a NAT may have changed. A link's
- * datagrams come here too once its peer has another address.
+ * The listening side of udp's link setup. Its unconnected socket, on the listener's port, gets every datagram that
+ * matches no link's socket. It waits for the Syn of each answered offer to learn the peer's port, which a NAT may have
+ * changed. A link's datagrams also arrive here once its peer has a new address.
  */
 export class UdpAcceptor implements DeviceAcceptor {
   private readonly socket: number;
@@ -104,7 +104,7 @@ export class UdpAcceptor implements DeviceAcceptor {
     pending.onSyn(port);
   }
 
-  /** It counts as a stranger's, unless it proves that a link's peer has moved. */
+  /** Drops a datagram from an unknown address, unless it proves that a link's peer has moved there. */
   private onStray(segment: Segment, sender: Buffer, head: Uint8Array): void {
     const validator = validators.get(keyOf(segment));
     if (validator?.endpoint.identity.generation === segment.generation) {

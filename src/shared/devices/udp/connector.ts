@@ -7,11 +7,14 @@ import { sendHandshakeSegment, type UdpEndpoint } from './endpoint.js';
 import { readHeaders } from './headers.js';
 
 const SYN_INTERVAL_MS = 25;
-/** Before and after the peer has shown that it is not merely busy. Together they take less than a second. */
+/** How long Syns are sent before and after a ping has shown that the peer is not just busy. Under a second in all. */
 const FIRST_WAIT_MS = 500;
 const LAST_WAIT_MS = 150;
 
-/** The connecting side's test of whether datagrams pass both ways. It also shows the listener where they come from. */
+/**
+ * The connecting side of udp's link setup: sends Syns until a SynAck arrives. This shows that datagrams pass both ways,
+ * and tells the listener their source port.
+ */
 export class UdpConnector {
   private hasSynAck = false;
   private wake = (): void => undefined;

@@ -8,7 +8,7 @@ import { openControlSocket } from '../control-sockets.js';
 export interface UdpEndpoint extends Endpoint {
   readonly controlSocket: number;
   readonly identity: Identity;
-  /** For path segments. The listening side draws it. */
+  /** Authenticates Response and Fin segments. The listening side generates it. */
   readonly pathKey: Uint8Array;
   /** The peer's, as `connectEndpoint` found it. */
   readonly firstAddress: Uint8Array;
@@ -32,7 +32,10 @@ export function openEndpoint(handshakeSocket: number, identity: Identity): UdpEn
   }
 }
 
-/** To the handshake's peer, so no datagram can turn a new link on a third party. A `port` of 0 is the handshake's too. */
+/**
+ * Connects to the handshake's peer, so that no datagram can direct a new link at a third party. A `port` of 0 means the
+ * handshake's port.
+ */
 export function connectEndpoint({ socket, controlSocket, firstAddress }: UdpEndpoint, port: number): void {
   checked(addon.connectLike(socket, controlSocket, port), 'connect a UDP socket');
   checked(addon.peerAddress(socket, firstAddress), "read a UDP socket's address");
@@ -41,7 +44,9 @@ export function connectEndpoint({ socket, controlSocket, firstAddress }: UdpEndp
 const handshakeSegment = new Block(new ArrayBuffer(Size.BaseSegment));
 const WHOLE = Int32Array.of(0, Size.BaseSegment);
 
-/** A Syn or a SynAck has the size that every path must carry, and so tests for that. Returns -errno on failure. */
+/**
+ * Sends a Syn or SynAck, padded to the size that every path must carry, to test for that. Returns -errno on failure.
+ */
 export function sendHandshakeSegment({ socket, identity }: UdpEndpoint, flag: Flag): number {
   const segment = new Segment(handshakeSegment.words).begin(identity.tokenLow, identity.tokenHigh, identity.generation);
   segment.addFlags(flag | Flag.Padded);

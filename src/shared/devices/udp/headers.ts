@@ -8,7 +8,7 @@ const head = new Block(new ArrayBuffer(PROVEN_SEGMENT_BYTES));
 const segment = new Segment(head.words);
 const sender = Buffer.alloc(ADDRESS_BYTES);
 
-/** Shows only each datagram's first bytes: its header, and a proof if it has one. They are good until the call returns. */
+/** Reads each datagram's first bytes: its header, and its HMAC if any. They are valid until the callback returns. */
 export function readHeaders(
   socket: number,
   onDatagram: (segment: Segment, byteCount: number, sender: Buffer, head: Uint8Array) => void,

@@ -20,8 +20,8 @@ const enum Field {
 }
 
 /**
- * A shard's part in a link's change of address. It answers Challenges. A NAT that has forgotten a link's port has
- * probably forgotten its lifeline too, so a link that has moved also hangs up with a datagram.
+ * The shard's part in connection migration: it answers Challenges. A NAT that has dropped a link's UDP mapping has
+ * probably dropped the control socket's too, so a link that has moved also hangs up with a Fin datagram.
  */
 export class Migrations {
   private readonly table: LineTable<Field>;
@@ -67,7 +67,7 @@ export class Migrations {
     return isProven(segment, this.identityOf(link), Flag.Fin, NO_NONCE, this.keyOf(link));
   }
 
-  /** One that fails is lost, as it might have been on the way. */
+  /** A failed send counts as packet loss. */
   private send(link: LinkId, segment: Uint8Array): void {
     addon.send(this.sockets[link], segment, Int32Array.of(0, segment.length), 1);
   }

@@ -21,7 +21,7 @@ const PATH_ERRORS = new Set([
   EPROTO,
 ]);
 
-/** Whether -errno tells of the path and not of the socket. Paths mend, and ICMP can be forged, so it fails no link. */
+/** Whether -errno is about the path, not the socket. Paths recover and ICMP can be forged, so it fails no link. */
 export function isPathError(result: number): boolean {
   return PATH_ERRORS.has(-result);
 }

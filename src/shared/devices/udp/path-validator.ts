@@ -17,7 +17,7 @@ const MAX_ADDRESSES_PER_PERIOD = 8;
  * answered a Challenge it is sent nothing else, and nothing from it is taken.
  */
 export class PathValidator {
-  /** A nonce is derived from this and the address, so a stranger's datagrams displace no Challenge that is under way. */
+  /** A nonce is derived from this and the address, so datagrams from other addresses displace no pending Challenge. */
   private secret: Buffer | undefined = undefined;
   private secretMs = 0;
   private challenged: string[] = [];
@@ -45,7 +45,7 @@ export class PathValidator {
     if (!secret || !isProven(response, identity, Flag.Response, nonceFor(secret, address), pathKey)) return false;
     // The shard goes on using the socket. After a failure that still leads to the old address, and the peer tries again.
     if (addon.connectTo(socket, address) < 0) return false;
-    // No earlier Response counts again.
+    // Prevents the replay of any earlier Response.
     this.secret = undefined;
     debug('a udp link has followed its peer to a new address');
     return true;

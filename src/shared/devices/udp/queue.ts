@@ -19,10 +19,11 @@ import { isPathError } from './path-errors.js';
 
 /** Holds any datagram. The extra keeps the slots' starts apart in the cache. */
 const SLOT_BYTES = 65_536 + 192;
-/** What one read takes: many single datagrams, or as many trains as stay in the cache. */
+/** The size of one read: many single datagrams, or as many GRO trains as stay in the cache. */
 const MAX_SLOTS = 64;
 const BATCH_BYTES = 256 * 1024;
 
+/** The queue for udp links: feeds their sockets' datagrams and the time to `ReliableLinks`. */
 export class UdpQueue implements DeviceQueue, Transmitter {
   readonly transmitter = this;
   private readonly links: ReliableLinks;
@@ -117,7 +118,7 @@ export class UdpQueue implements DeviceQueue, Transmitter {
     return this.links.hasWork ? this.links.transmit(addon.nowUs()) : 0;
   }
 
-  /** The mark needs no answer: its sender sees it acknowledged. */
+  /** No flush id is sent: acknowledging a FlushRequest's bytes acknowledges the flush. */
   sendHeartbeat(link: LinkId): boolean {
     this.links.ping(link);
     return true;
@@ -143,7 +144,7 @@ export class UdpQueue implements DeviceQueue, Transmitter {
     return this.links.metricsOf(link);
   }
 
-  /** A NAT that has moved a link may reset its lifeline. A peer that hangs up or dies closes it in order. */
+  /** A NAT that has moved a link may reset its control socket. A peer that hangs up or dies closes it in order. */
   private onControlSocketEvent(token: number, flags: number): void {
     const link = token - MAX_LINKS;
     if (flags & PollFlag.HungUp && this.device.migrations.hasMoved(link) && this.controlSockets.ignoreIfBroken(link))

@@ -18,13 +18,13 @@ import { isPathError } from './path-errors.js';
 
 const { ECONNREFUSED, EINVAL, EIO, EMSGSIZE } = constants.errno;
 
-/** Hands the reliable links' segments to their sockets. */
+/** The send side of udp: writes the segments of `ReliableLinks` to each link's socket. */
 export class UdpSockets implements DatagramDevice {
   readonly sockets: Int32Array;
   readonly migrations: Migrations;
   /** -errno for a link whose latest send has failed, else 0. */
   readonly sendErrors: Int32Array;
-  /** 1 for a link whose kernel has refused to cut a train (GSO). */
+  /** 1 for a link for which the kernel has refused GSO. */
   private readonly sendsSingly: Int32Array;
   private readonly singles = new Int32Array(MAX_TRAIN_SEGMENTS * Train.Words);
 
@@ -78,7 +78,7 @@ export class UdpSockets implements DatagramDevice {
     const { flags, length } = segment;
     if (flags === Flag.Challenge && length === Size.Header) {
       this.migrations.respond(link, nonceOf(segment));
-      // It goes on asking until it is heard, so a Response that is lost brings another Challenge.
+      // The ping is repeated until acknowledged, so a lost Response leads to another Challenge.
       this.links.ping(link);
       return true;
     }
@@ -86,7 +86,7 @@ export class UdpSockets implements DatagramDevice {
       this.controlSockets.fail(link, LinkFailure.HungUp);
       return true;
     }
-    // One from the link's own address has nothing left to prove.
+    // A Response from the link's current address has nothing left to prove.
     return flags === Flag.Response;
   }
 
@@ -95,7 +95,7 @@ export class UdpSockets implements DatagramDevice {
     this.controlSockets.finish(link);
   }
 
-  /** As `sendTrains`, for one. If only a part of it leaves, the rest is lost. */
+  /** Sends one train without GSO. If only a part of it is sent, the rest counts as packet loss. */
   private sendSingly(link: LinkId, { block, trains }: Batch, train: number): number {
     const { singles } = this;
     const start = trains[train * Train.Words + Train.Offset];
@@ -110,7 +110,7 @@ export class UdpSockets implements DatagramDevice {
     return Math.min(addon.sendTrains(this.sockets[link], block.bytes, singles, 0, count), 1);
   }
 
-  /** The train is lost, as it might have been on the way, and is sent again. Only a broken socket fails the link. */
+  /** The train counts as packet loss, and is retransmitted. Only a broken socket fails the link. */
   private onFailed(link: LinkId, result: number): void {
     // A refusal comes from the peer's host, so sending has worked.
     this.sendErrors[link] = result === -ECONNREFUSED ? 0 : result;

@@ -9,8 +9,9 @@ import { UdpConnector } from './connector.js';
 import { UdpQueue } from './queue.js';
 
 /**
- * Each link has a connected socket, so the kernel sorts datagrams to their shards and gives each link a buffer of its
- * own. On the listening side all of them are on the listener's port. The handshake's socket stays, as the lifeline.
+ * UDP under the reliability layer. Each link has a connected socket, so the kernel steers datagrams to their shards and
+ * gives each link its own buffer. On the listening side all of them share the listener's port. The handshake's socket
+ * stays, as the control socket.
  */
 export const udp: Device = {
   kind: 'udp',

@@ -7,7 +7,7 @@ import type { ResolvedPath } from './path.js';
 const MIN_TIMEOUT = 18;
 /** Soft-RoCE takes 7 for no limit. */
 const MAX_RETRIES = 6;
-/** As a count of retries when the peer has no buffer. The heartbeat decides when such a peer is lost. */
+/** Retries without limit while the peer has no receive posted. Heartbeats decide when such a peer is lost. */
 const INFINITE_RNR_RETRIES = 7;
 /** The code for 0.64 ms. */
 const RNR_TIMER = 12;
@@ -22,6 +22,7 @@ export interface PairParameters {
   readonly usesWindows: boolean;
 }
 
+/** Takes an RC queue pair through INIT and RTR to RTS. */
 export function connectPair(
   pair: QueuePair,
   where: string,
@@ -31,7 +32,7 @@ export function connectPair(
   const { route, pkeyIndex, mtuBytes, packetLifetime } = path;
   const reads = Number(usesWindows);
   const mtu = SCALES.mtuBytes.values.indexOf(mtuBytes);
-  // There and back.
+  // The packet lifetime is an exponent, so adding 1 makes it a round trip.
   const timeout = Math.min(Math.max(packetLifetime + 1, MIN_TIMEOUT), 31);
   return apply(pair, where, [
     {
@@ -52,7 +53,7 @@ export function connectPair(
   ]);
 }
 
-/** In the port's first partition. */
+/** Takes a UD queue pair to RTS, in the port's first partition. */
 export function openDatagramPair(pair: QueuePair, where: string, port: number): Promise<void> {
   return apply(pair, where, [
     { state: PairState.Init, port, pkeyIndex: 0, qkey: QUEUE_KEY },

@@ -19,7 +19,7 @@ const DESCRIPTORS_EVERY_US = 200;
 export const SEND_ID = 1 << 30;
 
 const enum Word {
-  /** How many of the station's two descriptors are in the poller. */
+  /** How many of the HCA context's two descriptors are in the poller. */
   Watched,
   IsArmed,
   PolledUs,
@@ -27,6 +27,7 @@ const enum Word {
   RepostError,
 }
 
+/** Takes work completions and events. `pair` is a queue pair's number. */
 export interface CompletionListener {
   onReceived(slot: number, pair: number, length: number, flags: number, key: number): void;
   /** For the signalled send with this id, and all before it on its queue pair. */
@@ -37,7 +38,7 @@ export interface CompletionListener {
   isDrained(link: LinkId): boolean;
 }
 
-/** A thread's side of a station: it polls the completion queue, sleeps on its channel, and hears of port events. */
+/** One thread's use of an HCA context: polls the completion queue, arms its channel, and handles async events. */
 export class CompletionPoller {
   readonly info: VerbsInfo;
   readonly slots: Block;
@@ -74,7 +75,7 @@ export class CompletionPoller {
       if (failure < 0) return failure;
       this.words[Word.Watched]++;
     }
-    // Those from before the link are not to be taken for news of it.
+    // Events from before the link existed must not fail it.
     this.takeEvents();
     const result = this.controlSockets.attach(link, controlSocket);
     if (result === 0) this.links.add(link);
@@ -123,7 +124,10 @@ export class CompletionPoller {
     if (result < 0) this.words[Word.RepostError] = result;
   }
 
-  /** False if it has only now been armed: a completion that came just before wakes nobody, so a round must follow. */
+  /**
+   * Arms the completion queue. False if it was not armed before: a completion just before that wakes nobody, so another
+   * round must follow.
+   */
   rest(): boolean {
     if (this.words[Word.IsArmed]) return true;
     this.words[Word.IsArmed] = 1;
@@ -132,7 +136,7 @@ export class CompletionPoller {
     return false;
   }
 
-  /** New links get another station. */
+  /** Fails every link. New links get another HCA context. */
   break(statusOrFault: number, result = 0): void {
     Atomics.store(this.info.isBroken, 0, 1);
     this.failAll(failureOf(statusOrFault, result));

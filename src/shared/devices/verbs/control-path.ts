@@ -6,20 +6,21 @@ import { adapterPorts, chooseLocalGid, type LocalGid } from './ports.js';
 import { describePort, type PeerPort, readPort } from './path.js';
 import type { VerbsContext } from './hca-context.js';
 
-/** One side's part of a link, before it knows the other's. */
+/** One side's resources for a link, created before the peer's are known. */
 export interface LinkHalf {
   readonly fields: FieldValues;
-  /** Returns what the endpoint has beside its lifeline and station. */
+  /** Connects to the peer's half. Returns the endpoint's fields other than its control socket and HCA context. */
   join(peer: PeerPort, frame: Frame): Promise<object>;
   discard(): Promise<void>;
 }
 
+/** The part of link setup that differs between verbs and verbs-ud. */
 export interface LinkHalfFactory {
   openHca(local: LocalGid): Promise<VerbsContext>;
   createHalf(setup: LinkSetup, local: LocalGid, hca: VerbsContext, offer: Frame | undefined): Promise<LinkHalf>;
 }
 
-/** Both verbs devices meet alike: each side names its port and its half, and joins that to the other's. */
+/** Link setup for both verbs devices: each side sends its port's address and its half, then connects to the peer's. */
 export function verbsControlPath(factory: LinkHalfFactory): Pick<Device, 'ports' | 'offer' | 'listen'> {
   return {
     ports: adapterPorts,
@@ -62,7 +63,7 @@ interface Side {
 }
 
 async function prepare(factory: LinkHalfFactory, setup: LinkSetup, offer: Frame | undefined): Promise<Side> {
-  // First, as the socket's number is anyone's once node:net has closed it.
+  // Before any await: the descriptor's number can be reused once node:net has closed the socket.
   const socket = openControlSocket(setup);
   try {
     const local = await chooseLocalGid(setup, offer && readPort(offer));

@@ -4,7 +4,10 @@ import { LinkFailure, withErrno } from '../../link/link.js';
 import { errorName, systemError } from '../../native/addon.js';
 import { type Made, verbs } from '../../native/verbs.js';
 
-/** `where` names the port, and `lockedBytes` is what the step needs to pin, if that is known. */
+/**
+ * Unwraps a verbs call's result, or throws its error. `where` names the adapter's port, and `lockedBytes` is what the
+ * call needs to pin, if known.
+ */
 export async function orThrow<T extends object>(
   pending: Made<T> | Awaited<Made<T>>,
   where: string,
@@ -26,7 +29,7 @@ export async function orThrow<T extends object>(
   throw systemError('ERR_UNSUPPORTED', what, errorName(-result.errno));
 }
 
-/** What a loss can be beyond a completion's status, which it otherwise is. */
+/** Causes of a link failure other than a work completion's status. They are numbered above every status. */
 export const enum Fault {
   PortDown = 64,
   Renumbered,

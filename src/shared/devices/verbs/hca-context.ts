@@ -5,7 +5,7 @@ import type { HcaContext, HcaInfo } from '../device.js';
 import { orThrow } from './failures.js';
 import type { LocalGid } from './ports.js';
 
-/** The slots' memory: what leaves room under the usual locked-memory limit of 8 MiB, and under a generous one. */
+/** Registered memory for slots: a size that fits the usual locked-memory limit of 8 MiB, and one for a high limit. */
 const SMALL_SLOTS_BYTES = 3 * 2 ** 20;
 const LARGE_SLOTS_BYTES = 12 * 2 ** 20;
 const GENEROUS_LIMIT_BYTES = 256 * 2 ** 20;
@@ -18,19 +18,19 @@ export interface VerbsInfo extends HcaInfo {
   readonly events: number;
   readonly slotBytes: number;
   readonly receiveSlots: number;
-  /** They follow those for receiving. */
+  /** Slots are registered buffers of `slotBytes`. The send slots follow the receive slots. */
   readonly sendSlots: number;
-  /** Work requests under way on all queue pairs. Each may end in a completion, and the queue must never overflow. */
+  /** The limit on outstanding sends over all queue pairs. Each may complete, and the CQ must never overflow. */
   readonly maxRequests: number;
   /** Large fragments of the pool that may be registered. */
   readonly maxPieces: number;
-  /** Of verbs-ud. */
+  /** The shard's UD queue pair, for verbs-ud. */
   readonly datagrams?: QueuePair;
 }
 
-/** One adapter port's queues and registered memory, for one shard. */
+/** One shard's resources on one adapter port: completion queue, shared receive queue and registered memory. */
 export class VerbsContext implements HcaContext {
-  /** Those not yet destroyed. */
+  /** The queue pairs not yet destroyed. */
   private readonly pairs = new Set<number>();
 
   static async open({ name, port }: LocalGid, slotBytes: number): Promise<VerbsContext> {
@@ -55,7 +55,7 @@ export class VerbsContext implements HcaContext {
     public info: VerbsInfo,
   ) {}
 
-  /** No call tells how much an adapter can send inline. It refuses too much. */
+  /** No call reports an adapter's inline limit, so this halves `inlineBytes` until the adapter accepts it. */
   async createPair(isReliable: boolean, depth: number, inlineBytes: number, windows: number): Promise<QueuePair> {
     const result = await verbs().createQueuePair(this.info.handle, isReliable, depth, inlineBytes, windows);
     if ('failed' in result && inlineBytes > 0)

@@ -6,7 +6,7 @@ import type { LinkSetup } from '../device.js';
 import type { PortMatcher } from '../ports.js';
 import { orThrow } from './failures.js';
 
-/** A port, with one of its GIDs. */
+/** An adapter's port, with one of its GIDs. */
 export interface LocalGid {
   readonly name: string;
   readonly port: VerbsPort;
@@ -25,12 +25,12 @@ async function readPorts(): Promise<VerbsPort[]> {
   return kernelHasNoRdma ? [] : (await orThrow(listed, '')).ports;
 }
 
-/** Those who ask at the same time share one look. */
+/** Concurrent callers share one query. */
 function listPorts(): Promise<VerbsPort[]> {
   return (listing ??= readPorts().finally(() => (listing = undefined)));
 }
 
-/** The best that `deviceName` allows, which is `adapter[:port[:GID index]]`, and that could reach `peer`. */
+/** The best GID that could reach `peer`, among those allowed by `deviceName`: `adapter[:port[:GID index]]`. */
 export async function chooseLocalGid(
   { deviceName, localAddress }: Pick<LinkSetup, 'deviceName' | 'localAddress'>,
   peer?: Peer,
@@ -54,7 +54,7 @@ export async function chooseLocalGid(
   throw new ShardwireError('ERR_UNSUPPORTED', reason);
 }
 
-/** A port's addresses are its GIDs. Those that come from IP addresses pair by them, and the others in order. */
+/** A port's addresses are its GIDs. Those derived from IP addresses are matched by prefix, and the others in order. */
 export const adapterPorts: PortMatcher = {
   async list(deviceName) {
     const active = gidsNamed(await listPorts(), deviceName).filter(({ port }) => port.isActive);
@@ -114,7 +114,9 @@ function familyOf({ gid, gidType }: Peer): Family {
   return gid.startsWith('fe80:') ? Family.LinkLocal : Family.Ipv6;
 }
 
-/** InfiniBand; then RoCE v2, which routers pass; the handshake's own address; IPv4; and the peer's neighbourhood. */
+/**
+ * Prefers InfiniBand, routable RoCE v2, the handshake's address, IPv4, then the longest prefix shared with the peer.
+ */
 function rank(local: LocalGid, handshakeGid: string | undefined, peer: Peer | undefined): number {
   const { gid, gidType } = local;
   const criteria = [

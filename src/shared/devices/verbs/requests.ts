@@ -21,7 +21,7 @@ export class Requests {
     return this.aim(0, 0);
   }
 
-  /** Of the last request: see `RequestField`. */
+  /** Sets the remote side of the last request: see `RequestField`. */
   aim(remote: number, key: number, target = 0, peerNumber = 0): this {
     const { values } = this;
     const at = (this.count - 1) * RequestField.Width;

@@ -18,7 +18,7 @@ import { QUEUE_KEY } from './bring-up.js';
 import { Fault } from './failures.js';
 import { ID_MASK, Requests } from './requests.js';
 
-/** Every datagram lands behind the room for a routing header. */
+/** Every received datagram starts with room for a global routing header. */
 export const GRH_BYTES = 40;
 
 export interface UdLinkInfo {
@@ -46,6 +46,7 @@ const enum Word {
   NextSlot,
 }
 
+/** The queue for verbs-ud: runs `ReliableLinks` over the shard's one unreliable-datagram (UD) queue pair. */
 export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, CompletionListener {
   readonly transmitter = this;
   private readonly poller: CompletionPoller;
@@ -142,7 +143,7 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
     return this.links.metricsOf(link);
   }
 
-  // For the reliable links.
+  // DatagramDevice.
 
   send(link: LinkId, { block, trains, trainCount }: Batch): number {
     const { words } = this;
@@ -171,7 +172,7 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
     this.poller.controlSockets.finish(link);
   }
 
-  // For the adapter.
+  // CompletionListener.
 
   onReceived(slot: number, _pair: number, length: number, flags: number, tag: number): void {
     const link = flags & CompletionFlag.WithImmediate ? this.byTag.get(tag) : ABSENT;

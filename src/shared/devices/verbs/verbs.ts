@@ -16,7 +16,7 @@ const INLINE_BYTES = 192;
 /** One for the peer to read, and one for it to write. */
 const WINDOWS = 2;
 
-/** A reliable-connected queue pair for each link. The handshake's socket stays, as the lifeline. */
+/** A reliable-connected queue pair for each link. The handshake's socket stays, as the control socket. */
 export const verbs: Device = {
   kind: 'verbs',
   probeBytes: 16 * 1024,
@@ -43,7 +43,7 @@ export const verbs: Device = {
           const usesWindows = hasWindows && frame.flag('hasWindows');
           const [peerNumber, receivePsn] = ['pair', 'psn'].map((name) => frame.integer(name, 0, LAST_24_BITS));
           const path = await resolvePath(setup, local, peer);
-          // Both ends must cut at one size, so the answer names the one that the listener has taken.
+          // Both ends must use one path MTU, so the answer carries the one that the listener chose.
           fields.mtuBytes = path.mtuBytes;
           await connectPair(pair, local.name, path, { sendPsn, receivePsn, peerNumber, usesWindows });
           return { pair, depth, usesWindows };

@@ -2,7 +2,7 @@ import { type FragmentId, type FragmentPool, LARGE_FRAGMENT_BYTES } from '../../
 import { verbs } from '../../../native/verbs.js';
 import type { VerbsInfo } from '../hca-context.js';
 
-/** The address of a large fragment, which is registered when it is first used. 0 for another, or past the limit. */
+/** Registers a large pool fragment on first use, and returns its address. 0 for a smaller one, or past the limit. */
 export function pieceOf({ handle, maxPieces }: VerbsInfo, pool: FragmentPool, fragment: FragmentId): number {
   if (pool.capacityOf(fragment) !== LARGE_FRAGMENT_BYTES) return 0;
   return verbs().registerPiece(handle, pool.bytes, pool.offsetOf(fragment), LARGE_FRAGMENT_BYTES, maxPieces);

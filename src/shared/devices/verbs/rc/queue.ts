@@ -41,7 +41,7 @@ const enum Field {
   Failure,
 }
 
-/** The links of one station, each on a reliable-connected queue pair. */
+/** The queue for verbs: the links of one HCA context, each on a reliable-connected (RC) queue pair. */
 export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
   readonly transmitter = this;
   private readonly poller: CompletionPoller;
@@ -96,7 +96,10 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
     this.backlog.detach(link);
   }
 
-  /** A reset would drop the completion of a receive that the pair has taken from the shared queue, and so its slot. */
+  /**
+   * Stops the queue pair before resetting it. A reset alone would drop the completion of a receive that it has taken
+   * from the shared queue, and leak that slot.
+   */
   quiesce(link: LinkId, now: number): boolean {
     const { table, queues } = this;
     const stage = this.stageOf(link);
@@ -114,7 +117,7 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
     const result = verbs().stop(queues.pairOf(link), true);
     if (isShortage(result) && elapsedUs(now, table.get(link, Field.StoppedUs)) < MAX_RESET_US) return false;
     if (result < 0) {
-      // The adapter may still use the link's fragments and slots, so they are freed only with the station.
+      // The adapter may still use the link's fragments and slots, so they are freed only with the HCA context.
       this.poller.break(Fault.AdapterBroken, result);
       table.set(link, Field.PairStage, PairStage.Gone);
       return true;
@@ -176,7 +179,7 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
     return !this.isLingering && this.poller.rest();
   }
 
-  // For the adapter.
+  // CompletionListener.
 
   onReceived(slot: number, pair: number, length: number, flags: number, key: number): void {
     const link = this.linkOf(pair);
@@ -234,7 +237,7 @@ export class RcQueue implements DeviceQueue, Transmitter, CompletionListener {
   }
 
   private deliver(link: LinkId): number {
-    // The peer is not to blame for an inbox that is full.
+    // A full inbox must not count as the peer's silence.
     this.context.completions.heard(link);
     const before = this.backlog.size(link);
     if (!this.backlog.deliver(link)) this.context.completions.lost(link, LinkFailure.Malformed);

@@ -46,7 +46,7 @@ const ALL = 0;
 
 /** Takes messages out of the shared receive queue's slots, in their order, so that the slots can be posted again. */
 export class RcReceiver {
-  /** Of slots plus one. They wait only while the pool is empty. */
+  /** Received messages, as slot numbers plus one. They wait only while the pool is empty. */
   private readonly waiting: Lists;
   private readonly received: Table<Received>;
   /** How many Pieces each link has had. It wraps. */

@@ -15,7 +15,7 @@ import { type SendQueues, Window } from './send-queues.js';
 
 const enum Stage {
   Idle,
-  /** The next bytes need a place. */
+  /** The next bytes need a receive buffer. */
   Due,
   Reading,
   Granted,
@@ -30,7 +30,7 @@ const enum Field {
   RestBytes,
   Key,
   Address,
-  /** Where the bytes under way go: this fragment, by way of the slot if there is one. */
+  /** The target of the current transfer: this fragment, through `Slot` as a bounce buffer if there is one. */
   ReceiveBuffer,
   Slot,
   /** Not 0 once registering has failed, which is then not tried again for this fragment. */
@@ -39,7 +39,7 @@ const enum Field {
   Width,
 }
 
-/** Brings the large fragment that a link's peer has announced into the pool, by reading it or having it written. */
+/** The receiving side of a rendezvous: brings a large fragment into the pool by RDMA read, or by granting a write. */
 export class RendezvousReceiver {
   private readonly links: Table<Field>;
   private readonly slotsAddress: number;
@@ -59,7 +59,7 @@ export class RendezvousReceiver {
     return this.stageOf(link) === Stage.Idle;
   }
 
-  /** One fragment waits for the inbox at most. */
+  /** At most one fragment waits for the inbox. */
   wantsToSend(link: LinkId): boolean {
     const stage = this.stageOf(link);
     return stage === Stage.OwesTaken || (stage === Stage.Due && this.backlog.size(link) === 0);
@@ -147,7 +147,7 @@ export class RendezvousReceiver {
       links.set(link, Field.Stage, Stage.Reading);
       return;
     }
-    // A peer that only says that it has written must not get another's bytes put in its region.
+    // Zeroed, so that a peer which claims a write it never made cannot get another link's bytes into its region.
     const [target, start] = piece === 0 ? [slots.bytes, offset] : [pool.bytes, pool.offsetOf(receiveBuffer) + offset];
     target.fill(0, start, start + length);
     const key = queues.addBind(link, Window.Writable, Access.RemoteWrite, piece, offset, length);

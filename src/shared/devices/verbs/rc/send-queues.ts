@@ -21,7 +21,7 @@ export const enum Window {
 
 /** A message sent inline needs its place only until it is posted, so those of a batch share the first slot. */
 const INLINE_PLACE_BYTES = 256;
-/** A link's own share, so that peers which have stopped receiving leave some to the others. */
+/** A cap for each link, so that peers which have stopped receiving leave slots to the others. */
 const MAX_SLOTS_PER_LINK = 16;
 
 const enum Field {
@@ -101,7 +101,10 @@ export class SendQueues {
     this.table.set(link, Field.FlushId, flushId);
   }
 
-  /** For that many requests, of which one sends `messageBytes`. A link with some under way leaves half to others. */
+  /**
+   * Whether `count` requests fit, one of which sends `messageBytes`. A link with outstanding requests leaves half of
+   * the capacity to others.
+   */
   hasRoom(link: LinkId, count: number, messageBytes: number): boolean {
     const own = this.countOutstanding(link);
     const maxRequests = this.poller.info.maxRequests >> (own > 0 ? 1 : 0);
@@ -134,7 +137,7 @@ export class SendQueues {
     return at;
   }
 
-  /** Opens a window for the peer under a new key, which it returns. */
+  /** Binds a memory window for the peer under a new key, and returns the key. */
   addBind(link: LinkId, window: Window, access: Access, piece: number, offset: number, length: number): number {
     const earlier = this.keyOf(link, window);
     const key = (earlier & ~0xff) | ((earlier + 1) & 0xff);
@@ -157,7 +160,7 @@ export class SendQueues {
     }
   }
 
-  /** A slot for the peer's bytes to land in, or NONE. It leaves some for sending, which these may wait for. */
+  /** A slot to use as a bounce buffer, or NONE. Some are left for sends, on which those transfers may depend. */
   borrowSlot(): number {
     const { slots, borrowed } = this;
     if (slots.isFull || borrowed[0] >= this.poller.info.sendSlots >> 1) return NONE;

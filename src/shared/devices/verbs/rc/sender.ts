@@ -23,7 +23,7 @@ import { type SendQueues, Window } from './send-queues.js';
 
 const PIECE_BYTES = MAX_MESSAGE_BYTES - PAYLOAD_AT;
 
-/** Of a link's first fragment. Nothing follows it until it has crossed, which keeps the order. */
+/** The state of a link's first fragment. Nothing follows it until it has been transferred, which keeps the order. */
 const enum Stage {
   Copying,
   Offered,
