@@ -4,7 +4,7 @@ import { ShardwireError } from '../base/errors.js';
 import type { LinkSetup } from './device.js';
 import type { Match, PortMatcher } from './ports.js';
 
-/** For a device that takes the handshake's route: throws unless that is through the interface that was named. */
+/** For a device that uses the handshake's route: throws unless that goes through the named interface. */
 export function checkInterface({ deviceName, localAddress }: LinkSetup): void {
   if (deviceName === undefined) return;
   const addresses = networkInterfaces()[deviceName];
@@ -21,10 +21,10 @@ const NEVER_ROUTED = ['0.0.0.0/8', '127.0.0.0/8', '169.254.0.0/16', '::/127', 'f
 const enum Affinity {
   Named,
   SameSubnet,
-  Handshakes,
+  SameAsHandshake,
 }
 
-/** A port's addresses are in CIDR notation, and of the handshake's family. */
+/** Matches network interfaces for rails. Addresses are in CIDR notation, and of the handshake's family. */
 export const networkInterfacePorts: PortMatcher = {
   list(deviceName, localAddress) {
     const own = plain(localAddress);
@@ -40,18 +40,18 @@ export const networkInterfacePorts: PortMatcher = {
       .filter(({ addresses }) => addresses.length > 0);
   },
 
-  match(own, peer, route) {
-    const [ownAddress, peerAddress] = [route.ownAddress, route.peerAddress].map(plain);
-    if (isLoopback(ownAddress)) return { affinity: Affinity.Handshakes };
+  match(own, peer, handshake) {
+    const [ownAddress, peerAddress] = [handshake.ownAddress, handshake.peerAddress].map(plain);
+    if (isLoopback(ownAddress)) return { affinity: Affinity.SameAsHandshake };
     let best: Match | undefined;
     for (const cidr of own.addresses) {
       const to = addressOf(cidr);
       for (const from of peer.addresses.map(addressOf)) {
-        if (to === ownAddress && from === peerAddress) return { affinity: Affinity.Handshakes };
+        if (to === ownAddress && from === peerAddress) return { affinity: Affinity.SameAsHandshake };
         // Hosts that run Docker all have one address in common, which leads nowhere.
         if (from === to || isIP(from) !== isIP(to)) continue;
         if (contains(cidr, from)) best = { affinity: Affinity.SameSubnet, between: { from, to } };
-        else if (route.isNamed) best ??= { affinity: Affinity.Named, between: { from, to } };
+        else if (handshake.isNamed) best ??= { affinity: Affinity.Named, between: { from, to } };
       }
     }
     return best;
@@ -64,7 +64,7 @@ export const networkInterfacePorts: PortMatcher = {
   },
 };
 
-/** Without what a dual-stack socket puts before it, or a scope after it. */
+/** Strips the `::ffff:` prefix of an IPv4-mapped address, and an IPv6 scope. */
 export function plain(address: string): string {
   return address.replace(/^::ffff:|%.*$/g, '');
 }

@@ -19,14 +19,15 @@ const DESCRIPTORS_EVERY_US = 200;
 export const SEND_ID = 1 << 30;
 
 const enum Word {
-  /** How many of the station's two descriptors are in the poller. */
+  /** How many of the HCA context's two descriptors are in the poller. */
   Watched,
   IsArmed,
-  LookedUs,
+  PolledUs,
   /** -errno, once a slot could not be posted again. */
   RepostError,
 }
 
+/** Takes work completions and events. `pair` is a queue pair's number. */
 export interface CompletionListener {
   onReceived(slot: number, pair: number, length: number, flags: number, key: number): void;
   /** For the signalled send with this id, and all before it on its queue pair. */
@@ -37,14 +38,14 @@ export interface CompletionListener {
   isDrained(link: LinkId): boolean;
 }
 
-/** A thread's side of a station: it polls the completion queue, sleeps on its channel, and hears of port events. */
+/** One thread's use of an HCA context: polls the completion queue, arms its channel, and handles async events. */
 export class CompletionPoller {
   readonly info: VerbsInfo;
   readonly slots: Block;
   readonly links: IndexSet;
   readonly controlSockets: ControlSockets;
   readonly timer: Timer;
-  private readonly poller: Poller;
+  private readonly epoll: Poller;
   private readonly words: Int32Array;
   private readonly completions = new Int32Array(MAX_AT_ONCE * CompletionField.Width);
   private readonly event = new Int32Array(2);
@@ -59,7 +60,7 @@ export class CompletionPoller {
     this.links = new IndexSet(layout, MAX_LINKS);
     this.controlSockets = new ControlSockets(layout, context, (link) => listener.isDrained(link));
     this.timer = new Timer(layout, context.timer);
-    this.poller = new Poller(context.poller);
+    this.epoll = new Poller(context.poller);
     this.words = layout.words(4);
   }
 
@@ -70,11 +71,11 @@ export class CompletionPoller {
       [this.info.events, EVENTS_TOKEN],
     ];
     for (const [fd, token] of descriptors.slice(this.words[Word.Watched])) {
-      const failure = addon.addToPoller(this.poller.fd, fd, token, false);
+      const failure = addon.addToPoller(this.epoll.fd, fd, token, false);
       if (failure < 0) return failure;
       this.words[Word.Watched]++;
     }
-    // Those from before the link are not to be taken for news of it.
+    // Events from before the link existed must not fail it.
     this.takeEvents();
     const result = this.controlSockets.attach(link, controlSocket);
     if (result === 0) this.links.add(link);
@@ -89,9 +90,9 @@ export class CompletionPoller {
   /** Returns how many completions there were. Fewer than MAX_AT_ONCE have emptied the queue. */
   poll(now: number, signalled: boolean): number {
     const { completions, listener, words } = this;
-    if (signalled || Math.abs((now - words[Word.LookedUs]) | 0) >= DESCRIPTORS_EVERY_US) {
-      words[Word.LookedUs] = now;
-      this.lookAtDescriptors();
+    if (signalled || Math.abs((now - words[Word.PolledUs]) | 0) >= DESCRIPTORS_EVERY_US) {
+      words[Word.PolledUs] = now;
+      this.pollDescriptors();
     }
     const count = verbs().poll(this.info.handle, completions);
     if (count < 0 || words[Word.RepostError]) this.break(Fault.AdapterBroken, words[Word.RepostError] || count);
@@ -123,7 +124,10 @@ export class CompletionPoller {
     if (result < 0) this.words[Word.RepostError] = result;
   }
 
-  /** False if it has only now been armed: a completion that came just before wakes nobody, so a round must follow. */
+  /**
+   * Arms the completion queue. False if it was not armed before: a completion just before that wakes nobody, so another
+   * round must follow.
+   */
   rest(): boolean {
     if (this.words[Word.IsArmed]) return true;
     this.words[Word.IsArmed] = 1;
@@ -132,20 +136,20 @@ export class CompletionPoller {
     return false;
   }
 
-  /** New links get another station. */
+  /** Fails every link. New links get another HCA context. */
   break(statusOrFault: number, result = 0): void {
     Atomics.store(this.info.isBroken, 0, 1);
-    this.loseAll(failureOf(statusOrFault, result));
+    this.failAll(failureOf(statusOrFault, result));
   }
 
-  private loseAll(loss: LinkFailure): void {
-    while (this.links.size > 0) this.context.completions.lost(this.links.at(0), loss);
+  private failAll(failure: LinkFailure): void {
+    while (this.links.size > 0) this.context.completions.lost(this.links.at(0), failure);
   }
 
-  private lookAtDescriptors(): void {
-    const { poller } = this;
-    for (let index = 0, count = poller.poll(); index < count; index++) {
-      const token = poller.linkAt(index);
+  private pollDescriptors(): void {
+    const { epoll } = this;
+    for (let index = 0, count = epoll.poll(); index < count; index++) {
+      const token = epoll.linkAt(index);
       if (token === TIMER_TOKEN) {
         this.timer.onExpired();
       } else if (token === CHANNEL_TOKEN) {
@@ -154,7 +158,7 @@ export class CompletionPoller {
       } else if (token === EVENTS_TOKEN) {
         this.takeEvents();
       } else if (this.links.has(token - MAX_LINKS)) {
-        this.controlSockets.onEvent(token, poller.flagsAt(index));
+        this.controlSockets.onEvent(token, epoll.flagsAt(index));
       }
     }
   }
@@ -168,7 +172,7 @@ export class CompletionPoller {
       case AsyncEvent.PortError:
       case AsyncEvent.LidChange:
         if (subject === this.info.port)
-          this.loseAll(failureOf(event === AsyncEvent.PortError ? Fault.PortDown : Fault.Renumbered));
+          this.failAll(failureOf(event === AsyncEvent.PortError ? Fault.PortDown : Fault.Renumbered));
         return;
       case AsyncEvent.PairFatal:
       case AsyncEvent.PairRequestError:

@@ -15,7 +15,7 @@ import { type SendQueues, Window } from './send-queues.js';
 
 const enum Stage {
   Idle,
-  /** The next bytes need a place. */
+  /** The next bytes need a receive buffer. */
   Due,
   Reading,
   Granted,
@@ -30,7 +30,7 @@ const enum Field {
   RestBytes,
   Key,
   Address,
-  /** Where the bytes under way go: this fragment, by way of the slot if there is one. */
+  /** The target of the current transfer: this fragment, through `Slot` as a bounce buffer if there is one. */
   ReceiveBuffer,
   Slot,
   /** Not 0 once registering has failed, which is then not tried again for this fragment. */
@@ -39,7 +39,7 @@ const enum Field {
   Width,
 }
 
-/** Brings the large fragment that a link's peer has announced into the pool, by reading it or having it written. */
+/** The receiving side of a rendezvous: brings a large fragment into the pool by RDMA read, or by granting a write. */
 export class RendezvousReceiver {
   private readonly links: Table<Field>;
   private readonly slotsAddress: number;
@@ -47,19 +47,19 @@ export class RendezvousReceiver {
   constructor(
     layout: Layout,
     private readonly context: QueueContext,
-    private readonly adapter: CompletionPoller,
+    private readonly poller: CompletionPoller,
     private readonly queues: SendQueues,
     private readonly backlog: RcBacklog,
   ) {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
-    this.slotsAddress = addon.addressOf(adapter.slots.bytes);
+    this.slotsAddress = addon.addressOf(poller.slots.bytes);
   }
 
   isIdle(link: LinkId): boolean {
     return this.stageOf(link) === Stage.Idle;
   }
 
-  /** One fragment waits for the inbox at most. */
+  /** At most one fragment waits for the inbox. */
   wantsToSend(link: LinkId): boolean {
     const stage = this.stageOf(link);
     return stage === Stage.OwesTaken || (stage === Stage.Due && this.backlog.size(link) === 0);
@@ -68,7 +68,7 @@ export class RendezvousReceiver {
   /** For an Offer or Ask at `at` in the slots, on a link that is idle. */
   begin(link: LinkId, isRead: boolean, at: number): void {
     const { links } = this;
-    const { words } = this.adapter.slots;
+    const { words } = this.poller.slots;
     links.set(link, Field.Stage, Stage.Due);
     links.set(link, Field.IsRead, Number(isRead));
     links.set(link, Field.Kind, kindOf(words, at + FRAGMENT_AT));
@@ -90,14 +90,14 @@ export class RendezvousReceiver {
 
   onCompleted(link: LinkId): void {
     if (this.stageOf(link) === Stage.Reading && this.queues.hasCompleted(link, this.links.get(link, Field.ReadId)))
-      this.land(link);
+      this.completeTransfer(link);
   }
 
   /** False if the peer has broken the protocol. */
   onWritten(link: LinkId, invalidatedKey: number): boolean {
     if (this.stageOf(link) !== Stage.Granted || invalidatedKey !== this.queues.keyOf(link, Window.Writable))
       return false;
-    this.land(link);
+    this.completeTransfer(link);
     return true;
   }
 
@@ -113,7 +113,7 @@ export class RendezvousReceiver {
   private fetch(link: LinkId): void {
     const { links, queues } = this;
     const { pool, owner, completions } = this.context;
-    const { info, slots } = this.adapter;
+    const { info, slots } = this.poller;
     const bounces = links.get(link, Field.Bounces) !== 0;
     const wantedBytes = Math.min(links.get(link, Field.RestBytes), bounces ? info.slotBytes : Infinity);
     // A read needs only the peer's adapter. A grant waits for its process, and cannot be taken back.
@@ -147,7 +147,7 @@ export class RendezvousReceiver {
       links.set(link, Field.Stage, Stage.Reading);
       return;
     }
-    // A peer that only says that it has written must not get another's bytes put in its region.
+    // Zeroed, so that a peer which claims a write it never made cannot get another link's bytes into its region.
     const [target, start] = piece === 0 ? [slots.bytes, offset] : [pool.bytes, pool.offsetOf(receiveBuffer) + offset];
     target.fill(0, start, start + length);
     const key = queues.addBind(link, Window.Writable, Access.RemoteWrite, piece, offset, length);
@@ -158,7 +158,7 @@ export class RendezvousReceiver {
     links.set(link, Field.Stage, Stage.Granted);
   }
 
-  private land(link: LinkId): void {
+  private completeTransfer(link: LinkId): void {
     const { links, queues } = this;
     const { pool } = this.context;
     const receiveBuffer = links.get(link, Field.ReceiveBuffer);
@@ -166,7 +166,7 @@ export class RendezvousReceiver {
     const at = pool.offsetOf(receiveBuffer);
     const length = lengthOf(pool.words, at);
     if (slot !== NONE) {
-      copyBytes(pool.bytes, at + HEADER_BYTES, this.adapter.slots.bytes, queues.offsetOf(slot), length);
+      copyBytes(pool.bytes, at + HEADER_BYTES, this.poller.slots.bytes, queues.offsetOf(slot), length);
       queues.returnSlot(slot);
     }
     links.set(link, Field.ReceiveBuffer, NO_FRAGMENT);
