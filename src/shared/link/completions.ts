@@ -24,5 +24,5 @@ export interface Completions {
   /** How much the path holds, for a device whose fragments stay in the pool until the peer has them. */
   onBdpEstimate(link: LinkId, byteCount: number): void;
   /** Detaches the link before it returns. */
-  lost(link: LinkId, loss: LinkFailure): void;
+  lost(link: LinkId, failure: LinkFailure): void;
 }

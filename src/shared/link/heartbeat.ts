@@ -27,10 +27,10 @@ const MIN_SLACK_MS = 2500;
  * In a large bundle a few links beat for all, and the others only once in some timeouts, in case their own path fails.
  * A side bears that from a smaller bundle, and for longer, than it does so itself: the two never count at one instant.
  */
-const RESTING_BUNDLE = 512;
-const RESTING_TIMEOUTS = 3;
-const SHELTERING_BUNDLE = 128;
-const SHELTERED_TIMEOUTS = 4;
+const MIN_SAMPLED_BUNDLE = 512;
+const UNSAMPLED_TIMEOUTS = 3;
+const MIN_EXTENDED_BUNDLE = 128;
+const EXTENDED_TIMEOUTS = 4;
 const HEARTBEATS_PER_BUNDLE = 8;
 const SWEEPS_PER_TIMEOUT = 8;
 const MIN_PERIOD_MS = 2;
@@ -39,15 +39,15 @@ const MAX_PERIOD_MS = 100;
 const enum Field {
   TimeoutMs,
   FirstTimeoutMs,
-  HeartbeatEveryMs,
-  RarestHeartbeatMs,
+  IntervalMs,
+  MaxIntervalMs,
   WantedPeriodMs,
   SinceHeartbeatMs,
   Hearing,
   SilentMs,
   Bundle,
   /** Its bundle has been large since it was last heard. */
-  IsSheltered,
+  HasExtendedTimeout,
 }
 
 const enum BundleField {
@@ -78,13 +78,13 @@ const enum Word {
 /** Decides when each link owes its peer a sign of life, and when a peer has been silent for too long. */
 export class HeartbeatMonitor {
   private readonly links: IndexSet;
-  private readonly records: LineTable<Field>;
+  private readonly table: LineTable<Field>;
   private readonly bundles: LineTable<BundleField>;
   private readonly words: Int32Array;
 
   constructor(layout: Layout) {
     this.links = new IndexSet(layout, MAX_LINKS);
-    this.records = new LineTable(layout, MAX_LINKS);
+    this.table = new LineTable(layout, MAX_LINKS);
     this.words = layout.words(4);
     this.bundles = new LineTable(layout, MAX_LINKS + 1);
   }
@@ -97,13 +97,13 @@ export class HeartbeatMonitor {
   add(link: LinkId, { ownMs, peerMs, firstMs = 0, bundle = 0 }: Timeouts): void {
     const wantedMs = Math.max(Math.min(ownMs, peerMs) / SWEEPS_PER_TIMEOUT, MIN_PERIOD_MS);
     this.words[Word.PeriodMs] = Math.min(this.periodMs, wantedMs, MAX_PERIOD_MS);
-    this.records.clear(link);
-    this.records.set(link, Field.WantedPeriodMs, wantedMs);
-    this.records.set(link, Field.TimeoutMs, ownMs);
-    this.records.set(link, Field.FirstTimeoutMs, firstMs);
-    this.records.set(link, Field.HeartbeatEveryMs, peerMs / HEARTBEATS_PER_TIMEOUT);
-    this.records.set(link, Field.RarestHeartbeatMs, Math.max(peerMs - MIN_SLACK_MS, 0));
-    this.records.set(link, Field.Bundle, bundle);
+    this.table.clear(link);
+    this.table.set(link, Field.WantedPeriodMs, wantedMs);
+    this.table.set(link, Field.TimeoutMs, ownMs);
+    this.table.set(link, Field.FirstTimeoutMs, firstMs);
+    this.table.set(link, Field.IntervalMs, peerMs / HEARTBEATS_PER_TIMEOUT);
+    this.table.set(link, Field.MaxIntervalMs, Math.max(peerMs - MIN_SLACK_MS, 0));
+    this.table.set(link, Field.Bundle, bundle);
     this.links.add(link);
     if (bundle === 0) return;
     const size = this.bundles.get(bundle, BundleField.Size);
@@ -113,23 +113,23 @@ export class HeartbeatMonitor {
   }
 
   remove(link: LinkId): void {
-    const bundle = this.links.has(link) ? this.records.get(link, Field.Bundle) : 0;
+    const bundle = this.links.has(link) ? this.table.get(link, Field.Bundle) : 0;
     if (bundle > 0) this.bundles.set(bundle, BundleField.Size, this.bundles.get(bundle, BundleField.Size) - 1);
     this.links.delete(link);
   }
 
   heard(link: LinkId): void {
-    this.records.set(link, Field.Hearing, Hearing.SinceLastSweep);
+    this.table.set(link, Field.Hearing, Hearing.SinceLastSweep);
   }
 
   /** Something has left that the peer will take for a sign of life. */
   spoke(link: LinkId): void {
-    this.records.set(link, Field.SinceHeartbeatMs, 0);
+    this.table.set(link, Field.SinceHeartbeatMs, 0);
   }
 
   /** May be called at any rate. */
   sweep(now: number, actions: HeartbeatActions): void {
-    const { links, records, words } = this;
+    const { links, table, words } = this;
     const periodMs = words[Word.PeriodMs];
     const passedUs = elapsedUs(now, words[Word.LastSweepUs]);
     // Half a period, so that a timer that fires a little early still sweeps.
@@ -138,65 +138,65 @@ export class HeartbeatMonitor {
     words[Word.LastSweepUs] = now - (passedUs % 1000);
     // Time in which this process itself did not run is not held against its peers.
     const listenedMs = Math.min(passedMs, 2 * periodMs);
-    const crowdedEveryMs = (1000 * links.size) / MAX_HEARTBEATS_PER_SECOND;
+    const rateLimitedIntervalMs = (1000 * links.size) / MAX_HEARTBEATS_PER_SECOND;
     words[Word.ListenedMs] += listenedMs;
     words[Word.PassedMs] += passedMs;
 
     let nextPeriodMs = MAX_PERIOD_MS;
     for (let position = links.size - 1; position >= 0; position--) {
       const link = links.at(position);
-      const wasEverHeard = records.get(link, Field.Hearing) !== Hearing.Never;
-      const timeoutMs = records.get(link, wasEverHeard ? Field.TimeoutMs : Field.FirstTimeoutMs);
-      if (timeoutMs > 0 && this.hasFallenSilent(link, listenedMs, timeoutMs)) {
+      const wasEverHeard = table.get(link, Field.Hearing) !== Hearing.Never;
+      const timeoutMs = table.get(link, wasEverHeard ? Field.TimeoutMs : Field.FirstTimeoutMs);
+      if (timeoutMs > 0 && this.hasTimedOut(link, listenedMs, timeoutMs)) {
         actions.fellSilent(link, wasEverHeard);
         continue;
       }
-      nextPeriodMs = Math.min(nextPeriodMs, records.get(link, Field.WantedPeriodMs));
-      const sinceHeartbeatMs = records.get(link, Field.SinceHeartbeatMs) + passedMs;
-      const due = this.isHeartbeatDue(link, sinceHeartbeatMs, crowdedEveryMs);
-      records.set(link, Field.SinceHeartbeatMs, due ? 0 : sinceHeartbeatMs);
+      nextPeriodMs = Math.min(nextPeriodMs, table.get(link, Field.WantedPeriodMs));
+      const sinceHeartbeatMs = table.get(link, Field.SinceHeartbeatMs) + passedMs;
+      const due = this.isHeartbeatDue(link, sinceHeartbeatMs, rateLimitedIntervalMs);
+      table.set(link, Field.SinceHeartbeatMs, due ? 0 : sinceHeartbeatMs);
       if (due) actions.heartbeatDue(link);
     }
     words[Word.PeriodMs] = nextPeriodMs;
   }
 
-  private hasFallenSilent(link: LinkId, listenedMs: number, timeoutMs: number): boolean {
-    const { records, bundles } = this;
-    const hearing: Hearing = records.get(link, Field.Hearing);
-    const bundle = records.get(link, Field.Bundle);
-    const isLarge = bundles.get(bundle, BundleField.Size) >= SHELTERING_BUNDLE;
+  private hasTimedOut(link: LinkId, listenedMs: number, timeoutMs: number): boolean {
+    const { table, bundles } = this;
+    const hearing: Hearing = table.get(link, Field.Hearing);
+    const bundle = table.get(link, Field.Bundle);
+    const isLarge = bundles.get(bundle, BundleField.Size) >= MIN_EXTENDED_BUNDLE;
     if (hearing === Hearing.SinceLastSweep) {
-      records.set(link, Field.Hearing, Hearing.Earlier);
-      records.set(link, Field.SilentMs, 0);
-      records.set(link, Field.IsSheltered, Number(isLarge));
+      table.set(link, Field.Hearing, Hearing.Earlier);
+      table.set(link, Field.SilentMs, 0);
+      table.set(link, Field.HasExtendedTimeout, Number(isLarge));
       bundles.set(bundle, BundleField.HeardMs, this.words[Word.ListenedMs]);
       return false;
     }
-    if (isLarge && hearing === Hearing.Earlier) records.set(link, Field.IsSheltered, 1);
-    const silentMs = records.get(link, Field.SilentMs) + listenedMs;
-    records.set(link, Field.SilentMs, silentMs);
+    if (isLarge && hearing === Hearing.Earlier) table.set(link, Field.HasExtendedTimeout, 1);
+    const silentMs = table.get(link, Field.SilentMs) + listenedMs;
+    table.set(link, Field.SilentMs, silentMs);
     if (silentMs < timeoutMs) return false;
-    const isVouchedFor =
-      records.get(link, Field.IsSheltered) && this.since(bundle, BundleField.HeardMs, Word.ListenedMs) < timeoutMs;
-    return !isVouchedFor || silentMs >= SHELTERED_TIMEOUTS * timeoutMs;
+    const isExtended =
+      table.get(link, Field.HasExtendedTimeout) && this.since(bundle, BundleField.HeardMs, Word.ListenedMs) < timeoutMs;
+    return !isExtended || silentMs >= EXTENDED_TIMEOUTS * timeoutMs;
   }
 
-  private isHeartbeatDue(link: LinkId, sinceHeartbeatMs: number, crowdedEveryMs: number): boolean {
-    const { records, bundles } = this;
-    const everyMs = records.get(link, Field.HeartbeatEveryMs);
-    if (sinceHeartbeatMs < everyMs) return false;
-    const bundle = records.get(link, Field.Bundle);
-    if (bundles.get(bundle, BundleField.Size) < RESTING_BUNDLE)
-      return sinceHeartbeatMs >= Math.min(crowdedEveryMs, records.get(link, Field.RarestHeartbeatMs));
-    if (this.since(bundle, BundleField.SentMs, Word.PassedMs) >= everyMs) {
+  private isHeartbeatDue(link: LinkId, sinceHeartbeatMs: number, rateLimitedIntervalMs: number): boolean {
+    const { table, bundles } = this;
+    const intervalMs = table.get(link, Field.IntervalMs);
+    if (sinceHeartbeatMs < intervalMs) return false;
+    const bundle = table.get(link, Field.Bundle);
+    if (bundles.get(bundle, BundleField.Size) < MIN_SAMPLED_BUNDLE)
+      return sinceHeartbeatMs >= Math.min(rateLimitedIntervalMs, table.get(link, Field.MaxIntervalMs));
+    if (this.since(bundle, BundleField.SentMs, Word.PassedMs) >= intervalMs) {
       bundles.set(bundle, BundleField.SentMs, this.words[Word.PassedMs]);
       bundles.set(bundle, BundleField.OwedHeartbeats, HEARTBEATS_PER_BUNDLE);
     }
     // The peer may not have that link yet, so a pulse on it would vouch for nothing.
-    if (records.get(link, Field.Hearing) === Hearing.Never) return true;
+    if (table.get(link, Field.Hearing) === Hearing.Never) return true;
     const owed = bundles.get(bundle, BundleField.OwedHeartbeats);
     if (owed > 0) bundles.set(bundle, BundleField.OwedHeartbeats, owed - 1);
-    return owed > 0 || sinceHeartbeatMs >= RESTING_TIMEOUTS * HEARTBEATS_PER_TIMEOUT * everyMs;
+    return owed > 0 || sinceHeartbeatMs >= UNSAMPLED_TIMEOUTS * HEARTBEATS_PER_TIMEOUT * intervalMs;
   }
 
   private since(bundle: number, field: BundleField, clock: Word): number {

@@ -32,15 +32,15 @@ export const enum LinkFailure {
 const ERRNO_SHIFT = 16;
 
 /** A loss that also names a system call's failure. `result` is -errno, or 0 for none. */
-export function withErrno(loss: LinkFailure, result: number): LinkFailure {
-  return loss | (-result << ERRNO_SHIFT);
+export function withErrno(failure: LinkFailure, result: number): LinkFailure {
+  return failure | (-result << ERRNO_SHIFT);
 }
 
-export function withoutErrno(loss: LinkFailure): LinkFailure {
-  return loss & ((1 << ERRNO_SHIFT) - 1);
+export function withoutErrno(failure: LinkFailure): LinkFailure {
+  return failure & ((1 << ERRNO_SHIFT) - 1);
 }
 
 /** As -errno, or 0. */
-export function errnoOf(loss: LinkFailure): number {
-  return 0 - (loss >> ERRNO_SHIFT);
+export function errnoOf(failure: LinkFailure): number {
+  return 0 - (failure >> ERRNO_SHIFT);
 }

@@ -51,12 +51,12 @@ function groupsOf(ipv6: string): number[] {
 
 function format(groups: readonly number[]): string {
   let start = 0;
-  let maxBytes = 0;
+  let maxRun = 0;
   for (let index = 0, run = 0; index < 8; index++) {
     run = groups[index] === 0 ? run + 1 : 0;
-    if (run > maxBytes) [start, maxBytes] = [index + 1 - run, run];
+    if (run > maxRun) [start, maxRun] = [index + 1 - run, run];
   }
-  if (start === 0 && maxBytes === 5 && groups[5] === 0xffff) {
+  if (start === 0 && maxRun === 5 && groups[5] === 0xffff) {
     return MAPPED + [groups[6] >> 8, groups[6] & 0xff, groups[7] >> 8, groups[7] & 0xff].join('.');
   }
   const hex = (from: number, to: number): string =>
@@ -64,5 +64,5 @@ function format(groups: readonly number[]): string {
       .slice(from, to)
       .map((group) => group.toString(16))
       .join(':');
-  return maxBytes < 2 ? hex(0, 8) : `${hex(0, start)}::${hex(start + maxBytes, 8)}`;
+  return maxRun < 2 ? hex(0, 8) : `${hex(0, start)}::${hex(start + maxRun, 8)}`;
 }

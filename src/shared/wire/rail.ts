@@ -21,8 +21,8 @@ export const ACK_BYTES = 24;
 
 export const enum AckFlag {
   /** It wants an answer at once. */
-  Asks = 1,
-  Answers = 2,
+  Ping = 1,
+  Pong = 2,
 }
 
 export interface StripeAck {

@@ -32,7 +32,7 @@ export class Bond implements RailOwner {
   private isFinishing = false;
   private hasSentFin = false;
   /** What the peer would otherwise learn of only by asking. */
-  private toldDelivered = 0;
+  private ackedDelivered = 0;
 
   constructor({ poolBytes, gauges, nowMs, wake }: BondContext) {
     this.poolBytes = poolBytes;
@@ -44,7 +44,7 @@ export class Bond implements RailOwner {
   /** Whether it needs `tick`. */
   get isBusy(): boolean {
     const { retransmitQueue, reorder, rails } = this;
-    return !retransmitQueue.isEmpty || reorder.delivered > this.toldDelivered || rails.some((rail) => rail.isBusy);
+    return !retransmitQueue.isEmpty || reorder.delivered > this.ackedDelivered || rails.some((rail) => rail.isBusy);
   }
 
   get bdpBytes(): number {
@@ -62,7 +62,7 @@ export class Bond implements RailOwner {
   /** Tells the peer at once how far this side has got. */
   acknowledge(): void {
     for (const rail of this.rails) if (!rail.isStalled) rail.oweAck();
-    this.toldDelivered = this.reorder.delivered;
+    this.ackedDelivered = this.reorder.delivered;
   }
 
   /** Says farewell once the peer has everything. */
@@ -82,18 +82,18 @@ export class Bond implements RailOwner {
   /** `listenedMs` is the time since the last tick in which this thread could have heard from the peer. */
   tick(listenedMs: number): void {
     for (const rail of this.rails) rail.tick(listenedMs);
-    if (this.reorder.delivered > this.toldDelivered) this.acknowledge();
+    if (this.reorder.delivered > this.ackedDelivered) this.acknowledge();
     this.wake();
   }
 
   /** False if there is more to send. */
   transmit(): boolean {
     const { rails, retransmitQueue } = this;
-    for (const rail of rails) if (rails.some((other) => rail.lagsBehind(other))) rail.recall();
-    const askingMs = retransmitQueue.isEmpty ? -Infinity : this.nowMs();
+    for (const rail of rails) if (rails.some((other) => rail.lagsBehind(other))) rail.requeueInFlight();
+    const pingMs = retransmitQueue.isEmpty ? -Infinity : this.nowMs();
     this.hasSentFin ||= this.isFinishing && retransmitQueue.isEmpty;
     for (const rail of rails) {
-      rail.askIfDue(askingMs);
+      rail.pingIfDue(pingMs);
       rail.sendAck();
       if (this.hasSentFin) rail.sendFin();
     }
@@ -112,10 +112,10 @@ export class Bond implements RailOwner {
     this.end(LinkFailure.HungUp);
   }
 
-  onRailLost(rail: Rail, loss: LinkFailure): void {
+  onRailLost(rail: Rail, failure: LinkFailure): void {
     this.remove(rail);
-    const isAnswer = this.hasSentFin && withoutErrno(loss) === LinkFailure.HungUp;
-    if (this.rails.length === 0 || loss === LinkFailure.Malformed || isAnswer) this.end(loss);
+    const followsFin = this.hasSentFin && withoutErrno(failure) === LinkFailure.HungUp;
+    if (this.rails.length === 0 || failure === LinkFailure.Malformed || followsFin) this.end(failure);
     this.wake();
   }
 
@@ -125,7 +125,7 @@ export class Bond implements RailOwner {
     for (const rail of this.rails) {
       if (rail.isStalled) continue;
       const { estimator, isFull } = rail;
-      const delayMs = estimator.delayMs(rail.flightBytes + Math.min(byteCount, estimator.stripeBytes));
+      const delayMs = estimator.delayMs(rail.inFlightBytes + Math.min(byteCount, estimator.stripeBytes));
       const rankMs = isFull ? delayMs + MAX_LAG_MS : delayMs;
       if (rankMs >= bestMs) continue;
       best = isFull ? undefined : rail;
@@ -136,12 +136,12 @@ export class Bond implements RailOwner {
 
   private remove(rail: Rail): void {
     this.rails = this.rails.filter((other) => other !== rail);
-    rail.recall();
+    rail.requeueInFlight();
     rail.close();
   }
 
-  private end(loss: LinkFailure): void {
-    this.loss ||= loss;
+  private end(failure: LinkFailure): void {
+    this.loss ||= failure;
     this.close();
   }
 }

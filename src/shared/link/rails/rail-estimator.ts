@@ -9,7 +9,7 @@ const MIN_STRIPE_BYTES = 4 * 1024;
 const MAX_STRIPE_BYTES = 64 * 1024 + 96;
 const STRIPE_MS = 2;
 /** How far back the rate looks, in time under load. */
-const MEMORY_MS = 50;
+const RATE_DECAY_MS = 50;
 const MIN_STALL_TIMEOUT_MS = 80;
 
 /** What one rail has been seen to deliver, and what follows from that. */
@@ -53,7 +53,7 @@ export class RailEstimator {
   }
 
   onDelivered(byteCount: number, tookMs: number): void {
-    const kept = Math.exp(-tookMs / MEMORY_MS);
+    const kept = Math.exp(-tookMs / RATE_DECAY_MS);
     this.recentBytes = kept * this.recentBytes + byteCount;
     this.recentMs = kept * this.recentMs + tookMs;
   }

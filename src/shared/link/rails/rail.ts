@@ -19,7 +19,7 @@ import { RailEstimator, PROMPT_ACK_BYTES } from './rail-estimator.js';
 import type { ReorderBuffer } from './reorder-buffer.js';
 
 /** While its bond sends. The answers show which rail is the quickest, and that an unused one still works. */
-const ASK_EVERY_MS = 50;
+const PING_INTERVAL_MS = 50;
 /** Each stripe may hold one of the sender's fragments. */
 const PROMPT_ACK_STRIPES = 16;
 /** So that rails which are slow alike do not pass their stripes back and forth. */
@@ -38,7 +38,7 @@ export interface RailOwner {
   /** Asks for a call of `send` or `sendAck`. */
   wake(): void;
   onFin(): void;
-  onRailLost(rail: Rail, loss: LinkFailure): void;
+  onRailLost(rail: Rail, failure: LinkFailure): void;
 }
 
 /**
@@ -50,26 +50,26 @@ export class Rail implements TransportListener {
   isStalled = false;
   private lacksRoom = false;
 
-  private readonly flight = new List<Stripe>();
+  private readonly inFlight = new List<Stripe>();
   private stripeCount = 0;
   private sentBytes = 0;
-  private confirmedBytes = 0;
+  private ackedBytes = 0;
   /** Since when the rail has been under load without a receipt. */
   private loadedSinceMs: number | undefined = undefined;
   private overdueMs = 0;
   /** The sum of its ticks. */
   private listenedMs = 0;
-  private askedMs = -Infinity;
-  private question: 'none' | 'due' | 'timed' | 'queued' = 'none';
+  private pingSentMs = -Infinity;
+  private ping: 'none' | 'due' | 'timed' | 'queued' = 'none';
   private countedRetransmits = 0;
 
   private lastSubject = -1;
   private nextPosition = 0;
   private receivedBytes = 0;
-  private untoldBytes = 0;
-  private untoldStripes = 0;
+  private bytesSinceAck = 0;
+  private stripesSinceAck = 0;
   private owesAck = false;
-  private owesAnswer = false;
+  private owesPong = false;
   private hasSentFin = false;
 
   constructor(
@@ -81,17 +81,17 @@ export class Rail implements TransportListener {
     bond.gauges.set(index, Gauge.Up, 1);
   }
 
-  get flightBytes(): number {
-    return this.sentBytes - this.confirmedBytes;
+  get inFlightBytes(): number {
+    return this.sentBytes - this.ackedBytes;
   }
 
   get isFull(): boolean {
-    return this.lacksRoom || this.flightBytes >= this.estimator.windowBytes;
+    return this.lacksRoom || this.inFlightBytes >= this.estimator.windowBytes;
   }
 
   /** Whether `tick` has anything to do. */
   get isBusy(): boolean {
-    return this.untoldBytes > 0 || (!this.isStalled && (this.flightBytes > 0 || this.question !== 'none'));
+    return this.bytesSinceAck > 0 || (!this.isStalled && (this.inFlightBytes > 0 || this.ping !== 'none'));
   }
 
   /** Sends the front of `bytes`, unless the link has no room. */
@@ -106,8 +106,8 @@ export class Rail implements TransportListener {
     this.commit(length, Commit.Batched);
     stripe.railBytes = this.sentBytes += length;
     stripe.sentMs = this.listenedMs;
-    this.flight.push(stripe);
-    if (this.flightBytes >= PROMPT_ACK_BYTES) this.loadedSinceMs ??= this.bond.nowMs();
+    this.inFlight.push(stripe);
+    if (this.inFlightBytes >= PROMPT_ACK_BYTES) this.loadedSinceMs ??= this.bond.nowMs();
   }
 
   /** Has a receipt go out with the next `sendAck`. */
@@ -116,8 +116,8 @@ export class Rail implements TransportListener {
   }
 
   sendAck(): void {
-    const asks = this.question === 'due';
-    if (this.lacksRoom || !(this.owesAck || asks)) return;
+    const sendsPing = this.ping === 'due';
+    if (this.lacksRoom || !(this.owesAck || sendsPing)) return;
     const claim = this.link.claim(ACK_BYTES, ACK_BYTES);
     if (!claim) return void (this.lacksRoom = true);
     const { words } = claim.block;
@@ -125,14 +125,14 @@ export class Rail implements TransportListener {
     writeAck(words, claim.offset + HEADER_BYTES, {
       delivered: this.bond.reorder.delivered,
       receivedBytes: this.receivedBytes,
-      flags: (asks ? AckFlag.Asks : 0) | (this.owesAnswer ? AckFlag.Answers : 0),
+      flags: (sendsPing ? AckFlag.Ping : 0) | (this.owesPong ? AckFlag.Pong : 0),
     });
     this.commit(ACK_BYTES, Commit.Control);
-    this.untoldBytes = this.untoldStripes = 0;
-    this.owesAck = this.owesAnswer = false;
-    if (!asks) return;
-    this.question = this.flightBytes < PROMPT_ACK_BYTES ? 'timed' : 'queued';
-    this.askedMs = this.bond.nowMs();
+    this.bytesSinceAck = this.stripesSinceAck = 0;
+    this.owesAck = this.owesPong = false;
+    if (!sendsPing) return;
+    this.ping = this.inFlightBytes < PROMPT_ACK_BYTES ? 'timed' : 'queued';
+    this.pingSentMs = this.bond.nowMs();
   }
 
   sendFin(): void {
@@ -143,34 +143,34 @@ export class Rail implements TransportListener {
     this.commit(0, Commit.Urgent);
   }
 
-  askIfDue(nowMs: number): void {
-    if (this.question === 'none' && nowMs - this.askedMs >= ASK_EVERY_MS) this.question = 'due';
+  pingIfDue(nowMs: number): void {
+    if (this.ping === 'none' && nowMs - this.pingSentMs >= PING_INTERVAL_MS) this.ping = 'due';
   }
 
   tick(listenedMs: number): void {
     this.listenedMs += listenedMs;
-    if (this.untoldBytes > 0) this.oweAck();
-    if (this.flightBytes === 0 && this.question === 'none') return;
+    if (this.bytesSinceAck > 0) this.oweAck();
+    if (this.inFlightBytes === 0 && this.ping === 'none') return;
     this.overdueMs += listenedMs;
     if (this.overdueMs >= this.estimator.stallTimeoutMs) this.setStalled(true);
   }
 
   /** Whether `other` should take its stripes. One that has slowed to a trickle never stalls, yet holds up all behind it. */
   lagsBehind(other: Rail): boolean {
-    if (other === this || other.isStalled || !this.flight.first) return false;
+    if (other === this || other.isStalled || !this.inFlight.first) return false;
     if (this.isStalled) return true;
-    const ageMs = this.listenedMs - this.flight.first.sentMs;
+    const ageMs = this.listenedMs - this.inFlight.first.sentMs;
     return (
       ageMs >= this.estimator.stallTimeoutMs &&
-      ageMs >= LAG_FACTOR * other.estimator.delayMs(other.flightBytes + this.flightBytes)
+      ageMs >= LAG_FACTOR * other.estimator.delayMs(other.inFlightBytes + this.inFlightBytes)
     );
   }
 
   /** Gives the stripes that have not been confirmed to the other rails. */
-  recall(): void {
+  requeueInFlight(): void {
     const { retransmitQueue, gauges } = this.bond;
-    for (let stripe = this.flight.shift(); stripe; stripe = this.flight.shift()) {
-      retransmitQueue.recall(stripe);
+    for (let stripe = this.inFlight.shift(); stripe; stripe = this.inFlight.shift()) {
+      retransmitQueue.requeue(stripe);
       gauges.add(this.index, Gauge.Retransmits, 1);
     }
   }
@@ -215,17 +215,17 @@ export class Rail implements TransportListener {
     this.lastSubject = subject;
     this.nextPosition = position + length;
     this.receivedBytes += length;
-    this.untoldBytes += length;
-    if (this.untoldBytes >= PROMPT_ACK_BYTES || ++this.untoldStripes >= PROMPT_ACK_STRIPES) this.oweAck();
+    this.bytesSinceAck += length;
+    if (this.bytesSinceAck >= PROMPT_ACK_BYTES || ++this.stripesSinceAck >= PROMPT_ACK_STRIPES) this.oweAck();
   }
 
   private onAck({ delivered, receivedBytes, flags }: StripeAck): void {
-    if (receivedBytes < this.confirmedBytes || receivedBytes > this.sentBytes)
+    if (receivedBytes < this.ackedBytes || receivedBytes > this.sentBytes)
       throw protocolError("it miscounted a rail's bytes");
     this.bond.retransmitQueue.onDelivered(delivered);
-    if (receivedBytes > this.confirmedBytes) this.confirm(receivedBytes);
-    if (flags & AckFlag.Answers) this.onAnswer();
-    if (flags & AckFlag.Asks) this.owesAck = this.owesAnswer = true;
+    if (receivedBytes > this.ackedBytes) this.onBytesAcked(receivedBytes);
+    if (flags & AckFlag.Pong) this.onPong();
+    if (flags & AckFlag.Ping) this.owesAck = this.owesPong = true;
     this.updateGauges();
   }
 
@@ -239,21 +239,21 @@ export class Rail implements TransportListener {
     gauges.set(index, Gauge.WindowBytes, Math.floor(estimator.windowBytes));
   }
 
-  private confirm(receivedBytes: number): void {
-    const { flight, loadedSinceMs } = this;
+  private onBytesAcked(receivedBytes: number): void {
+    const { inFlight, loadedSinceMs } = this;
     const nowMs = this.bond.nowMs();
     if (loadedSinceMs !== undefined && !this.isStalled)
-      this.estimator.onDelivered(receivedBytes - this.confirmedBytes, nowMs - loadedSinceMs);
-    this.confirmedBytes = receivedBytes;
-    this.loadedSinceMs = this.flightBytes >= PROMPT_ACK_BYTES ? nowMs : undefined;
-    while (flight.first && flight.first.railBytes <= receivedBytes) flight.shift();
+      this.estimator.onDelivered(receivedBytes - this.ackedBytes, nowMs - loadedSinceMs);
+    this.ackedBytes = receivedBytes;
+    this.loadedSinceMs = this.inFlightBytes >= PROMPT_ACK_BYTES ? nowMs : undefined;
+    while (inFlight.first && inFlight.first.railBytes <= receivedBytes) inFlight.shift();
     this.setStalled(false);
   }
 
-  private onAnswer(): void {
-    if (this.question === 'none' || this.question === 'due') throw protocolError('it answered no question on a rail');
-    if (this.question === 'timed') this.estimator.onRoundTrip(this.bond.nowMs() - this.askedMs);
-    this.question = 'none';
+  private onPong(): void {
+    if (this.ping === 'none' || this.ping === 'due') throw protocolError('it answered no question on a rail');
+    if (this.ping === 'timed') this.estimator.onRoundTrip(this.bond.nowMs() - this.pingSentMs);
+    this.ping = 'none';
     this.setStalled(false);
   }
 

@@ -18,22 +18,22 @@ export class ReorderBuffer {
   /** The next position to be read. */
   delivered = 0;
   /** All bytes before it have arrived. */
-  private whole = 0;
+  private contiguousEnd = 0;
   /** The start and end of each run of bytes beyond `whole`, rising. No two touch. */
   private readonly bounds: number[] = [];
   /** By position / PAGE_BYTES. */
   private readonly pages = new Map<number, Uint8Array>();
 
   get hasUnread(): boolean {
-    return this.delivered < this.whole;
+    return this.delivered < this.contiguousEnd;
   }
 
   add(position: number, source: Uint8Array, at: number, length: number): void {
     const end = position + length;
-    if (end <= this.whole) return;
+    if (end <= this.contiguousEnd) return;
     if (end > Math.min(this.delivered + BOND_WINDOW_BYTES, LAST_POSITION))
       throw protocolError('a stripe lies beyond the window');
-    const start = Math.max(position, this.whole);
+    const start = Math.max(position, this.contiguousEnd);
     for (let next = start; next < end;) {
       const within = next % PAGE_BYTES;
       const count = Math.min(PAGE_BYTES - within, end - next);
@@ -46,7 +46,7 @@ export class ReorderBuffer {
   /** Returns how many bytes there were, up to `length`. */
   read(target: Uint8Array, at: number, length: number): number {
     const start = this.delivered;
-    const end = Math.min(start + length, this.whole);
+    const end = Math.min(start + length, this.contiguousEnd);
     while (this.delivered < end) {
       const next = this.delivered;
       const within = next % PAGE_BYTES;
@@ -68,8 +68,8 @@ export class ReorderBuffer {
       start = Math.min(start, bounds[first]);
       end = Math.max(end, bounds[after - 1]);
     }
-    if (start === this.whole) {
-      this.whole = end;
+    if (start === this.contiguousEnd) {
+      this.contiguousEnd = end;
       if (after > 0) bounds.splice(0, after);
     } else {
       bounds.splice(first, after - first, start, end);

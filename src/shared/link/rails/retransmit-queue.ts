@@ -40,8 +40,8 @@ class Held extends ListItem {
 /** A bond's fragments, from their sealing until the peer has taken them, and which of their bytes need a rail. */
 export class RetransmitQueue {
   private readonly held = new List<Held>();
-  private readonly fresh = new List<Stripe>();
-  private readonly recalled = new List<Stripe>();
+  private readonly unsent = new List<Stripe>();
+  private readonly requeued = new List<Stripe>();
   private end = 0;
   private delivered = 0;
 
@@ -50,29 +50,29 @@ export class RetransmitQueue {
   }
 
   add(fragment: FragmentId, at: number, byteCount: number): void {
-    this.fresh.push(new Stripe(this.end, at, byteCount));
+    this.unsent.push(new Stripe(this.end, at, byteCount));
     this.held.push(new Held(fragment, (this.end += byteCount)));
   }
 
   /** For a stripe that its rail may never deliver. */
-  recall(stripe: Stripe): void {
-    this.recalled.push(stripe);
+  requeue(stripe: Stripe): void {
+    this.requeued.push(stripe);
   }
 
   /** The bytes that are to go next. The caller may `cut` some off. */
   next(): Stripe | undefined {
-    const { fresh, recalled } = this;
+    const { unsent, requeued } = this;
     // The fragment of one that has been delivered after all may be someone else's by now.
-    while (recalled.first && this.isSpent(recalled.first)) recalled.shift();
-    if (recalled.first) return recalled.first;
-    if (fresh.first?.length === 0) fresh.shift();
-    const { first } = fresh;
+    while (requeued.first && this.needsNoSending(requeued.first)) requeued.shift();
+    if (requeued.first) return requeued.first;
+    if (unsent.first?.length === 0) unsent.shift();
+    const { first } = unsent;
     return first && first.position + first.length <= this.delivered + BOND_WINDOW_BYTES ? first : undefined;
   }
 
   /** StripeAcks on different rails overtake each other. */
   onDelivered(position: number): void {
-    if (position > (this.fresh.first?.position ?? this.end)) throw protocolError('it confirmed bytes never sent');
+    if (position > (this.unsent.first?.position ?? this.end)) throw protocolError('it confirmed bytes never sent');
     this.delivered = Math.max(this.delivered, position);
   }
 
@@ -86,7 +86,7 @@ export class RetransmitQueue {
     return this.held.shift()?.fragment;
   }
 
-  private isSpent({ position, length }: Stripe): boolean {
+  private needsNoSending({ position, length }: Stripe): boolean {
     return length === 0 || position + length <= this.delivered;
   }
 }

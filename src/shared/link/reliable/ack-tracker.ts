@@ -15,7 +15,7 @@ const MAX_UNACKNOWLEDGED = 128;
 const MAX_BEHIND = 2 ** 15;
 const MAX_AHEAD = 2 ** 24;
 /** The peer would take a much older number for one that it has yet to send. */
-const OLDEST_TOLD = 2 ** 30;
+const MAX_ACKED_BEHIND = 2 ** 30;
 
 const enum Field {
   /** The highest number seen, with its segment's stamp and the time at which it came. */
@@ -70,8 +70,8 @@ export class AckTracker {
     }
     ranges.cover(link, ranges.find(link, first), first, first + count);
     if (ranges.size(link) > MAX_RANGES) ranges.delete(link, ranges.first(link));
-    const isPressing = links.add(link, Field.Unacknowledged, count) >= MAX_UNACKNOWLEDGED || first !== highest + 1;
-    this.owe(link, isPressing ? now : now + ACK_DELAY_US);
+    const acksAtOnce = links.add(link, Field.Unacknowledged, count) >= MAX_UNACKNOWLEDGED || first !== highest + 1;
+    this.owe(link, acksAtOnce ? now : now + ACK_DELAY_US);
   }
 
   owe(link: LinkId, dueUs: number): void {
@@ -82,7 +82,7 @@ export class AckTracker {
     const { links, ranges } = this;
     ack.begin(links.get(link, Field.Stamp), now - links.get(link, Field.ArrivedUs), windowBytes);
     for (let range = ranges.first(link); range !== NONE; range = ranges.next(range)) {
-      const start = Math.max(ranges.startOf(range), links.get(link, Field.Highest) - OLDEST_TOLD);
+      const start = Math.max(ranges.startOf(range), links.get(link, Field.Highest) - MAX_ACKED_BEHIND);
       if (start < ranges.endOf(range)) ack.addRange(start, ranges.endOf(range) - start);
     }
     links.set(link, Field.Unacknowledged, 0);

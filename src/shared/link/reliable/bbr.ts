@@ -13,7 +13,7 @@ import type { RoundTrips } from './round-trip.js';
 const STARTUP_GAIN = 2.885;
 const WINDOW_GAIN = 2;
 const CYCLE_GAINS = [1.25, 0.75, 1, 1, 1, 1, 1, 1];
-const FIRST_WINDOW_BYTES = 20 * 1024;
+const INITIAL_WINDOW_BYTES = 20 * 1024;
 const MIN_SEGMENTS = 4;
 const MAX_WINDOW_BYTES = 32 * 1024 * 1024;
 /** Less than this in flight may be one burst of a sender that is otherwise idle. */
@@ -59,8 +59,8 @@ const enum Field {
   /** Not 0 while the window is held low, to see the round trip without this link's own queue. */
   ProbeRttEndUs,
 
-  PlateauBandwidth,
-  PlateauRounds,
+  FullBandwidth,
+  FullBandwidthRounds,
   Phase,
   PhaseUs,
   Width,
@@ -79,7 +79,7 @@ export class Bbr {
 
   attach(link: LinkId): void {
     this.links.clear(link);
-    this.links.set(link, Field.WindowBytes, FIRST_WINDOW_BYTES);
+    this.links.set(link, Field.WindowBytes, INITIAL_WINDOW_BYTES);
     this.links.set(link, Field.MinRttUs, Infinity);
     this.setPacingRate(link);
   }
@@ -95,7 +95,7 @@ export class Bbr {
   /** What the path holds without a queue. */
   bdpBytes(link: LinkId): number {
     const bandwidth = this.bandwidth(link);
-    return bandwidth === 0 ? FIRST_WINDOW_BYTES : bandwidth * this.links.get(link, Field.MinRttUs);
+    return bandwidth === 0 ? INITIAL_WINDOW_BYTES : bandwidth * this.links.get(link, Field.MinRttUs);
   }
 
   quantumBytes(link: LinkId): number {
@@ -116,14 +116,14 @@ export class Bbr {
   onAcknowledged(link: LinkId, sample: RateSample, now: number): void {
     const { links } = this;
     this.measureRoundTrip(link, sample, now);
-    const isTelling = this.endsTellingRound(link, sample);
-    if (isTelling) this.age(link, now);
+    const endsLimitedRound = this.endsPathLimitedRound(link, sample);
+    if (endsLimitedRound) this.advanceEpoch(link, now);
     this.measureBandwidth(link, sample);
     this.measureBurst(link, sample, now);
 
     const mode: Mode = links.get(link, Field.Mode);
-    if (mode === Mode.Startup && isTelling) this.watchForPlateau(link);
-    else if (mode === Mode.Drain) this.watchDrain(link, sample, now);
+    if (mode === Mode.Startup && endsLimitedRound) this.checkStartupDone(link);
+    else if (mode === Mode.Drain) this.checkDrainDone(link, sample, now);
     else if (mode === Mode.ProbeBandwidth) this.advancePhase(link, sample, now);
     this.setPacingRate(link);
     this.setWindow(link, sample);
@@ -134,7 +134,7 @@ export class Bbr {
   }
 
   /** True when a round ends in which the path was the limit. A sender may fill it and still run out of its budget. */
-  private endsTellingRound(link: LinkId, sample: RateSample): boolean {
+  private endsPathLimitedRound(link: LinkId, sample: RateSample): boolean {
     const { links } = this;
     const peakBytes = Math.max(links.get(link, Field.RoundPeakBytes), sample.earlierInFlightBytes);
     const endsRound = sample.earlierDeliveredBytes >= links.get(link, Field.RoundEndBytes);
@@ -142,23 +142,23 @@ export class Bbr {
     if (!endsRound) return false;
     links.set(link, Field.RoundEndBytes, sample.deliveredBytes);
     if (links.get(link, Field.ProbeRttEndUs) > 0) return false;
-    return !sample.wasIdle || peakBytes >= Math.max(1.5 * this.bdpBytes(link), MIN_OVERFILL_BYTES);
+    return !sample.isAppLimited || peakBytes >= Math.max(1.5 * this.bdpBytes(link), MIN_OVERFILL_BYTES);
   }
 
-  private measureRoundTrip(link: LinkId, { roundTripUs, wasIdle }: RateSample, now: number): void {
+  private measureRoundTrip(link: LinkId, { roundTripUs, isAppLimited }: RateSample, now: number): void {
     const { links } = this;
     if (now >= links.get(link, Field.ProbeRttEndUs)) links.set(link, Field.ProbeRttEndUs, 0);
     if (roundTripUs === 0) return;
     const minRttUs = links.get(link, Field.MinRttUs);
     if (roundTripUs > minRttUs) {
       if (now - links.get(link, Field.MinRttSeenUs) < MIN_RTT_LIFE_US) return;
-      if (!wasIdle) links.set(link, Field.ProbeRttEndUs, now + PROBE_RTT_US + 2 * roundTripUs);
+      if (!isAppLimited) links.set(link, Field.ProbeRttEndUs, now + PROBE_RTT_US + 2 * roundTripUs);
     }
     links.set(link, Field.MinRttUs, roundTripUs);
     links.set(link, Field.MinRttSeenUs, now);
   }
 
-  private age(link: LinkId, now: number): void {
+  private advanceEpoch(link: LinkId, now: number): void {
     const { links } = this;
     if (links.add(link, Field.EpochRounds, 1) < EPOCH_ROUNDS) return;
     if (now - links.get(link, Field.EpochUs) < MIN_EPOCH_US) return;
@@ -191,17 +191,17 @@ export class Bbr {
   }
 
   /** The path is full when three rounds have not brought a quarter more. */
-  private watchForPlateau(link: LinkId): void {
+  private checkStartupDone(link: LinkId): void {
     const { links } = this;
-    if (this.bandwidth(link) >= 1.25 * links.get(link, Field.PlateauBandwidth)) {
-      links.set(link, Field.PlateauBandwidth, this.bandwidth(link));
-      links.set(link, Field.PlateauRounds, 0);
-    } else if (links.add(link, Field.PlateauRounds, 1) === 3) {
+    if (this.bandwidth(link) >= 1.25 * links.get(link, Field.FullBandwidth)) {
+      links.set(link, Field.FullBandwidth, this.bandwidth(link));
+      links.set(link, Field.FullBandwidthRounds, 0);
+    } else if (links.add(link, Field.FullBandwidthRounds, 1) === 3) {
       links.set(link, Field.Mode, Mode.Drain);
     }
   }
 
-  private watchDrain(link: LinkId, { inFlightBytes }: RateSample, now: number): void {
+  private checkDrainDone(link: LinkId, { inFlightBytes }: RateSample, now: number): void {
     if (inFlightBytes > this.targetBytes(link, 1)) return;
     this.links.set(link, Field.Mode, Mode.ProbeBandwidth);
     // Links that began together are not to probe together.
@@ -209,12 +209,12 @@ export class Bbr {
     this.links.set(link, Field.PhaseUs, now);
   }
 
-  private advancePhase(link: LinkId, { earlierInFlightBytes, hasLoss, wasIdle }: RateSample, now: number): void {
+  private advancePhase(link: LinkId, { earlierInFlightBytes, hasLoss, isAppLimited }: RateSample, now: number): void {
     const { links } = this;
     const phase = links.get(link, Field.Phase);
     const gain = CYCLE_GAINS[phase];
     let isOver = now - links.get(link, Field.PhaseUs) > Math.max(links.get(link, Field.MinRttUs), MIN_PHASE_US);
-    if (gain > 1) isOver &&= hasLoss || wasIdle || earlierInFlightBytes >= gain * this.bdpBytes(link);
+    if (gain > 1) isOver &&= hasLoss || isAppLimited || earlierInFlightBytes >= gain * this.bdpBytes(link);
     if (gain < 1) isOver ||= earlierInFlightBytes <= this.bdpBytes(link);
     if (!isOver) return;
     links.set(link, Field.Phase, (phase + 1) % CYCLE_GAINS.length);
@@ -226,7 +226,7 @@ export class Bbr {
     const mode: Mode = links.get(link, Field.Mode);
     let gain = CYCLE_GAINS[links.get(link, Field.Phase)];
     if (mode !== Mode.ProbeBandwidth) gain = mode === Mode.Startup ? STARTUP_GAIN : 1 / STARTUP_GAIN;
-    const minBytes = mode === Mode.Startup ? FIRST_WINDOW_BYTES : MIN_SEGMENTS * this.mtu.segmentBytes(link);
+    const minBytes = mode === Mode.Startup ? INITIAL_WINDOW_BYTES : MIN_SEGMENTS * this.mtu.segmentBytes(link);
     links.set(
       link,
       Field.PacingRate,

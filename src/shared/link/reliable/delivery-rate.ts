@@ -11,7 +11,7 @@ export class RateSample {
   earlierDeliveredBytes = 0;
   intervalUs = 0;
   /** The sender had run out of data, so the path may be faster. */
-  wasIdle = false;
+  isAppLimited = false;
   /** 0 if the acknowledgement gave none. */
   roundTripUs = 0;
   /** Before the acknowledgement, and after. */
@@ -25,7 +25,7 @@ const enum Field {
   DeliveredUs,
   FirstSentUs,
   /** Samples are marked idle until more than this has been delivered. */
-  IdleUntilBytes,
+  AppLimitedUntilBytes,
   Width,
 }
 
@@ -44,8 +44,8 @@ export class DeliveryRate {
     this.links.clear(link);
   }
 
-  onIdle(link: LinkId, inFlightBytes: number): void {
-    this.links.set(link, Field.IdleUntilBytes, this.links.get(link, Field.DeliveredBytes) + inFlightBytes);
+  onAppLimited(link: LinkId, inFlightBytes: number): void {
+    this.links.set(link, Field.AppLimitedUntilBytes, this.links.get(link, Field.DeliveredBytes) + inFlightBytes);
   }
 
   onSent(link: LinkId, run: number, inFlightBytes: number, now: number): void {
@@ -58,7 +58,7 @@ export class DeliveryRate {
     runs.set(run, Run.DeliveredBytes, deliveredBytes);
     runs.set(run, Run.DeliveredUs, links.get(link, Field.DeliveredUs));
     runs.set(run, Run.FirstSentUs, links.get(link, Field.FirstSentUs));
-    runs.set(run, Run.WasIdle, deliveredBytes <= links.get(link, Field.IdleUntilBytes) ? 1 : 0);
+    runs.set(run, Run.IsAppLimited, deliveredBytes <= links.get(link, Field.AppLimitedUntilBytes) ? 1 : 0);
   }
 
   /** For each run of an acknowledgement, oldest first. */
@@ -71,7 +71,7 @@ export class DeliveryRate {
     sample.earlierDeliveredBytes = runs.get(run, Run.DeliveredBytes);
     // The longer of the two, since acknowledgements that bunch up would make the path look faster than it is.
     sample.intervalUs = Math.max(sentUs - runs.get(run, Run.FirstSentUs), now - runs.get(run, Run.DeliveredUs));
-    sample.wasIdle = runs.get(run, Run.WasIdle) === 1;
+    sample.isAppLimited = runs.get(run, Run.IsAppLimited) === 1;
     links.set(link, Field.DeliveredUs, now);
     links.set(link, Field.FirstSentUs, sentUs);
   }

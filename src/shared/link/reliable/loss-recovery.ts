@@ -13,11 +13,11 @@ import type { SendQueue } from './send-queue.js';
 import type { DatagramDevice } from './context.js';
 
 /** Until the peer has named its own. */
-const FIRST_PEER_WINDOW_BYTES = 64 * 1024;
+const INITIAL_PEER_WINDOW_BYTES = 64 * 1024;
 /** Probes back off to this, unless the round trip itself is longer. */
-const SLOWEST_PROBING_US = 250_000;
+const MAX_PTO_US = 250_000;
 /** Heartbeats leave by the hundred, for a peer that is asleep, and nothing waits for their answers. */
-const HEARTBEAT_TIMEOUT_US = 20_000;
+const MIN_HEARTBEAT_PTO_US = 20_000;
 
 const enum Field {
   FirstNumber,
@@ -29,7 +29,7 @@ const enum Field {
   /** When the oldest run that has been overtaken counts as lost. */
   LossUs,
   /** Doubles with each probe that stays unanswered. */
-  Backoff,
+  PtoBackoff,
   OwesPing,
   Width,
 }
@@ -41,7 +41,7 @@ export class LossRecovery {
   readonly congestion: Bbr;
   private readonly links: Table<Field>;
   private readonly roundTrips: RoundTrips;
-  private readonly reordering: ReorderWindow;
+  private readonly reorderWindow: ReorderWindow;
   private readonly rate: DeliveryRate;
   private readonly sample = new RateSample();
 
@@ -53,7 +53,7 @@ export class LossRecovery {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
     this.runs = new Runs(layout);
     this.roundTrips = new RoundTrips(layout);
-    this.reordering = new ReorderWindow(layout, this.roundTrips);
+    this.reorderWindow = new ReorderWindow(layout, this.roundTrips);
     this.rate = new DeliveryRate(layout, this.runs);
     this.mtu = new PathMtu(layout, device);
     this.congestion = new Bbr(layout, this.roundTrips, this.mtu);
@@ -64,11 +64,11 @@ export class LossRecovery {
     links.clear(link);
     links.set(link, Field.FirstNumber, firstNumber);
     links.set(link, Field.NextNumber, firstNumber);
-    links.set(link, Field.PeerWindowBytes, FIRST_PEER_WINDOW_BYTES);
+    links.set(link, Field.PeerWindowBytes, INITIAL_PEER_WINDOW_BYTES);
     links.set(link, Field.LossUs, Infinity);
-    links.set(link, Field.Backoff, 1);
+    links.set(link, Field.PtoBackoff, 1);
     this.roundTrips.attach(link);
-    this.reordering.attach(link);
+    this.reorderWindow.attach(link);
     this.rate.attach(link);
     this.mtu.attach(link, baseBytes);
     this.congestion.attach(link);
@@ -112,12 +112,12 @@ export class LossRecovery {
   }
 
   /** For a run that has been filled in, up to its time. */
-  launch(link: LinkId, run: number, now: number): void {
+  onSent(link: LinkId, run: number, now: number): void {
     const { links, runs } = this;
     // A ping stands for the one before it, or a peer that acknowledges none could use up the shard's runs.
     const last = runs.inFlight.last(link);
     if (runs.isPing(run) && last !== NONE && runs.isPing(last)) {
-      this.land(link, last);
+      this.removeFromFlight(link, last);
       runs.giveBack(last);
     }
     runs.set(run, Run.SentUs, now);
@@ -130,16 +130,16 @@ export class LossRecovery {
   }
 
   /** The link has sent all that it has. */
-  onIdle(link: LinkId): void {
-    this.rate.onIdle(link, this.inFlightBytes(link));
+  onAppLimited(link: LinkId): void {
+    this.rate.onAppLimited(link, this.inFlightBytes(link));
   }
 
   /** For the segments from this number on, which the device has not taken. */
-  recall(link: LinkId, number: number, now: number): void {
+  requeueFrom(link: LinkId, number: number, now: number): void {
     const { inFlight } = this.runs;
     for (let run = inFlight.first(link); run !== NONE;) {
       const next = inFlight.next(run);
-      if (this.runs.get(run, Run.Number) >= number) this.giveUp(link, run, now);
+      if (this.runs.get(run, Run.Number) >= number) this.declareLost(link, run, now);
       run = next;
     }
   }
@@ -155,17 +155,17 @@ export class LossRecovery {
     sample.earlierInFlightBytes = this.inFlightBytes(link);
     if (highest > links.get(link, Field.HighestAcknowledged)) {
       links.set(link, Field.HighestAcknowledged, highest);
-      links.set(link, Field.Backoff, 1);
+      links.set(link, Field.PtoBackoff, 1);
       const roundTripUs = ((now - ack.echo) | 0) - ack.delayUs;
       if (this.roundTrips.addSample(link, roundTripUs)) sample.roundTripUs = roundTripUs;
-    } else if (links.get(link, Field.Backoff) > 1 && ack.windowBytes > 0) {
+    } else if (links.get(link, Field.PtoBackoff) > 1 && ack.windowBytes > 0) {
       // The peer may have had no memory for the probe. It never refuses a ping, which then shows all that is lost.
       this.requestPing(link);
     }
     let run = this.runs.inFlight.first(link);
     for (let range = 0; range < ack.rangeCount; range++) {
       const start = unwrap(ack.firstOf(range), this.nextNumber(link));
-      this.reordering.onArrived(link, start, start + ack.countOf(range));
+      this.reorderWindow.onArrived(link, start, start + ack.countOf(range));
       run = this.acknowledgeRange(link, run, start, start + ack.countOf(range), now);
     }
     sample.hasLoss = this.detectLoss(link, now);
@@ -181,8 +181,8 @@ export class LossRecovery {
     const first = this.runs.inFlight.first(link);
     if (first === NONE) return Infinity;
     const isHeartbeat = this.runs.inFlight.size(link) === 1 && this.runs.isPing(first) && this.queue.isEmpty(link);
-    const timeoutUs = Math.max(this.roundTrips.timeoutUs(link), isHeartbeat ? HEARTBEAT_TIMEOUT_US : 0);
-    const waitUs = Math.max(Math.min(timeoutUs * links.get(link, Field.Backoff), SLOWEST_PROBING_US), timeoutUs);
+    const ptoUs = Math.max(this.roundTrips.ptoUs(link), isHeartbeat ? MIN_HEARTBEAT_PTO_US : 0);
+    const waitUs = Math.max(Math.min(ptoUs * links.get(link, Field.PtoBackoff), MAX_PTO_US), ptoUs);
     return Math.min(links.get(link, Field.LossUs), links.get(link, Field.LastSentUs) + waitUs);
   }
 
@@ -191,7 +191,7 @@ export class LossRecovery {
     const { links, runs } = this;
     if (now >= links.get(link, Field.LossUs)) this.detectLoss(link, now);
     if (now < this.dueUs(link)) return false;
-    links.set(link, Field.Backoff, 2 * links.get(link, Field.Backoff));
+    links.set(link, Field.PtoBackoff, 2 * links.get(link, Field.PtoBackoff));
     this.requestPing(link);
     // Silence says nothing about a probe of the MTU, so that stays.
     let run = runs.inFlight.first(link);
@@ -201,7 +201,7 @@ export class LossRecovery {
     for (const end = runs.endOf(run); run !== NONE && runs.get(run, Run.Number) < end;) {
       const next = runs.inFlight.next(run);
       this.mtu.onLost(link, runs.segmentBytesOf(run), runs.get(run, Run.Number), this.nextNumber(link));
-      this.giveUp(link, run, now);
+      this.declareLost(link, run, now);
       run = next;
     }
     return true;
@@ -226,7 +226,7 @@ export class LossRecovery {
 
   /** What was sent into a closed window has been refused, and is not to wait for a probe that has backed off. */
   private setPeerWindow(link: LinkId, windowBytes: number): void {
-    if (windowBytes > 0 && this.links.get(link, Field.PeerWindowBytes) === 0) this.links.set(link, Field.Backoff, 1);
+    if (windowBytes > 0 && this.links.get(link, Field.PeerWindowBytes) === 0) this.links.set(link, Field.PtoBackoff, 1);
     this.links.set(link, Field.PeerWindowBytes, windowBytes);
   }
 
@@ -255,7 +255,7 @@ export class LossRecovery {
     } else if (runs.isMtuProbe(run)) {
       this.mtu.onProbeEnded(link, runs.segmentBytesOf(run), true, now);
     }
-    this.land(link, run);
+    this.removeFromFlight(link, run);
     runs.giveBack(run);
   }
 
@@ -268,22 +268,22 @@ export class LossRecovery {
     for (let run = runs.inFlight.first(link); run !== NONE; run = runs.inFlight.first(link)) {
       const number = runs.get(run, Run.Number);
       if (number >= highest) break;
-      const lossUs = runs.get(run, Run.SentUs) + this.reordering.reorderWindowUs(link);
+      const lossUs = runs.get(run, Run.SentUs) + this.reorderWindow.lossDelayUs(link);
       if (now < lossUs) {
         links.set(link, Field.LossUs, lossUs);
         break;
       }
-      this.reordering.onGivenUp(link, number, now);
+      this.reorderWindow.onDeclaredLost(link, number, now);
       if (!runs.isMtuProbe(run)) this.mtu.onLost(link, runs.segmentBytesOf(run), number, this.nextNumber(link));
-      this.giveUp(link, run, now);
+      this.declareLost(link, run, now);
       hasLoss = true;
     }
     return hasLoss;
   }
 
-  private giveUp(link: LinkId, run: number, now: number): void {
+  private declareLost(link: LinkId, run: number, now: number): void {
     const { runs } = this;
-    this.land(link, run);
+    this.removeFromFlight(link, run);
     if (runs.get(run, Run.Fragment) !== NO_FRAGMENT) return this.queueLost(link, run);
     if (runs.isMtuProbe(run)) this.mtu.onProbeEnded(link, runs.segmentBytesOf(run), false, now);
     else if (runs.get(run, Run.Number) > this.links.get(link, Field.HighestAcknowledged)) this.requestPing(link);
@@ -303,7 +303,7 @@ export class LossRecovery {
     return this.queue.positionOf(this.runs.get(run, Run.Fragment)) + this.runs.get(run, Run.Offset);
   }
 
-  private land(link: LinkId, run: number): void {
+  private removeFromFlight(link: LinkId, run: number): void {
     this.runs.inFlight.remove(link, run);
     this.links.add(link, Field.InFlightBytes, -this.runs.costOf(run));
   }

@@ -63,7 +63,7 @@ export class PathMtu {
     if (now >= links.get(link, Field.SearchUs)) {
       links.set(link, Field.SearchUs, Infinity);
       links.set(link, Field.CeilingBytes, Math.min(this.device.maxSegmentBytes(link), Size.MaxSegment) & ~7);
-      this.aim(link, links.get(link, Field.CeilingBytes), now);
+      this.setNextProbe(link, links.get(link, Field.CeilingBytes), now);
     }
     const probeBytes = links.get(link, Field.IsProbing) ? 0 : links.get(link, Field.ProbeBytes);
     if (probeBytes > 0) links.set(link, Field.IsProbing, 1);
@@ -77,7 +77,7 @@ export class PathMtu {
     if (arrived) links.set(link, Field.SegmentBytes, probeBytes);
     else if (links.add(link, Field.Failures, 1) === TRIES_PER_SIZE) links.set(link, Field.CeilingBytes, probeBytes - 8);
     else return;
-    this.aim(link, ((this.segmentBytes(link) + links.get(link, Field.CeilingBytes) + 8) / 2) & ~7, now);
+    this.setNextProbe(link, ((this.segmentBytes(link) + links.get(link, Field.CeilingBytes) + 8) / 2) & ~7, now);
   }
 
   onDelivered(link: LinkId, segmentBytes: number, number: number): void {
@@ -100,7 +100,7 @@ export class PathMtu {
     if (links.add(link, Field.SuspectRounds, 1) === BLACK_HOLE_ROUNDS) this.reset(link);
   }
 
-  private aim(link: LinkId, probeBytes: number, now: number): void {
+  private setNextProbe(link: LinkId, probeBytes: number, now: number): void {
     const isOver = probeBytes <= this.segmentBytes(link);
     this.links.set(link, Field.ProbeBytes, isOver ? 0 : probeBytes);
     this.links.set(link, Field.Failures, 0);

@@ -12,19 +12,19 @@ export const enum Bound {
 
 /** For each link, ranges of numbers that are sorted and do not overlap. */
 export class Ranges<Field extends number = Bound> extends Lists {
-  readonly slab: RowPool<Field | Bound>;
+  readonly rows: RowPool<Field | Bound>;
 
   constructor(layout: Layout, capacity: number, width: number = Bound.Width) {
     super(layout, MAX_LINKS, capacity);
-    this.slab = new RowPool(layout, capacity, width);
+    this.rows = new RowPool(layout, capacity, width);
   }
 
   startOf(range: number): number {
-    return this.slab.get(range, Bound.Start);
+    return this.rows.get(range, Bound.Start);
   }
 
   endOf(range: number): number {
-    return this.slab.get(range, Bound.End);
+    return this.rows.get(range, Bound.End);
   }
 
   /** Where the range after this one starts. */
@@ -49,9 +49,9 @@ export class Ranges<Field extends number = Bound> extends Lists {
 
   /** The slab must not be full. */
   insert(link: LinkId, previous: number, start: number, end: number): number {
-    const range = this.slab.take();
-    this.slab.set(range, Bound.Start, start);
-    this.slab.set(range, Bound.End, end);
+    const range = this.rows.take();
+    this.rows.set(range, Bound.Start, start);
+    this.rows.set(range, Bound.End, end);
     this.insertAfter(link, previous, range);
     return range;
   }
@@ -60,19 +60,19 @@ export class Ranges<Field extends number = Bound> extends Lists {
   cover(link: LinkId, previous: number, start: number, end: number): void {
     const joins = previous !== NONE && this.endOf(previous) >= start;
     const range = joins ? previous : this.insert(link, previous, start, end);
-    if (end > this.endOf(range)) this.slab.set(range, Bound.End, end);
+    if (end > this.endOf(range)) this.rows.set(range, Bound.End, end);
     while (this.startAfter(range) <= this.endOf(range)) this.absorbNext(link, range);
   }
 
   absorbNext(link: LinkId, range: number): void {
     const next = this.next(range);
-    this.slab.set(range, Bound.End, Math.max(this.endOf(range), this.endOf(next)));
+    this.rows.set(range, Bound.End, Math.max(this.endOf(range), this.endOf(next)));
     this.delete(link, next);
   }
 
   delete(link: LinkId, range: number): void {
     this.remove(link, range);
-    this.slab.giveBack(range);
+    this.rows.giveBack(range);
   }
 
   clear(link: LinkId): void {

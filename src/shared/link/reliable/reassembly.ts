@@ -64,16 +64,16 @@ export class Reassembly {
       if (position >= upTo) {
         const isInOrder = position === this.firstMissing(link);
         const makesGap = position > upTo;
-        if (makesGap && (held.size(link) > MAX_GAPS_PER_LINK || held.slab.isHalfTaken)) return Placed.Refused;
-        const receiveBuffer = receiveBuffers.receiveBufferFor(link, chunk, isInOrder);
-        if (receiveBuffer === NONE) return isInOrder ? Placed.Starved : Placed.Refused;
+        if (makesGap && (held.size(link) > MAX_GAPS_PER_LINK || held.rows.isHalfTaken)) return Placed.Refused;
+        const buffer = receiveBuffers.bufferFor(link, chunk, isInOrder);
+        if (buffer === NONE) return isInOrder ? Placed.Starved : Placed.Refused;
 
-        upTo = Math.min(end, held.startAfter(range), receiveBuffers.endOf(receiveBuffer));
-        const at = receiveBuffers.offsetOf(receiveBuffer, position);
+        upTo = Math.min(end, held.startAfter(range), receiveBuffers.endOf(buffer));
+        const at = receiveBuffers.offsetOf(buffer, position);
         const { bytes } = this.context.pool;
         if (length > 0) gatherBytes(bytes, at, source, from, length, stride, position - start, upTo - position);
         held.cover(link, range, position, upTo);
-        receiveBuffers.fill(link, receiveBuffer, upTo - position);
+        receiveBuffers.fill(link, buffer, upTo - position);
         placed = Placed.New;
       }
       chunk.advance(upTo - position);

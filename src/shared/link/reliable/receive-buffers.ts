@@ -60,14 +60,14 @@ export class ReceiveBuffers {
 
   attach(link: LinkId, firstPosition: number): void {
     const { ranges } = this;
-    ranges.slab.set(ranges.insert(link, NONE, 0, firstPosition), ReceiveBuffer.Fragment, NO_FRAGMENT);
+    ranges.rows.set(ranges.insert(link, NONE, 0, firstPosition), ReceiveBuffer.Fragment, NO_FRAGMENT);
     this.links.set(link, Field.FlowState, FlowState.Open);
   }
 
   detach(link: LinkId): void {
     const { ranges } = this;
-    for (let receiveBuffer = ranges.first(link); receiveBuffer !== NONE; receiveBuffer = ranges.next(receiveBuffer)) {
-      if (!this.isDelivered(receiveBuffer)) this.context.pool.release(this.fragmentOf(receiveBuffer));
+    for (let buffer = ranges.first(link); buffer !== NONE; buffer = ranges.next(buffer)) {
+      if (!this.isDelivered(buffer)) this.context.pool.release(this.fragmentOf(buffer));
     }
     ranges.clear(link);
     this.holders.delete(link);
@@ -77,22 +77,22 @@ export class ReceiveBuffers {
     return this.links.get(link, Field.FlowState);
   }
 
-  endOf(receiveBuffer: number): number {
-    return this.ranges.endOf(receiveBuffer);
+  endOf(buffer: number): number {
+    return this.ranges.endOf(buffer);
   }
 
   /** Where in the pool's bytes a position goes. */
-  offsetOf(receiveBuffer: number, position: number): number {
-    return this.context.pool.offsetOf(this.fragmentOf(receiveBuffer)) + position - this.ranges.startOf(receiveBuffer);
+  offsetOf(buffer: number, position: number): number {
+    return this.context.pool.offsetOf(this.fragmentOf(buffer)) + position - this.ranges.startOf(buffer);
   }
 
   /**
    * The landing for a chunk whose first byte has not arrived before, or NONE. One that is out of order leaves memory
    * for those that are in order, since it may have to wait for them.
    */
-  receiveBufferFor(link: LinkId, chunk: ChunkHeader, isInOrder: boolean): number {
+  bufferFor(link: LinkId, chunk: ChunkHeader, isInOrder: boolean): number {
     const { ranges } = this;
-    const { slab } = ranges;
+    const { rows } = ranges;
     const { position, restBytes } = chunk;
     const previous = ranges.find(link, position);
     // An empty chunk amid a payload would leave what lay in the pool to be delivered.
@@ -104,40 +104,40 @@ export class ReceiveBuffers {
     const fragment = pool.allocate(Reserve.Receive, wantedBytes, owner, isInOrder);
     if (fragment === NO_FRAGMENT) return NONE;
     const span = Math.min(wantedBytes, pool.capacityOf(fragment));
-    const receiveBuffer = ranges.insert(link, previous, position, position + span);
-    slab.set(receiveBuffer, ReceiveBuffer.Fragment, fragment);
-    slab.set(receiveBuffer, ReceiveBuffer.MissingBytes, span);
-    slab.set(receiveBuffer, ReceiveBuffer.Length, restBytes === 0 ? 0 : span);
-    slab.set(receiveBuffer, ReceiveBuffer.Kind, chunk.kind);
-    slab.set(receiveBuffer, ReceiveBuffer.Subject, chunk.subject);
-    slab.set(receiveBuffer, ReceiveBuffer.After, Math.min(chunk.after, position));
-    slab.set(receiveBuffer, ReceiveBuffer.IsStale, 0);
+    const buffer = ranges.insert(link, previous, position, position + span);
+    rows.set(buffer, ReceiveBuffer.Fragment, fragment);
+    rows.set(buffer, ReceiveBuffer.MissingBytes, span);
+    rows.set(buffer, ReceiveBuffer.Length, restBytes === 0 ? 0 : span);
+    rows.set(buffer, ReceiveBuffer.Kind, chunk.kind);
+    rows.set(buffer, ReceiveBuffer.Subject, chunk.subject);
+    rows.set(buffer, ReceiveBuffer.After, Math.min(chunk.after, position));
+    rows.set(buffer, ReceiveBuffer.IsStale, 0);
     if (span > SMALL_FRAGMENT_BYTES) this.holders.add(link);
-    return receiveBuffer;
+    return buffer;
   }
 
   /** For one of the `holders`. True if the landing that waits at `firstMissing` has been ended there. */
   cutIfStalled(link: LinkId, firstMissing: number): boolean {
     const { ranges } = this;
-    const { slab } = ranges;
+    const { rows } = ranges;
     if (ranges.size(link) === 1) this.holders.delete(link);
-    const receiveBuffer = ranges.find(link, firstMissing);
-    const restBytes = ranges.endOf(receiveBuffer) - firstMissing;
+    const buffer = ranges.find(link, firstMissing);
+    const restBytes = ranges.endOf(buffer) - firstMissing;
     // Bytes behind a gap have been acknowledged, and must stay.
-    if (restBytes <= 0 || restBytes !== slab.get(receiveBuffer, ReceiveBuffer.MissingBytes)) return false;
-    if (firstMissing === ranges.startOf(receiveBuffer)) return false;
-    if (this.context.pool.capacityOf(this.fragmentOf(receiveBuffer)) === SMALL_FRAGMENT_BYTES) return false;
-    if (slab.add(receiveBuffer, ReceiveBuffer.IsStale, 1) === 1) return false;
-    slab.set(receiveBuffer, Bound.End, firstMissing);
-    slab.add(receiveBuffer, ReceiveBuffer.Length, -restBytes);
-    this.fill(link, receiveBuffer, restBytes);
+    if (restBytes <= 0 || restBytes !== rows.get(buffer, ReceiveBuffer.MissingBytes)) return false;
+    if (firstMissing === ranges.startOf(buffer)) return false;
+    if (this.context.pool.capacityOf(this.fragmentOf(buffer)) === SMALL_FRAGMENT_BYTES) return false;
+    if (rows.add(buffer, ReceiveBuffer.IsStale, 1) === 1) return false;
+    rows.set(buffer, Bound.End, firstMissing);
+    rows.add(buffer, ReceiveBuffer.Length, -restBytes);
+    this.fill(link, buffer, restBytes);
     return true;
   }
 
   /** Call it when that many new bytes have been copied to the landing. */
-  fill(link: LinkId, receiveBuffer: number, byteCount: number): void {
-    if (this.ranges.slab.add(receiveBuffer, ReceiveBuffer.MissingBytes, -byteCount) > 0) return;
-    if (this.flowOf(link) === FlowState.Open && this.isDue(link, receiveBuffer)) this.deliverFrom(link, receiveBuffer);
+  fill(link: LinkId, buffer: number, byteCount: number): void {
+    if (this.ranges.rows.add(buffer, ReceiveBuffer.MissingBytes, -byteCount) > 0) return;
+    if (this.flowOf(link) === FlowState.Open && this.isDue(link, buffer)) this.deliverFrom(link, buffer);
   }
 
   /** For a link that is backed up. */
@@ -149,61 +149,61 @@ export class ReceiveBuffers {
   /** A landing comes only after earlier ones, so one pass finds all that are due. */
   private deliverFrom(link: LinkId, first: number): void {
     const { ranges } = this;
-    for (let receiveBuffer = first; receiveBuffer !== NONE; receiveBuffer = ranges.next(receiveBuffer)) {
-      if (!this.isDue(link, receiveBuffer)) continue;
-      const flow = this.context.completions.canReceive(link) ? this.deliver(link, receiveBuffer) : FlowState.BackedUp;
+    for (let buffer = first; buffer !== NONE; buffer = ranges.next(buffer)) {
+      if (!this.isDue(link, buffer)) continue;
+      const flow = this.context.completions.canReceive(link) ? this.deliver(link, buffer) : FlowState.BackedUp;
       if (flow !== FlowState.Open) return this.links.set(link, Field.FlowState, flow);
-      this.joinNext(link, receiveBuffer);
-      const previous = ranges.previous(receiveBuffer);
-      if (this.joinNext(link, previous)) receiveBuffer = previous;
+      this.joinNext(link, buffer);
+      const previous = ranges.previous(buffer);
+      if (this.joinNext(link, previous)) buffer = previous;
     }
   }
 
-  private deliver(link: LinkId, receiveBuffer: number): FlowState {
-    const { slab } = this.ranges;
+  private deliver(link: LinkId, buffer: number): FlowState {
+    const { rows } = this.ranges;
     const { pool, completions } = this.context;
-    const fragment = this.fragmentOf(receiveBuffer);
-    const kind = slab.get(receiveBuffer, ReceiveBuffer.Kind);
-    const subject = slab.get(receiveBuffer, ReceiveBuffer.Subject);
-    const length = slab.get(receiveBuffer, ReceiveBuffer.Length);
-    slab.set(receiveBuffer, ReceiveBuffer.Fragment, NO_FRAGMENT);
-    const isSound = completions.received(link, kind, subject, fragment, pool.offsetInBlock(fragment), length);
-    return isSound ? FlowState.Open : FlowState.Broken;
+    const fragment = this.fragmentOf(buffer);
+    const kind = rows.get(buffer, ReceiveBuffer.Kind);
+    const subject = rows.get(buffer, ReceiveBuffer.Subject);
+    const length = rows.get(buffer, ReceiveBuffer.Length);
+    rows.set(buffer, ReceiveBuffer.Fragment, NO_FRAGMENT);
+    const isValid = completions.received(link, kind, subject, fragment, pool.offsetInBlock(fragment), length);
+    return isValid ? FlowState.Open : FlowState.Broken;
   }
 
-  private isDue(link: LinkId, receiveBuffer: number): boolean {
+  private isDue(link: LinkId, buffer: number): boolean {
     const { ranges } = this;
-    if (this.isDelivered(receiveBuffer) || ranges.slab.get(receiveBuffer, ReceiveBuffer.MissingBytes) > 0) return false;
+    if (this.isDelivered(buffer) || ranges.rows.get(buffer, ReceiveBuffer.MissingBytes) > 0) return false;
     const inOrderUpTo = ranges.endOf(ranges.first(link));
-    const after = ranges.slab.get(receiveBuffer, ReceiveBuffer.After);
-    if (after === AFTER_ALL) return ranges.startOf(receiveBuffer) === inOrderUpTo;
+    const after = ranges.rows.get(buffer, ReceiveBuffer.After);
+    if (after === AFTER_ALL) return ranges.startOf(buffer) === inOrderUpTo;
     if (after <= inOrderUpTo) return true;
-    let earlier = ranges.previous(receiveBuffer);
+    let earlier = ranges.previous(buffer);
     while (ranges.startOf(earlier) >= after) earlier = ranges.previous(earlier);
     return this.isDelivered(earlier) && after <= ranges.endOf(earlier);
   }
 
-  private joinNext(link: LinkId, receiveBuffer: number): boolean {
+  private joinNext(link: LinkId, buffer: number): boolean {
     const { ranges } = this;
-    const touches = ranges.startAfter(receiveBuffer) === ranges.endOf(receiveBuffer);
-    if (!touches || !this.isDelivered(receiveBuffer) || !this.isDelivered(ranges.next(receiveBuffer))) return false;
-    ranges.absorbNext(link, receiveBuffer);
+    const touches = ranges.startAfter(buffer) === ranges.endOf(buffer);
+    if (!touches || !this.isDelivered(buffer) || !this.isDelivered(ranges.next(buffer))) return false;
+    ranges.absorbNext(link, buffer);
     return true;
   }
 
   private isCrowded(link: LinkId): boolean {
-    return this.ranges.size(link) >= MAX_PER_LINK || this.ranges.slab.isHalfTaken;
+    return this.ranges.size(link) >= MAX_PER_LINK || this.ranges.rows.isHalfTaken;
   }
 
-  private isEmpty(receiveBuffer: number): boolean {
-    return this.ranges.slab.get(receiveBuffer, ReceiveBuffer.Length) === 0;
+  private isEmpty(buffer: number): boolean {
+    return this.ranges.rows.get(buffer, ReceiveBuffer.Length) === 0;
   }
 
-  private isDelivered(receiveBuffer: number): boolean {
-    return this.fragmentOf(receiveBuffer) === NO_FRAGMENT;
+  private isDelivered(buffer: number): boolean {
+    return this.fragmentOf(buffer) === NO_FRAGMENT;
   }
 
-  private fragmentOf(receiveBuffer: number): FragmentId {
-    return this.ranges.slab.get(receiveBuffer, ReceiveBuffer.Fragment);
+  private fragmentOf(buffer: number): FragmentId {
+    return this.ranges.rows.get(buffer, ReceiveBuffer.Fragment);
   }
 }

@@ -34,12 +34,12 @@ export class ReorderWindow {
   }
 
   /** How long after it left an overtaken segment may still be acknowledged. */
-  reorderWindowUs(link: LinkId): number {
+  lossDelayUs(link: LinkId): number {
     const smoothedUs = this.roundTrips.smoothedUs(link);
     return this.roundTrips.latestUs(link) + smoothedUs * this.links.get(link, Field.Allowance);
   }
 
-  onGivenUp(link: LinkId, number: number, now: number): void {
+  onDeclaredLost(link: LinkId, number: number, now: number): void {
     const { links } = this;
     if (links.get(link, Field.WatchedNumber) !== 0) {
       if (now < links.get(link, Field.WatchedUntilUs)) return;

@@ -3,8 +3,8 @@ import { Table } from '../../memory/table.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 import { ACK_DELAY_US } from './ack-tracker.js';
 
-const GUESS_US = 10_000;
-const MAX_RAISED_US = 60_000_000;
+const INITIAL_RTT_US = 10_000;
+const MAX_SAMPLE_US = 60_000_000;
 /** About what waking a thread takes. */
 const GRANULARITY_US = 150;
 
@@ -26,13 +26,13 @@ export class RoundTrips {
 
   attach(link: LinkId): void {
     this.links.set(link, Field.LatestUs, 0);
-    this.links.set(link, Field.SmoothedUs, GUESS_US);
-    this.links.set(link, Field.VariationUs, GUESS_US / 2);
+    this.links.set(link, Field.SmoothedUs, INITIAL_RTT_US);
+    this.links.set(link, Field.VariationUs, INITIAL_RTT_US / 2);
   }
 
   /** False if it cannot be true. */
   addSample(link: LinkId, sampleUs: number): boolean {
-    if (sampleUs <= 0 || sampleUs > MAX_RAISED_US) return false;
+    if (sampleUs <= 0 || sampleUs > MAX_SAMPLE_US) return false;
     const { links } = this;
     const errorUs = sampleUs - this.smoothedUs(link);
     if (this.latestUs(link) === 0) {
@@ -55,7 +55,7 @@ export class RoundTrips {
   }
 
   /** After this long without an acknowledgement, something has probably been lost. */
-  timeoutUs(link: LinkId): number {
+  ptoUs(link: LinkId): number {
     const marginUs = Math.max(4 * this.links.get(link, Field.VariationUs), GRANULARITY_US);
     return this.smoothedUs(link) + marginUs + ACK_DELAY_US;
   }

@@ -24,7 +24,7 @@ export const enum Run {
   DeliveredBytes,
   DeliveredUs,
   FirstSentUs,
-  WasIdle,
+  IsAppLimited,
   Width,
 }
 

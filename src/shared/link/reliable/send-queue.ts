@@ -63,7 +63,7 @@ export class SendQueue {
   }
 
   /** Lets go of every fragment, once, whatever has become of it. */
-  flush(link: LinkId): void {
+  detach(link: LinkId): void {
     const { waiting, placed } = this;
     while (waiting.shift(queueOf(link, Stage.Urgent)) !== NONE);
     while (waiting.shift(queueOf(link, Stage.Bulk)) !== NONE);

@@ -46,7 +46,7 @@ export class ReliableSender {
 
   detach(link: LinkId): void {
     this.recovery.runs.detach(link);
-    this.queue.flush(link);
+    this.queue.detach(link);
   }
 
   /** In segments. */
@@ -77,7 +77,7 @@ export class ReliableSender {
     }
     this.pingIfOwed(link, now);
     congestion.onSent(link, sentBytes, now);
-    if (!this.hasWaiting(link) && recovery.roomBytes(link) > 0) recovery.onIdle(link);
+    if (!this.hasWaiting(link) && recovery.roomBytes(link) > 0) recovery.onAppLimited(link);
     if (sentBytes > Size.BaseSegment || (sentBytes > 0 && recovery.roomBytes(link) <= 0)) batch.askForAck();
     if (sentBytes > Size.BaseSegment) this.probeMtuIfDue(link, now);
   }
@@ -91,7 +91,7 @@ export class ReliableSender {
 
   /** For the segments from this number on. */
   onNotTaken(link: LinkId, number: number, now: number): void {
-    this.recovery.recall(link, number, now);
+    this.recovery.requeueFrom(link, number, now);
     this.links.set(link, Field.RetryUs, now + RETRY_US);
   }
 
@@ -183,24 +183,24 @@ export class ReliableSender {
     runs.set(run, Run.Offset, offset);
     runs.set(run, Run.Bytes, sentBytes);
     runs.set(run, Run.PieceBytes, pieceBytes);
-    recovery.launch(link, run, now);
+    recovery.onSent(link, run, now);
     return run;
   }
 
   private pingIfOwed(link: LinkId, now: number): void {
     if (!this.recovery.owesPing(link) || this.recovery.runs.isFull) return;
     this.batch.addPing();
-    this.launchEmpty(link, 0, now);
+    this.recordEmptyRun(link, 0, now);
   }
 
   private probeMtuIfDue(link: LinkId, now: number): void {
     const probeBytes = this.recovery.runs.isFull ? 0 : this.recovery.mtu.takeProbe(link, now);
     if (probeBytes === 0) return;
     this.batch.addMtuProbe(probeBytes);
-    this.launchEmpty(link, probeBytes, now);
+    this.recordEmptyRun(link, probeBytes, now);
   }
 
-  private launchEmpty(link: LinkId, probeBytes: number, now: number): void {
+  private recordEmptyRun(link: LinkId, probeBytes: number, now: number): void {
     const { runs } = this.recovery;
     const run = runs.take();
     runs.set(run, Run.Number, this.batch.number);
@@ -208,6 +208,6 @@ export class ReliableSender {
     runs.set(run, Run.Fragment, NO_FRAGMENT);
     runs.set(run, Run.Bytes, 0);
     runs.set(run, Run.OtherBytes, probeBytes);
-    this.recovery.launch(link, run, now);
+    this.recovery.onSent(link, run, now);
   }
 }
