@@ -2,27 +2,30 @@ import type { FragmentId } from '../memory/pool.js';
 import type { Kind } from '../wire/fragment.js';
 import type { LinkId, LinkFailure } from './link.js';
 
-/** What a queue tells its shard. */
+/** What a device queue reports to its shard: received fragments, send completions, and the state of each link. */
 export interface Completions {
   /** Whether `received` may be called once. */
   canReceive(link: LinkId): boolean;
   /** The pool is out of fragments to receive into. */
   starve(): void;
   /**
-   * The payload lies at `offset` in the fragment's block. A pool fragment comes with a reference. False if it has
-   * broken the protocol, which the queue then reports.
+   * The payload lies at `offset` in the fragment's block. A pool fragment comes with one reference. False if the
+   * fragment breaks the protocol; the queue must then report the link as failed.
    */
   received(link: LinkId, kind: Kind, subject: number, fragment: FragmentId, offset: number, length: number): boolean;
+  /** The device no longer needs the fragment. */
   sent(link: LinkId, fragment: FragmentId): void;
+  /** Something has arrived that shows the peer to be alive. */
   heard(link: LinkId): void;
-  /** For a device on which all that leaves gets through in the end, or is asked for again: no pulse need follow. */
+  /** Something has left that counts as a heartbeat. Only for a device that retransmits until the peer has heard it. */
   spoke(link: LinkId): void;
-  /** The peer has asked for a sign of life. */
+  /** The peer has asked for a heartbeat. */
   heartbeatDue(link: LinkId): void;
+  /** The peer's shard holds everything up to the flush request with this id. */
   acknowledged(link: LinkId, flushId: number): void;
   roomMade(link: LinkId): void;
-  /** How much the path holds, for a device whose fragments stay in the pool until the peer has them. */
+  /** The path's bandwidth-delay product, from a device whose fragments stay in the pool until they are acknowledged. */
   onBdpEstimate(link: LinkId, byteCount: number): void;
-  /** Detaches the link before it returns. */
+  /** The link has failed. Detaches it before it returns. */
   lost(link: LinkId, failure: LinkFailure): void;
 }

@@ -4,11 +4,11 @@ import { LineTable } from '../memory/line-table.js';
 import { type LinkId, MAX_LINKS } from './link.js';
 import { elapsedUs } from './time.js';
 
-/** Each side says in the handshake how long a silence it will bear. */
+/** How long each side lets a link be silent before it fails it, as exchanged in the handshake. */
 export interface Timeouts {
   readonly ownMs: number;
   readonly peerMs: number;
-  /** Until the peer is first heard. Without it, only the handshake's deadline applies. */
+  /** The timeout until the peer is first heard. Without it, only the handshake's deadline applies. */
   readonly firstMs?: number;
   /** From 1. A **bundle** is the links between the same two shards by the same addresses, as both sides count them. */
   readonly bundle?: number;
@@ -20,15 +20,19 @@ export interface HeartbeatActions {
 }
 
 const HEARTBEATS_PER_TIMEOUT = 4;
-/** A shard with thousands of links beats more slowly, towards this rate, as long as the peer is left this slack. */
+/** A shard with thousands of links sends heartbeats less often, towards this rate, but leaves the peer MIN_SLACK_MS. */
 const MAX_HEARTBEATS_PER_SECOND = 500;
 const MIN_SLACK_MS = 2500;
 /**
- * In a large bundle a few links beat for all, and the others only once in some timeouts, in case their own path fails.
- * A side bears that from a smaller bundle, and for longer, than it does so itself: the two never count at one instant.
+ * From this size up, a bundle sends regular heartbeats on only a sample of HEARTBEATS_PER_BUNDLE links. The others get
+ * one every UNSAMPLED_TIMEOUTS timeouts, in case their own path fails.
  */
 const MIN_SAMPLED_BUNDLE = 512;
 const UNSAMPLED_TIMEOUTS = 3;
+/**
+ * From this size up, a silent link lasts EXTENDED_TIMEOUTS timeouts while another of its bundle is heard. The size is
+ * smaller and the time longer than the sender's, since the two sides never count their links at the same instant.
+ */
 const MIN_EXTENDED_BUNDLE = 128;
 const EXTENDED_TIMEOUTS = 4;
 const HEARTBEATS_PER_BUNDLE = 8;
@@ -46,15 +50,15 @@ const enum Field {
   Hearing,
   SilentMs,
   Bundle,
-  /** Its bundle has been large since it was last heard. */
+  /** Its bundle has reached MIN_EXTENDED_BUNDLE since the link was last heard. */
   HasExtendedTimeout,
 }
 
 const enum BundleField {
   Size,
-  /** By `Word.ListenedMs`. */
+  /** When any of its links was last heard, by `Word.ListenedMs`. */
   HeardMs,
-  /** By `Word.PassedMs`. */
+  /** When its last sample of heartbeats began, by `Word.PassedMs`. */
   SentMs,
   OwedHeartbeats,
 }
@@ -69,13 +73,13 @@ const enum Hearing {
 const enum Word {
   PeriodMs,
   LastSweepUs,
-  /** A clock that wraps, and stands while this process does. */
+  /** A wrapping clock that leaves out the time in which this process did not run. */
   ListenedMs,
-  /** One that does not stand. */
+  /** A wrapping clock that includes that time. */
   PassedMs,
 }
 
-/** Decides when each link owes its peer a sign of life, and when a peer has been silent for too long. */
+/** Keepalive and idle timeout for a shard's links: says when a heartbeat is due, and when a peer has timed out. */
 export class HeartbeatMonitor {
   private readonly links: IndexSet;
   private readonly table: LineTable<Field>;
@@ -122,7 +126,7 @@ export class HeartbeatMonitor {
     this.table.set(link, Field.Hearing, Hearing.SinceLastSweep);
   }
 
-  /** Something has left that the peer will take for a sign of life. */
+  /** Something has left that the peer will count as a heartbeat. */
   spoke(link: LinkId): void {
     this.table.set(link, Field.SinceHeartbeatMs, 0);
   }
@@ -136,7 +140,7 @@ export class HeartbeatMonitor {
     if (passedUs < periodMs * 500) return;
     const passedMs = Math.floor(passedUs / 1000);
     words[Word.LastSweepUs] = now - (passedUs % 1000);
-    // Time in which this process itself did not run is not held against its peers.
+    // Time in which this process itself did not run does not count towards its peers' timeouts.
     const listenedMs = Math.min(passedMs, 2 * periodMs);
     const rateLimitedIntervalMs = (1000 * links.size) / MAX_HEARTBEATS_PER_SECOND;
     words[Word.ListenedMs] += listenedMs;
@@ -192,7 +196,7 @@ export class HeartbeatMonitor {
       bundles.set(bundle, BundleField.SentMs, this.words[Word.PassedMs]);
       bundles.set(bundle, BundleField.OwedHeartbeats, HEARTBEATS_PER_BUNDLE);
     }
-    // The peer may not have that link yet, so a pulse on it would vouch for nothing.
+    // The peer may not have attached this link yet, so its heartbeat cannot count as one of the bundle's sample.
     if (table.get(link, Field.Hearing) === Hearing.Never) return true;
     const owed = bundles.get(bundle, BundleField.OwedHeartbeats);
     if (owed > 0) bundles.set(bundle, BundleField.OwedHeartbeats, owed - 1);

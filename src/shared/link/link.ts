@@ -7,7 +7,7 @@ export const MAX_LINKS = 65_536;
 export interface PathMetrics {
   /** Smoothed. */
   readonly roundTripUs: number;
-  /** How much it may have in flight: the smaller of the congestion window and the peer's. */
+  /** How much may be in flight: the smaller of the congestion window and the peer's receive window. */
   readonly windowBytes: number;
 }
 
@@ -16,22 +16,24 @@ export const enum LinkFailure {
   None,
   /** The peer closed its end, or died. */
   HungUp,
+  /** The peer timeout has passed with nothing heard. */
   Silent,
+  /** The peer broke the protocol. */
   Malformed,
-  /** Nothing ever came. */
+  /** The peer was never heard. */
   Unanswered,
   /** The worker of a bond's last rail has stopped. */
   Crashed,
   /** These two come with an errno. */
   CannotSend,
   CannotReceive,
-  /** This and those above it are for the device to explain. */
+  /** This and higher values are specific to a device, which explains them. */
   Device,
 }
 
 const ERRNO_SHIFT = 16;
 
-/** A loss that also names a system call's failure. `result` is -errno, or 0 for none. */
+/** Adds a system call's errno to a link failure. `result` is -errno, or 0 for none. */
 export function withErrno(failure: LinkFailure, result: number): LinkFailure {
   return failure | (-result << ERRNO_SHIFT);
 }

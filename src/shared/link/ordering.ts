@@ -1,15 +1,17 @@
 import { Kind } from '../wire/fragment.js';
 
-/** Fragments of one lane are delivered in order. A stream's lane is its id, and these are the others. */
+/**
+ * Fragments with the same ordering are delivered in the order sent. A stream's ordering is its id; these are the rest.
+ */
 export const enum Ordering {
   Requests = -1,
   Replies = -2,
   PathTest = -3,
   Stripes = -4,
   StripeAcks = -5,
-  /** No lane: the fragment waits for nothing. */
+  /** The fragment may overtake any other. */
   Unordered = -6,
-  /** No lane: the fragment waits for all before it. */
+  /** The fragment is delivered only after all that were sent before it. */
   Last = -7,
 }
 

@@ -2,20 +2,22 @@
 export interface MappedGrant {
   readonly buffer: ArrayBuffer;
   readonly writable: boolean;
-  /** False if the exposure has been revoked. Otherwise its owner waits until `leave`, or this thread's exit. */
+  /**
+   * Begins an access. False if the exposure is revoked. Otherwise its owner waits for `leave`, or this thread's exit.
+   */
   enter(): boolean;
   /** False if the owner has stopped waiting. */
   isCurrent(): boolean;
-  /** As `isCurrent`. */
+  /** Ends the access. Returns what `isCurrent` does. */
   leave(): boolean;
   unmap(): void;
 }
 
-/** The way by which the peer's shard is to pass a region. */
+/** Where the peer's shard sends a region's descriptor, so that this process can map it. */
 export interface RegionReceiver {
   /** 16 bytes, for the Request. */
   readonly name: Uint8Array;
-  /** Call it once the peer's shard has seen the Request. Undefined if that was denied. */
+  /** Call it once the peer's shard has seen the Request. Undefined if the Request was denied. */
   take(): MappedGrant | undefined;
   close(): void;
 }

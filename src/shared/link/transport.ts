@@ -3,7 +3,7 @@ import type { Block } from '../memory/block.js';
 import type { Kind } from '../wire/fragment.js';
 import type { PeerMemory } from './peer-memory.js';
 
-/** Room for one fragment, header first, that the sender writes in place. Good until the commit. */
+/** Room for one fragment, header first, that the sender writes in place. Valid until the commit. */
 export class Claim {
   constructor(
     public block: Block,
@@ -17,7 +17,7 @@ export class Claim {
 export const enum Commit {
   /** Leaves before this call returns, if it can. */
   Urgent,
-  /** May wait for company until this thread's turn ends. */
+  /** May wait until this thread's event loop turn ends, to leave in a batch. */
   Batched,
   /** The sender goes on appending to it, and then calls `sealed`. */
   Open,
@@ -25,10 +25,10 @@ export const enum Commit {
   Control,
 }
 
-/** The sending side of a link, for one thread. A refusal is always followed by `onRoom`. */
+/** The sending side of a link, for one thread. When it has no room, `onRoom` always follows. */
 export interface TxQueue {
   /**
-   * Has up to `wishBytes` of capacity. It has less than `payloadBytes` only when memory is short.
+   * The claim has up to `wishBytes` of capacity, and less than `payloadBytes` only when memory is short.
    * An open fragment must have been sealed first.
    */
   claim(payloadBytes: number, wishBytes: number): Claim | undefined;
@@ -38,7 +38,7 @@ export interface TxQueue {
   sealed(payloadBytes: number): void;
 }
 
-/** Carries fragments to the peer, reliably and each stream's in order. All that a channel knows of what lies below it. */
+/** Carries fragments to the peer, reliably and in order within each stream. A channel sees nothing else of its link. */
 export interface Transport extends TxQueue {
   listener: TransportListener;
   readonly peerMemory: PeerMemory | undefined;
@@ -48,7 +48,7 @@ export interface Transport extends TxQueue {
   requestTurnEnd(): void;
   /** Sends what has been committed and hangs up. `onLost` follows when the peer has too. */
   finish(): void;
-  /** Hangs up at once. The listener hears nothing more. Resolves when all is freed. */
+  /** Hangs up at once. The listener gets no further calls. Resolves when everything is freed. */
   drop(): Promise<void>;
 }
 
@@ -57,7 +57,7 @@ export interface TransportListener {
   /** The payload is valid until this returns. Returns how many messages it completed. */
   onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): number;
   onRoom(): void;
-  /** The peer's shard holds everything up to this mark. */
+  /** The peer's shard holds everything up to the flush request with this id. */
   onAcknowledged(flushId: number): void;
   onTurnEnd(): void;
   onLost(cause: ShardwireError): void;

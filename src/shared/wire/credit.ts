@@ -1,4 +1,7 @@
 /*
+ * Flow control: the windows of a stream and of a connection, and the credit that reopens them. The sender's side is in
+ * channel/outbound.ts, and the receiver's in channel/inbound-credit.ts.
+ *
  * The payload of a Credit fragment is a list of grants.
  *
  *   0  u64  stream
@@ -20,8 +23,9 @@ export const CONNECTION_WINDOW_BYTES = 256 * 1024 * 1024;
 export const STREAM_FLOOR_BYTES = 4096;
 
 /**
- * The part of the connection's window that a sender keeps from large messages until the peer has begun to take them.
- * Those that wait for their turn at the receiver would otherwise fill it, and leave the one whose turn it is its floor.
+ * The part of the connection's window that a large message may not use until the peer has begun to assemble it.
+ * Otherwise messages that wait at the receiver would fill the window, and leave only STREAM_FLOOR_BYTES to the one
+ * being assembled.
  */
 export const ASSEMBLY_RESERVE_BYTES = 32 * 1024 * 1024;
 

@@ -5,7 +5,7 @@
  *   4  u8   kind
  *   5  u8   sealing  this and the next mean something only while the fragment is open
  *   6  u16  written
- *   8  u64  subject  a stream's id or a mark, as the kind says; below 2^53
+ *   8  u64  subject  a stream's id, a flush id or the like, as the kind says; below 2^53
  */
 export const enum HeaderField {
   Length = 0,
@@ -35,7 +35,7 @@ export const enum Kind {
   Done = 9,
   Probe = 10,
   Ready = 11,
-  /** Between two tcp devices: a sign of life, with the last mark seen. */
+  /** Between two tcp or sctp devices. The subject is the last flush id seen. */
   Heartbeat = 12,
   /** Between two shm devices: the next fragment is at the offset that the subject gives. */
   Jump = 13,

@@ -13,7 +13,7 @@ export const PROTOCOL_VERSION = 2;
 /** A bit for each optional feature. A connection has those that both sides name. */
 export const FEATURES = 0;
 export const MAX_PRIVATE_DATA_BYTES = 4096;
-/** The shortest timeout on a shard sets how often it sweeps all of its links. */
+/** The shortest timeout on a shard sets how often it checks all of its links, so a peer may not ask for less. */
 export const MIN_PEER_TIMEOUT_MS = 100;
 
 const MAGIC = Buffer.from('SWIR');
@@ -62,7 +62,7 @@ export function decodeFrame(bytes: Buffer, maxBytes = MAX_FRAME_BYTES): Frame | 
   return new Frame(body, byteLength);
 }
 
-/** A frame from the peer. Each reader checks its field. */
+/** A frame from the peer. Each accessor validates its field, and throws a protocol error. */
 export class Frame {
   constructor(
     private readonly fields: Record<string, unknown>,

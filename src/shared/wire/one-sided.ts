@@ -1,5 +1,5 @@
 /*
- * One-sided calls. The subject of all four kinds is the call's number, which is free again after its Reply.
+ * One-sided operations. The subject of all four kinds is the operation's number, which is free again after its Reply.
  *
  *   Request   0  24 bytes  key        Reply   0  u32  status
  *            24  u32       operation          4  u32  1 if the region is writable
@@ -13,7 +13,7 @@
  */
 import { readU53, writeU53 } from './fragment.js';
 
-/** On one link, in each direction. */
+/** Outstanding on one link, in each direction. */
 export const MAX_OPERATIONS = 32;
 export const KEY_BYTES = 24;
 export const KEY_WORDS = KEY_BYTES / 4;
@@ -26,7 +26,7 @@ export const MAX_REGION_BYTES = 2 ** 32 - 2 ** 16;
 export const enum Operation {
   /** The Reply's value is the region's length. */
   Open = 1,
-  /** As Open, where the region can be mapped. `value` and `expected` hold the device's name for the way to pass it. */
+  /** As Open, where the region can be mapped. `value` and `expected` hold the name of a `RegionReceiver`. */
   Map,
   Put,
   /** Ends the Put or Get of the same number early, if it is not over. It has no Reply of its own. */

@@ -5,7 +5,7 @@
  *                             8  u64  length                           8  u64  1 if the kernel refused
  *
  * The sender sends the rest of the record as Data, or all of it if nothing was read. There always is a rest, so a
- * message is complete only once its sender, who could have cancelled it meanwhile, has said so.
+ * message is complete only when its sender, which could have cancelled it meanwhile, has sent that.
  */
 import { STREAM_WINDOW_BYTES } from './credit.js';
 import { readU53, writeU53 } from './fragment.js';

@@ -15,12 +15,12 @@ import { readU53, writeU53 } from './fragment.js';
 
 /** No Stripe ends further than this beyond `delivered`. */
 export const BOND_WINDOW_BYTES = 16 * 1024 * 1024;
-/** A subject holds no more. */
+/** The highest position that a subject can hold. */
 export const LAST_POSITION = 2 ** 55 - 8;
 export const ACK_BYTES = 24;
 
 export const enum AckFlag {
-  /** It wants an answer at once. */
+  /** Asks for a StripeAck at once, which then has Pong. */
   Ping = 1,
   Pong = 2,
 }

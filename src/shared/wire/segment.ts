@@ -77,7 +77,7 @@ export const enum Flag {
   Path = Challenge | Response | Fin,
 }
 
-/** What tells one link's segments from all others, and where its counts begin. */
+/** What distinguishes one link's segments from all others, as a QUIC connection id does, and where its counts begin. */
 export interface Identity {
   readonly tokenLow: number;
   readonly tokenHigh: number;
@@ -184,7 +184,7 @@ export class Segment {
     this.words[this.index + HeaderWord.Stamp] = stamp;
   }
 
-  /** The offset of the first chunk from the segment's start, or -1 unless every part is whole and possible. */
+  /** The offset of the first chunk from the segment's start, or -1 if any part is truncated or invalid. */
   findChunks(): number {
     const { words, index, length, flags } = this;
     let start: number = Size.Header;

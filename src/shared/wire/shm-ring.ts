@@ -5,7 +5,7 @@
  *    64  readerAwake  0 asks for a byte on the socket with the next fragment          the reader clears, both set
  *   128  released     the offset past the last fragment that the reader is done with  the reader
  *   192  writerWaits  1 asks for a byte on the socket when there is room              the writer sets, the reader clears
- *   256  mark         the last mark that the reader's shard has seen                  the reader
+ *   256  flushId      the last flush id that the reader's shard has seen              the reader
  *
  * The reader follows fragments and Jumps from FIRST_FRAGMENT_OFFSET on. Where they go is the writer's choice.
  */

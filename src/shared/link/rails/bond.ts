@@ -6,11 +6,11 @@ import { ReorderBuffer } from './reorder-buffer.js';
 
 /** Bytes sent in one round, before other bonds have their turn. */
 const BATCH_BYTES = 512 * 1024;
-/** A rail with room is passed over if a full one would still be this much sooner. */
+/** A rail with room is passed over if a full one would still deliver this much sooner. */
 const MAX_LAG_MS = 20;
 
 export interface BondContext {
-  /** Where the backlog's fragments lie. */
+  /** The memory that holds the retransmit queue's fragments. */
   readonly poolBytes: Uint8Array;
   readonly gauges: Gauges;
   readonly nowMs: () => number;
@@ -18,20 +18,23 @@ export interface BondContext {
   readonly wake: () => void;
 }
 
-/** Makes one reliable, ordered link of several. It lasts as long as any of them does. */
+/**
+ * Makes one reliable, ordered link out of several rails (multipath). It schedules each stripe on the rail that would
+ * deliver it first, and fails over when a rail stalls. It lasts as long as any rail does.
+ */
 export class Bond implements RailOwner {
   readonly retransmitQueue = new RetransmitQueue();
   readonly reorder = new ReorderBuffer();
   readonly gauges: Gauges;
   readonly nowMs: () => number;
   readonly wake: () => void;
-  /** Once it is set, nothing more arrives. */
+  /** Why the bond has failed. Once it is set, nothing more arrives. */
   loss = LinkFailure.None;
   private readonly poolBytes: Uint8Array;
   private rails: readonly Rail[] = [];
   private isFinishing = false;
   private hasSentFin = false;
-  /** What the peer would otherwise learn of only by asking. */
+  /** The last `reorder.delivered` that was acknowledged on all rails. */
   private ackedDelivered = 0;
 
   constructor({ poolBytes, gauges, nowMs, wake }: BondContext) {
@@ -51,7 +54,7 @@ export class Bond implements RailOwner {
     return this.rails.reduce((sum, { estimator }) => sum + estimator.bdpBytes, 0);
   }
 
-  /** It replaces a rail of that index, which the peer has given up. */
+  /** Replaces any rail of that index, which the peer has then given up. */
   addRail(index: number, link: RailLink): void {
     const old = this.rails.find((rail) => rail.index === index);
     if (old) this.remove(old);
@@ -59,13 +62,13 @@ export class Bond implements RailOwner {
     this.wake();
   }
 
-  /** Tells the peer at once how far this side has got. */
+  /** Has an ack sent on every rail that is not stalled. */
   acknowledge(): void {
     for (const rail of this.rails) if (!rail.isStalled) rail.oweAck();
     this.ackedDelivered = this.reorder.delivered;
   }
 
-  /** Says farewell once the peer has everything. */
+  /** Sends Fin once the peer has acknowledged everything. */
   finish(): void {
     this.isFinishing = true;
     this.wake();
@@ -73,7 +76,7 @@ export class Bond implements RailOwner {
 
   close(): void {
     for (const rail of this.rails) {
-      // A rail that is cut would not show the peer this side's hanging up.
+      // On every rail, since one whose cable is cut would not show the peer that this side has hung up.
       rail.sendFin();
       this.remove(rail);
     }

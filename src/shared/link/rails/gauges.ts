@@ -10,7 +10,7 @@ export const enum Gauge {
   Width,
 }
 
-/** A row for each of a bond's rails. Its worker writes them, and the engine thread reads. */
+/** Statistics, with a row for each of a bond's rails. The bond's worker writes them, and the engine thread reads. */
 export type Gauges = Table<Gauge>;
 
 export function openGauges(layout: Layout, rails: number): Gauges {

@@ -1,23 +1,23 @@
-/** From this much up a receipt comes at once. For less it may come a tick later, and says nothing of speed. */
+/** This many bytes are acknowledged at once. The ack for fewer may wait for a tick, so it gives no rate sample. */
 export const PROMPT_ACK_BYTES = 16 * 1024;
 
-/** A rail may hold what it delivers in this time, beyond two round trips. It bridges pauses of the threads. */
+/** A rail's window is what it delivers in two round trips plus this time, which bridges pauses of the threads. */
 const QUEUE_MS = 20;
 const MIN_WINDOW_BYTES = 32 * 1024;
 const MIN_STRIPE_BYTES = 4 * 1024;
-/** It fits the pool's middle size. */
+/** Fits the pool's middle size class. */
 const MAX_STRIPE_BYTES = 64 * 1024 + 96;
 const STRIPE_MS = 2;
-/** How far back the rate looks, in time under load. */
+/** The time constant of the rate's moving average. Only time under load counts. */
 const RATE_DECAY_MS = 50;
 const MIN_STALL_TIMEOUT_MS = 80;
 
-/** What one rail has been seen to deliver, and what follows from that. */
+/** Estimates one rail's delivery rate and round trip, and derives its window, stripe size and stall timeout. */
 export class RailEstimator {
-  /** Of an empty rail. */
+  /** Measured while the rail has no queue. */
   roundTripMs = 1;
   private hasRoundTrip = false;
-  /** Sums that fade, and start as a modest guess. */
+  /** Exponentially decaying sums, whose ratio is the rate. They start at 2 MB/s. */
   private recentBytes = 2000;
   private recentMs = 1;
 
@@ -25,27 +25,27 @@ export class RailEstimator {
     return Math.max(this.bytesPerMs * (2 * this.roundTripMs + QUEUE_MS), MIN_WINDOW_BYTES);
   }
 
-  /** What is under way when nothing queues. */
+  /** The bandwidth-delay product, with a margin for pauses of the threads. */
   get bdpBytes(): number {
     return this.bytesPerMs * (this.roundTripMs + QUEUE_MS / 4);
   }
 
-  /** Short on a slow rail, where the bytes behind a long one would wait for it. */
+  /** Small on a slow rail, where a large stripe would hold up the bytes behind it. */
   get stripeBytes(): number {
     return Math.min(Math.max(this.bytesPerMs * STRIPE_MS, MIN_STRIPE_BYTES), MAX_STRIPE_BYTES) & ~7;
   }
 
-  /** How long it may go without a receipt that is due. */
+  /** The bond's retransmission timeout: how long an ack may be overdue before the rail counts as stalled. */
   get stallTimeoutMs(): number {
     return MIN_STALL_TIMEOUT_MS + 4 * this.roundTripMs;
   }
 
-  /** How long until the last of that many bytes in flight has been confirmed. */
+  /** How long it takes until the last of that many bytes in flight is acknowledged. */
   delayMs(byteCount: number): number {
     return this.roundTripMs + Math.max(byteCount - PROMPT_ACK_BYTES, 0) / this.bytesPerMs;
   }
 
-  /** One slow answer is more likely a busy thread than a longer way. */
+  /** The estimate rises slowly: one late sample is more likely a busy thread than a longer path. */
   onRoundTrip(sampleMs: number): void {
     const maxMs = this.hasRoundTrip ? 1.25 * this.roundTripMs + 0.01 : Infinity;
     this.roundTripMs = Math.min(sampleMs, maxMs);

@@ -18,11 +18,11 @@ import { Gauge, type Gauges } from './gauges.js';
 import { RailEstimator, PROMPT_ACK_BYTES } from './rail-estimator.js';
 import type { ReorderBuffer } from './reorder-buffer.js';
 
-/** While its bond sends. The answers show which rail is the quickest, and that an unused one still works. */
+/** While the bond sends. Pings measure each rail's round trip, and show that an unused one still works. */
 const PING_INTERVAL_MS = 50;
-/** Each stripe may hold one of the sender's fragments. */
+/** This many stripes are acknowledged at once, however small: each may keep a fragment in the sender's pool. */
 const PROMPT_ACK_STRIPES = 16;
-/** So that rails which are slow alike do not pass their stripes back and forth. */
+/** Keeps equally slow rails from passing their stripes back and forth. */
 const LAG_FACTOR = 4;
 
 export interface RailLink extends Pick<Transport, 'listener' | 'claim' | 'commit' | 'drop'> {
@@ -42,8 +42,8 @@ export interface RailOwner {
 }
 
 /**
- * One link of a bond. The link is reliable by itself, so a count of bytes says which stripes have arrived. When that
- * count is overdue the rail is stalled: it gets no stripes until it is heard from again, and nothing is torn down.
+ * One link of a bond. The link is reliable by itself, so a cumulative count of bytes acknowledges its stripes. When an
+ * ack is overdue the rail is stalled: it gets no stripes until it is heard from again, and nothing is torn down.
  */
 export class Rail implements TransportListener {
   readonly estimator = new RailEstimator();
@@ -54,12 +54,13 @@ export class Rail implements TransportListener {
   private stripeCount = 0;
   private sentBytes = 0;
   private ackedBytes = 0;
-  /** Since when the rail has been under load without a receipt. */
+  /** Since when the rail has been under load without an ack. */
   private loadedSinceMs: number | undefined = undefined;
   private overdueMs = 0;
-  /** The sum of its ticks. */
+  /** The rail's clock: the sum of its ticks. */
   private listenedMs = 0;
   private pingSentMs = -Infinity;
+  /** A ping that is sent behind queued stripes is 'queued', and gives no round trip sample. Otherwise it is 'timed'. */
   private ping: 'none' | 'due' | 'timed' | 'queued' = 'none';
   private countedRetransmits = 0;
 
@@ -110,7 +111,7 @@ export class Rail implements TransportListener {
     if (this.inFlightBytes >= PROMPT_ACK_BYTES) this.loadedSinceMs ??= this.bond.nowMs();
   }
 
-  /** Has a receipt go out with the next `sendAck`. */
+  /** Makes the next `sendAck` send one. */
   oweAck(): void {
     this.owesAck = true;
   }
@@ -155,7 +156,7 @@ export class Rail implements TransportListener {
     if (this.overdueMs >= this.estimator.stallTimeoutMs) this.setStalled(true);
   }
 
-  /** Whether `other` should take its stripes. One that has slowed to a trickle never stalls, yet holds up all behind it. */
+  /** Whether `other` should take over its stripes. A very slow rail never stalls, yet holds up all later bytes. */
   lagsBehind(other: Rail): boolean {
     if (other === this || other.isStalled || !this.inFlight.first) return false;
     if (this.isStalled) return true;
@@ -166,7 +167,7 @@ export class Rail implements TransportListener {
     );
   }
 
-  /** Gives the stripes that have not been confirmed to the other rails. */
+  /** Queues its unacknowledged stripes for retransmission on any rail. */
   requeueInFlight(): void {
     const { retransmitQueue, gauges } = this.bond;
     for (let stripe = this.inFlight.shift(); stripe; stripe = this.inFlight.shift()) {
@@ -195,11 +196,11 @@ export class Rail implements TransportListener {
   }
 
   onAcknowledged(): void {
-    throw protocolError('it acknowledged a mark on a rail');
+    throw protocolError('it acknowledged a flush request on a rail');
   }
 
   onTurnEnd(): void {
-    // It asks for none.
+    // A rail never calls `requestTurnEnd`.
   }
 
   onLost({ code }: ShardwireError): void {
@@ -251,7 +252,8 @@ export class Rail implements TransportListener {
   }
 
   private onPong(): void {
-    if (this.ping === 'none' || this.ping === 'due') throw protocolError('it answered no question on a rail');
+    if (this.ping === 'none' || this.ping === 'due')
+      throw protocolError('it answered a ping that was never sent on a rail');
     if (this.ping === 'timed') this.estimator.onRoundTrip(this.bond.nowMs() - this.pingSentMs);
     this.ping = 'none';
     this.setStalled(false);

@@ -11,15 +11,15 @@ const MAX_GAPS = 16_384;
 const sparePages: Uint8Array[] = [];
 
 /**
- * Puts a bond's stripes back in order, and drops what comes twice. It copies them aside: had they stayed in the pool,
- * the early ones could leave no room for the one that they wait for.
+ * Puts a bond's stripes back in order, and drops duplicates. It copies them out of the pool: if early stripes stayed
+ * there, they could leave no room for the one that they wait for.
  */
 export class ReorderBuffer {
   /** The next position to be read. */
   delivered = 0;
   /** All bytes before it have arrived. */
   private contiguousEnd = 0;
-  /** The start and end of each run of bytes beyond `whole`, rising. No two touch. */
+  /** The start and end of each run of bytes beyond `contiguousEnd`, rising. No two touch. */
   private readonly bounds: number[] = [];
   /** By position / PAGE_BYTES. */
   private readonly pages = new Map<number, Uint8Array>();

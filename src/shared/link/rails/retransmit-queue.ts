@@ -3,9 +3,9 @@ import { List, ListItem } from '../../base/list.js';
 import type { FragmentId } from '../../memory/pool.js';
 import { BOND_WINDOW_BYTES } from '../../wire/rail.js';
 
-/** Bytes of one fragment. `at` is where they lie in the pool. */
+/** A range of one fragment's bytes. `position` is its place in the bond's byte sequence, and `at` in the pool. */
 export class Stripe extends ListItem {
-  /** While it is in flight: its rail's count of bytes, with this one's. */
+  /** While it is in flight: the rail's count of bytes sent, up to this stripe's end. */
   railBytes = 0;
   /** By its rail's clock. */
   sentMs = 0;
@@ -37,7 +37,7 @@ class Held extends ListItem {
   }
 }
 
-/** A bond's fragments, from their sealing until the peer has taken them, and which of their bytes need a rail. */
+/** Keeps a bond's fragments from their sealing until the peer acknowledges them, and says which bytes to send next. */
 export class RetransmitQueue {
   private readonly held = new List<Held>();
   private readonly unsent = new List<Stripe>();
@@ -54,7 +54,7 @@ export class RetransmitQueue {
     this.held.push(new Held(fragment, (this.end += byteCount)));
   }
 
-  /** For a stripe that its rail may never deliver. */
+  /** Has a stripe sent again, because its rail may never deliver it. */
   requeue(stripe: Stripe): void {
     this.requeued.push(stripe);
   }
@@ -62,7 +62,7 @@ export class RetransmitQueue {
   /** The bytes that are to go next. The caller may `cut` some off. */
   next(): Stripe | undefined {
     const { unsent, requeued } = this;
-    // The fragment of one that has been delivered after all may be someone else's by now.
+    // A stripe that was delivered after all must not be read: its fragment may have been reused.
     while (requeued.first && this.needsNoSending(requeued.first)) requeued.shift();
     if (requeued.first) return requeued.first;
     if (unsent.first?.length === 0) unsent.shift();
@@ -70,7 +70,7 @@ export class RetransmitQueue {
     return first && first.position + first.length <= this.delivered + BOND_WINDOW_BYTES ? first : undefined;
   }
 
-  /** StripeAcks on different rails overtake each other. */
+  /** The position may go back, since acks on different rails overtake each other. */
   onDelivered(position: number): void {
     if (position > (this.unsent.first?.position ?? this.end)) throw protocolError('it confirmed bytes never sent');
     this.delivered = Math.max(this.delivered, position);

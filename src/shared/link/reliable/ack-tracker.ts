@@ -4,7 +4,7 @@ import { type Acknowledgement, MAX_RANGES, unwrap } from '../../wire/segment.js'
 import { type LinkId, MAX_LINKS } from '../link.js';
 import { Ranges } from './ranges.js';
 
-/** How long an acknowledgement waits for a segment to ride on. */
+/** The delayed ack: how long an acknowledgement waits to be piggybacked on a data segment. */
 export const ACK_DELAY_US = 400;
 const MAX_UNACKNOWLEDGED = 128;
 
@@ -14,11 +14,11 @@ const MAX_UNACKNOWLEDGED = 128;
  */
 const MAX_BEHIND = 2 ** 15;
 const MAX_AHEAD = 2 ** 24;
-/** The peer would take a much older number for one that it has yet to send. */
+/** Older numbers are left out of an ack: the peer would unwrap them as numbers that it has yet to send. */
 const MAX_ACKED_BEHIND = 2 ** 30;
 
 const enum Field {
-  /** The highest number seen, with its segment's stamp and the time at which it came. */
+  /** The highest number seen, with its segment's timestamp and the time at which it arrived. */
   Highest,
   Stamp,
   ArrivedUs,
@@ -27,7 +27,7 @@ const enum Field {
   Width,
 }
 
-/** The numbers of the segments that each link has taken in, and when the peer is to be told. */
+/** Records which segment numbers each link has received, and decides when to acknowledge them (selective acks). */
 export class AckTracker {
   private readonly links: Table<Field>;
   private readonly ranges: Ranges;
@@ -47,7 +47,7 @@ export class AckTracker {
     this.ranges.clear(link);
   }
 
-  /** Infinity if there is nothing to tell. */
+  /** Infinity if no ack is owed. */
   dueUs(link: LinkId): number {
     return this.links.get(link, Field.DueUs);
   }
@@ -59,7 +59,7 @@ export class AckTracker {
     return number > highest - MAX_BEHIND && number < highest + MAX_AHEAD ? number : -1;
   }
 
-  /** For segments whose chunks are all held. `stamp` is that of the last. */
+  /** For segments whose chunks have all been stored. `stamp` is that of the last. */
   add(link: LinkId, first: number, count: number, stamp: number, now: number): void {
     const { links, ranges } = this;
     const highest = links.get(link, Field.Highest);

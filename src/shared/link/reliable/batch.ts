@@ -2,7 +2,7 @@ import { Block, copyBytes, scatterBytes } from '../../memory/block.js';
 import { Acknowledgement, type ChunkHeader, Flag, Segment, Size } from '../../wire/segment.js';
 import { MAX_QUANTUM_BYTES } from './bbr.js';
 
-/** What Linux segments in one go. */
+/** The most that Linux's UDP segmentation offload (GSO) takes in one send. */
 export const MAX_TRAIN_SEGMENTS = 64;
 const MAX_TRAINS = 64;
 /** A quantum, the train that overshoots it, and a probe. */
@@ -16,8 +16,8 @@ export const enum Train {
 }
 
 /**
- * Segments of one link, laid out for one system call. A train is segments that follow each other directly and, but
- * for the last, have one size. A batch lasts for one call under the lock, so each thread has its own.
+ * Segments of one link, laid out for one system call. A train is one GSO send: adjacent segments that, but for the
+ * last, have one size. A batch lasts for one call under the shard's lock, so each thread has its own.
  */
 export class Batch {
   readonly block = new Block(new ArrayBuffer(CAPACITY_BYTES));
@@ -61,7 +61,7 @@ export class Batch {
     return this.numbers[train];
   }
 
-  /** First of all. Follow it with `endAck`. */
+  /** Must come first in the batch. Follow it with `endAck`. */
   beginAck(): Acknowledgement {
     this.beginTrain();
     this.segment.addFlags(Flag.Acks);

@@ -19,7 +19,9 @@ const MAX_WINDOW_BYTES = 32 * 1024 * 1024;
 /** Less than this in flight may be one burst of a sender that is otherwise idle. */
 const MIN_OVERFILL_BYTES = 1024 * 1024;
 
-/** What leaves in one go is this much time's worth, since a thread cannot wake for each segment. */
+/**
+ * The send quantum, in time at the pacing rate. It leaves as one burst, since a thread cannot wake for each segment.
+ */
 const QUANTUM_US = 500;
 export const MAX_QUANTUM_BYTES = 256 * 1024;
 
@@ -48,7 +50,7 @@ const enum Field {
   EpochUs,
   Bandwidth,
   EarlierBandwidth,
-  /** How much more than the bandwidth explains was acknowledged in one burst. */
+  /** Ack aggregation (BBR's extra_acked): the bytes acknowledged in one burst beyond what the bandwidth explains. */
   BurstBytes,
   EarlierBurstBytes,
   BurstStartUs,
@@ -56,7 +58,7 @@ const enum Field {
 
   MinRttUs,
   MinRttSeenUs,
-  /** Not 0 while the window is held low, to see the round trip without this link's own queue. */
+  /** Not 0 during ProbeRTT, which holds the window low to measure the round trip without this link's own queue. */
   ProbeRttEndUs,
 
   FullBandwidth,
@@ -66,6 +68,7 @@ const enum Field {
   Width,
 }
 
+/** Each link's congestion window and pacing rate. */
 export class Bbr {
   private readonly links: Table<Field>;
 
@@ -92,7 +95,7 @@ export class Bbr {
     return Math.max(windowBytes, MIN_SEGMENTS * this.mtu.segmentBytes(link));
   }
 
-  /** What the path holds without a queue. */
+  /** The bandwidth-delay product: what the path holds without a queue. */
   bdpBytes(link: LinkId): number {
     const bandwidth = this.bandwidth(link);
     return bandwidth === 0 ? INITIAL_WINDOW_BYTES : bandwidth * this.links.get(link, Field.MinRttUs);
@@ -133,7 +136,7 @@ export class Bbr {
     return Math.max(this.links.get(link, Field.Bandwidth), this.links.get(link, Field.EarlierBandwidth));
   }
 
-  /** True when a round ends in which the path was the limit. A sender may fill it and still run out of its budget. */
+  /** True when a round ends in which the path was the limit. An application-limited sender may still have filled it. */
   private endsPathLimitedRound(link: LinkId, sample: RateSample): boolean {
     const { links } = this;
     const peakBytes = Math.max(links.get(link, Field.RoundPeakBytes), sample.earlierInFlightBytes);
@@ -176,7 +179,7 @@ export class Bbr {
     if (rate > this.links.get(link, Field.Bandwidth)) this.links.set(link, Field.Bandwidth, rate);
   }
 
-  /** A receiver that runs in fits acknowledges in fits, and the window has to last from one to the next. */
+  /** A receiver that runs in bursts acknowledges in bursts, and the window has to last from one to the next. */
   private measureBurst(link: LinkId, { acknowledgedBytes }: RateSample, now: number): void {
     const { links } = this;
     let expectedBytes = this.bandwidth(link) * (now - links.get(link, Field.BurstStartUs));
@@ -190,7 +193,7 @@ export class Bbr {
     if (burstBytes > links.get(link, Field.BurstBytes)) links.set(link, Field.BurstBytes, burstBytes);
   }
 
-  /** The path is full when three rounds have not brought a quarter more. */
+  /** Startup ends when the bandwidth has not grown by a quarter in three rounds. */
   private checkStartupDone(link: LinkId): void {
     const { links } = this;
     if (this.bandwidth(link) >= 1.25 * links.get(link, Field.FullBandwidth)) {
@@ -204,7 +207,7 @@ export class Bbr {
   private checkDrainDone(link: LinkId, { inFlightBytes }: RateSample, now: number): void {
     if (inFlightBytes > this.targetBytes(link, 1)) return;
     this.links.set(link, Field.Mode, Mode.ProbeBandwidth);
-    // Links that began together are not to probe together.
+    // A varying first phase, so that links that began together do not probe together.
     this.links.set(link, Field.Phase, 2 + (Math.floor(now) % (CYCLE_GAINS.length - 2)));
     this.links.set(link, Field.PhaseUs, now);
   }

@@ -7,22 +7,24 @@ import type { Batch } from './batch.js';
 
 /** An unreliable device, as the reliable links see it. */
 export interface DatagramDevice {
-  /** Returns how many trains it took, or lost. The others are offered again a little later. */
+  /** Returns how many trains it sent or dropped. The others are offered again a little later. */
   send(link: LinkId, batch: Batch): number;
-  /** The most that this side's own interface lets through. */
+  /** The largest segment that the local interface's MTU allows. */
   maxSegmentBytes(link: LinkId): number;
   /** False while a posted fragment is still open. */
   isSealed(link: LinkId, fragment: FragmentId): boolean;
-  /** For a device that follows its peers: a whole segment of the link's, with one of `Flag.Path`. False if it is unsound. */
+  /**
+   * For a device with address migration: takes a segment of the link that has a `Flag.Path`. False if it is invalid.
+   */
   takePathSegment?(link: LinkId, segment: Segment, at: number): boolean;
   /** After `finish`, once the peer holds everything. */
   finished(link: LinkId): void;
 }
 
-/** All that the reliable links touch outside themselves. */
+/** Everything outside themselves that the reliable links use. */
 export interface ReliableContext {
   readonly pool: FragmentPool;
-  /** The tag of the fragments that they receive into. */
+  /** The pool's owner tag for the fragments that they receive into. */
   readonly owner: number;
   readonly completions: Completions;
   readonly drops: Drops;

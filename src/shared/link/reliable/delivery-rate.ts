@@ -3,14 +3,14 @@ import { Table } from '../../memory/table.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 import { Run, type Runs } from './runs.js';
 
-/** What one acknowledgement says about the path. One object serves for all. */
+/** What one acknowledgement says about the path. One object is reused for all. */
 export class RateSample {
   acknowledgedBytes = 0;
-  /** Over the link's life: now, and when the latest run that was acknowledged left. */
+  /** Totals over the link's life: now, and when the latest acknowledged run was sent. */
   deliveredBytes = 0;
   earlierDeliveredBytes = 0;
   intervalUs = 0;
-  /** The sender had run out of data, so the path may be faster. */
+  /** The sender had run out of data, so the path may be faster than this sample. */
   isAppLimited = false;
   /** 0 if the acknowledgement gave none. */
   roundTripUs = 0;
@@ -24,7 +24,7 @@ const enum Field {
   DeliveredBytes,
   DeliveredUs,
   FirstSentUs,
-  /** Samples are marked idle until more than this has been delivered. */
+  /** Samples are application-limited until more than this has been delivered. */
   AppLimitedUntilBytes,
   Width,
 }

@@ -12,11 +12,11 @@ import { Run, Runs } from './runs.js';
 import type { SendQueue } from './send-queue.js';
 import type { DatagramDevice } from './context.js';
 
-/** Until the peer has named its own. */
+/** Until the peer has advertised its receive window. */
 const INITIAL_PEER_WINDOW_BYTES = 64 * 1024;
-/** Probes back off to this, unless the round trip itself is longer. */
+/** The PTO backs off to this, unless it is longer to begin with. */
 const MAX_PTO_US = 250_000;
-/** Heartbeats leave by the hundred, for a peer that is asleep, and nothing waits for their answers. */
+/** Heartbeats leave by the hundred, often to a peer that is asleep, and nothing waits for their acks. */
 const MIN_HEARTBEAT_PTO_US = 20_000;
 
 const enum Field {
@@ -26,15 +26,19 @@ const enum Field {
   InFlightBytes,
   PeerWindowBytes,
   LastSentUs,
-  /** When the oldest run that has been overtaken counts as lost. */
+  /** The loss timer: when the oldest run that has been overtaken counts as lost. */
   LossUs,
-  /** Doubles with each probe that stays unanswered. */
+  /** Multiplies the PTO. It doubles with each probe that is not acknowledged. */
   PtoBackoff,
   OwesPing,
   Width,
 }
 
-/** Each link's segments on their way: which have arrived, which are lost (as in RFC 8985), and how many more may go. */
+/**
+ * Loss detection and the retransmission timers of each link. It processes acks, and says how much more may be sent. Two
+ * timers declare a segment lost. The loss timer runs once a later segment has been acknowledged (RACK, RFC 8985). The
+ * probe timeout (PTO) runs when no ack comes at all, and takes the place of TCP's RTO, as it does in QUIC.
+ */
 export class LossRecovery {
   readonly runs: Runs;
   readonly mtu: PathMtu;
@@ -82,14 +86,14 @@ export class LossRecovery {
     return this.links.get(link, Field.InFlightBytes);
   }
 
-  /** With nothing in flight one segment may go, which asks whether a closed window has opened. */
+  /** What the windows allow. With nothing in flight one segment may always go, as a zero-window probe. */
   roomBytes(link: LinkId): number {
     const windowBytes = this.windowBytes(link);
     const inFlightBytes = this.inFlightBytes(link);
     return inFlightBytes === 0 ? Math.max(windowBytes, 1) : windowBytes - inFlightBytes;
   }
 
-  /** The last segment may overshoot the window, so none is a large part of it. */
+  /** The last segment may overshoot the peer's window, so a segment is kept to a small part of it. */
   segmentBytes(link: LinkId): number {
     const shareBytes = Math.max(this.links.get(link, Field.PeerWindowBytes) >>> 3, Size.BaseSegment);
     return Math.min(this.mtu.segmentBytes(link), shareBytes);
@@ -106,15 +110,15 @@ export class LossRecovery {
     return this.links.get(link, Field.OwesPing) === 1;
   }
 
-  /** Has some segment sent, and sent again until one is acknowledged. */
+  /** Has a numbered segment sent, and repeated until one is acknowledged. */
   requestPing(link: LinkId): void {
     this.links.set(link, Field.OwesPing, 1);
   }
 
-  /** For a run that has been filled in, up to its time. */
+  /** Puts a run in flight. The caller has described its segments; this adds the time and the rate sample's state. */
   onSent(link: LinkId, run: number, now: number): void {
     const { links, runs } = this;
-    // A ping stands for the one before it, or a peer that acknowledges none could use up the shard's runs.
+    // A ping replaces the one before it, or a peer that acknowledges none could use up the shard's runs.
     const last = runs.inFlight.last(link);
     if (runs.isPing(run) && last !== NONE && runs.isPing(last)) {
       this.removeFromFlight(link, last);
@@ -134,7 +138,7 @@ export class LossRecovery {
     this.rate.onAppLimited(link, this.inFlightBytes(link));
   }
 
-  /** For the segments from this number on, which the device has not taken. */
+  /** Takes the segments from this number on out of flight, to be sent again: the device had no room for them. */
   requeueFrom(link: LinkId, number: number, now: number): void {
     const { inFlight } = this.runs;
     for (let run = inFlight.first(link); run !== NONE;) {
@@ -159,7 +163,7 @@ export class LossRecovery {
       const roundTripUs = ((now - ack.echo) | 0) - ack.delayUs;
       if (this.roundTrips.addSample(link, roundTripUs)) sample.roundTripUs = roundTripUs;
     } else if (links.get(link, Field.PtoBackoff) > 1 && ack.windowBytes > 0) {
-      // The peer may have had no memory for the probe. It never refuses a ping, which then shows all that is lost.
+      // The peer may have had no memory for the probe. It never refuses a ping, whose ack then shows what is lost.
       this.requestPing(link);
     }
     let run = this.runs.inFlight.first(link);
@@ -175,7 +179,7 @@ export class LossRecovery {
     return true;
   }
 
-  /** When `onTimer` has something to do. */
+  /** When the retransmission timer expires: the earlier of the loss timer and the PTO. */
   dueUs(link: LinkId): number {
     const { links } = this;
     const first = this.runs.inFlight.first(link);
@@ -186,14 +190,16 @@ export class LossRecovery {
     return Math.min(links.get(link, Field.LossUs), links.get(link, Field.LastSentUs) + waitUs);
   }
 
-  /** True if one segment is to go at once, whatever the window: its acknowledgement shows what else is lost. */
+  /**
+   * True if the PTO has expired. One probe must then go at once, whatever the window: its ack shows what else is lost.
+   */
   onTimer(link: LinkId, now: number): boolean {
     const { links, runs } = this;
     if (now >= links.get(link, Field.LossUs)) this.detectLoss(link, now);
     if (now < this.dueUs(link)) return false;
     links.set(link, Field.PtoBackoff, 2 * links.get(link, Field.PtoBackoff));
     this.requestPing(link);
-    // Silence says nothing about a probe of the MTU, so that stays.
+    // A timeout says nothing about an MTU probe's size, so that stays in flight.
     let run = runs.inFlight.first(link);
     while (run !== NONE && runs.isMtuProbe(run)) run = runs.inFlight.next(run);
     if (run === NONE) return true;
@@ -207,7 +213,7 @@ export class LossRecovery {
     return true;
   }
 
-  /** 0 if it has no ranges, and -1 if it cannot be true. */
+  /** The highest number that it acknowledges: 0 if it has no ranges, and -1 if it is invalid. */
   private highestIn(link: LinkId, ack: Acknowledgement): number {
     const next = this.nextNumber(link);
     let end = this.links.get(link, Field.FirstNumber);
@@ -224,7 +230,7 @@ export class LossRecovery {
     return Math.min(this.congestion.windowBytes(link), this.links.get(link, Field.PeerWindowBytes));
   }
 
-  /** What was sent into a closed window has been refused, and is not to wait for a probe that has backed off. */
+  /** What was sent into a closed window was refused, and must not wait for a PTO that has backed off. */
   private setPeerWindow(link: LinkId, windowBytes: number): void {
     if (windowBytes > 0 && this.links.get(link, Field.PeerWindowBytes) === 0) this.links.set(link, Field.PtoBackoff, 1);
     this.links.set(link, Field.PeerWindowBytes, windowBytes);
@@ -259,7 +265,7 @@ export class LossRecovery {
     runs.giveBack(run);
   }
 
-  /** A run is lost when a later one has arrived, and it has had the time to as well. True if any was. */
+  /** A run is lost when a later one is acknowledged and its own loss delay has passed. True if any was. */
   private detectLoss(link: LinkId, now: number): boolean {
     const { links, runs } = this;
     const highest = links.get(link, Field.HighestAcknowledged);
@@ -290,7 +296,7 @@ export class LossRecovery {
     runs.giveBack(run);
   }
 
-  /** By position, since a peer that is short of memory takes only the first bytes that it lacks. */
+  /** Sorted by position, since a peer that is short of memory takes only the first bytes that it lacks. */
   private queueLost(link: LinkId, run: number): void {
     const { lost } = this.runs;
     const position = this.positionOf(run);

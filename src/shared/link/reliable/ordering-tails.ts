@@ -7,14 +7,16 @@ import type { LinkId } from '../link.js';
 const BUCKET_BITS = 14;
 
 const enum Field {
-  /** Plus one, while the fragment is its lane's latest. Otherwise 0. */
+  /** Plus one, while the fragment is the latest of its ordering. Otherwise 0. */
   Bucket,
   Link,
   Ordering,
   Width,
 }
 
-/** The latest fragment of each lane that has any unacknowledged: a hash table over all links. */
+/**
+ * Finds the latest unacknowledged fragment of an ordering, which the next must follow. One hash table for all links.
+ */
 export class OrderingTails {
   private readonly buckets: Lists;
   private readonly fragments: Table<Field>;
@@ -24,7 +26,7 @@ export class OrderingTails {
     this.fragments = new Table(layout, FRAGMENT_ID_LIMIT, Field.Width);
   }
 
-  /** Returns the fragment that was the lane's latest, or NONE. */
+  /** Returns the fragment that was the ordering's latest, or NONE. */
   append(link: LinkId, ordering: number, fragment: FragmentId): FragmentId {
     const { buckets, fragments } = this;
     const bucket = Math.imul(ordering ^ (link << 17), 0x9e3779b1) >>> (32 - BUCKET_BITS);

@@ -4,7 +4,7 @@ import { Size } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 
 const TRIES_PER_SIZE = 4;
-/** A path may have grown, or the last search been misled by loss. */
+/** The path's MTU may have grown, or packet loss may have misled the last search. */
 const SEARCH_AGAIN_US = 30_000_000;
 /** Rounds in a row in which large segments are lost while smaller ones arrive. */
 const BLACK_HOLE_ROUNDS = 6;
@@ -27,7 +27,7 @@ const enum Field {
   Width,
 }
 
-/** The largest segment that each link's path carries, found by acknowledged probes as in RFC 8899. */
+/** Path MTU discovery: finds the largest segment that each link's path carries, by acknowledged probes (RFC 8899). */
 export class PathMtu {
   private readonly links: Table<Field>;
 
@@ -38,7 +38,7 @@ export class PathMtu {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
   }
 
-  /** Starts small, and searches as soon as there is a use for more. */
+  /** Starts at `baseBytes`. The search begins when the link first has more than that to send. */
   attach(link: LinkId, baseBytes: number): void {
     this.links.clear(link);
     this.links.set(link, Field.BaseBytes, baseBytes);
@@ -90,7 +90,7 @@ export class PathMtu {
     }
   }
 
-  /** For a segment that was overtaken by one that arrived. */
+  /** Black hole detection: repeated loss of large segments resets the size to the base. */
   onLost(link: LinkId, segmentBytes: number, number: number, nextNumber: number): void {
     const { links } = this;
     if (segmentBytes <= this.baseBytes(link) || segmentBytes > this.segmentBytes(link)) return;

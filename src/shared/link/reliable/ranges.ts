@@ -3,7 +3,7 @@ import { Lists } from '../../memory/lists.js';
 import { NONE, RowPool } from '../../memory/table.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 
-/** The first two fields of every range. A user's own follow. */
+/** The first two fields of every range. Those of the class that uses the ranges follow. */
 export const enum Bound {
   Start,
   End,
@@ -33,7 +33,9 @@ export class Ranges<Field extends number = Bound> extends Lists {
     return next === NONE ? Infinity : this.startOf(next);
   }
 
-  /** The last range that starts at or before `value`. New values are near the back, and repairs near the front. */
+  /**
+   * The last range that starts at or before `value`. New values are near the back, retransmitted ones near the front.
+   */
   find(link: LinkId, value: number): number {
     let range = this.last(link);
     if (range === NONE || this.startOf(range) <= value) return range;
@@ -47,7 +49,7 @@ export class Ranges<Field extends number = Bound> extends Lists {
     return range;
   }
 
-  /** The slab must not be full. */
+  /** `rows` must not be full. */
   insert(link: LinkId, previous: number, start: number, end: number): number {
     const range = this.rows.take();
     this.rows.set(range, Bound.Start, start);

@@ -15,13 +15,13 @@ export const enum Placed {
   New,
   Duplicate,
   OutOfWindow,
-  /** For lack of memory for bytes that are out of order. */
+  /** There is no memory for bytes that are out of order. */
   Refused,
-  /** For lack of any memory. */
+  /** There is no memory even for bytes that are in order. */
   Starved,
 }
 
-/** Takes each byte of a link once, whatever the order, the repeats and the cuts in which they come. */
+/** Reassembles fragments from chunks. It stores each byte once, however the chunks are ordered, repeated or cut. */
 export class Reassembly {
   readonly receiveBuffers: ReceiveBuffers;
   /** The positions that have arrived. A link's first range begins at 0. */

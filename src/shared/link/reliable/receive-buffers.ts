@@ -7,7 +7,7 @@ import { type LinkId, MAX_LINKS } from '../link.js';
 import { Bound, Ranges } from './ranges.js';
 import type { ReliableContext } from './context.js';
 
-/** Bytes that are out of order may take half. Those in order need one for each link and each pool fragment. */
+/** Bytes that are out of order may take half of the buffers. Those in order need one per link and pool fragment. */
 const CAPACITY = 4 * MAX_LINKS;
 const MAX_PER_LINK = 2048;
 
@@ -27,9 +27,9 @@ const enum ReceiveBuffer {
 
 export const enum FlowState {
   Open,
-  /** A landing is due, and the inbox has no room for it. */
+  /** A buffer is ready for delivery, and the inbox has no room for it. */
   BackedUp,
-  /** The shard has found a fragment to break the protocol. */
+  /** The shard has found that a fragment breaks the protocol. */
   Broken,
 }
 
@@ -39,12 +39,13 @@ const enum Field {
 }
 
 /**
- * The pool memory in which a link's chunks are put together, and the order in which it is delivered. A landing covers
- * the rest of a fragment from the first chunk seen, or less when memory is short. It is delivered when it is full and
- * what it comes after has been. Delivered landings stay as ranges, joined; the first covers all that is in order.
+ * The pool memory in which a link's chunks are reassembled, and the order in which it is delivered. A receive buffer
+ * covers the rest of a fragment from the first chunk seen, or less when memory is short. It is delivered once it is
+ * full and the bytes that it must follow have been. Delivered buffers remain as merged ranges, of which the first
+ * covers everything that has been delivered without a gap.
  */
 export class ReceiveBuffers {
-  /** The links that have a landing which is larger than the smallest, and perhaps others. */
+  /** Includes every link that has a buffer larger than the smallest fragment. */
   readonly holders: IndexSet;
   private readonly ranges: Ranges<ReceiveBuffer>;
   private readonly links: Table<Field>;
@@ -87,7 +88,7 @@ export class ReceiveBuffers {
   }
 
   /**
-   * The landing for a chunk whose first byte has not arrived before, or NONE. One that is out of order leaves memory
+   * The buffer for a chunk whose first byte has not arrived before, or NONE. A chunk that is out of order leaves memory
    * for those that are in order, since it may have to wait for them.
    */
   bufferFor(link: LinkId, chunk: ChunkHeader, isInOrder: boolean): number {
@@ -95,7 +96,7 @@ export class ReceiveBuffers {
     const { rows } = ranges;
     const { position, restBytes } = chunk;
     const previous = ranges.find(link, position);
-    // An empty chunk amid a payload would leave what lay in the pool to be delivered.
+    // An empty chunk in the middle of a payload would cause stale pool bytes to be delivered.
     if (position < ranges.endOf(previous)) return restBytes > 0 || this.isEmpty(previous) ? previous : NONE;
     if (!isInOrder && this.isCrowded(link)) return NONE;
 
@@ -116,7 +117,7 @@ export class ReceiveBuffers {
     return buffer;
   }
 
-  /** For one of the `holders`. True if the landing that waits at `firstMissing` has been ended there. */
+  /** For one of the `holders`. True if the buffer that waits for `firstMissing` has been truncated there. */
   cutIfStalled(link: LinkId, firstMissing: number): boolean {
     const { ranges } = this;
     const { rows } = ranges;
@@ -134,7 +135,7 @@ export class ReceiveBuffers {
     return true;
   }
 
-  /** Call it when that many new bytes have been copied to the landing. */
+  /** Call it when that many new bytes have been copied to the buffer. */
   fill(link: LinkId, buffer: number, byteCount: number): void {
     if (this.ranges.rows.add(buffer, ReceiveBuffer.MissingBytes, -byteCount) > 0) return;
     if (this.flowOf(link) === FlowState.Open && this.isDue(link, buffer)) this.deliverFrom(link, buffer);
@@ -146,7 +147,7 @@ export class ReceiveBuffers {
     this.deliverFrom(link, this.ranges.first(link));
   }
 
-  /** A landing comes only after earlier ones, so one pass finds all that are due. */
+  /** A buffer depends only on earlier ones, so one pass finds all that can be delivered. */
   private deliverFrom(link: LinkId, first: number): void {
     const { ranges } = this;
     for (let buffer = first; buffer !== NONE; buffer = ranges.next(buffer)) {

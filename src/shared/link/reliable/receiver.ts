@@ -12,13 +12,16 @@ import { Placed, Reassembly } from './reassembly.js';
 import type { ReliableContext } from './context.js';
 
 const enum Field {
-  /** What the device can hold for the link while no thread reads it. */
+  /** The receive window: what the device can hold for the link while no thread reads it. */
   WindowBytes,
   IsStarved,
   Width,
 }
 
-/** Takes in each link's numbered segments. It acknowledges only what it holds, and closes the window when it is full. */
+/**
+ * The receiving half of the reliable links. It acknowledges only what it has stored. For flow control of segments it
+ * advertises a receive window, which is 0 while the inbox or the pool is full.
+ */
 export class ReliableReceiver {
   readonly ackTracker: AckTracker;
   /** The links that wait for the inbox's reader. */
@@ -60,8 +63,8 @@ export class ReliableReceiver {
   }
 
   /**
-   * For a sound segment at `at`, whose chunks start at `chunksAt`. Those that continue it, up to `end`, are taken with
-   * it in one copy. Returns how many segments that made.
+   * For a valid segment at `at`, whose chunks start at `chunksAt`. Segments that continue it, up to `end`, are taken
+   * with it in one copy. Returns how many segments it took.
    */
   take(link: LinkId, segment: Segment, at: number, chunksAt: number, end: number, now: number): number {
     const { ackTracker, chunk, reassembly } = this;
@@ -98,10 +101,10 @@ export class ReliableReceiver {
     return true;
   }
 
-  /** For a stalled link. True if it no longer is, which the peer is then to hear. */
+  /** For a stalled link. True if it no longer is; an ack then reopens the window. */
   resume(link: LinkId, now: number): boolean {
     const { pool, owner, completions } = this.context;
-    // The peer is not to blame, and what it was told has arrived must not be thrown away.
+    // The stall is this side's, so the peer must not time out: that would discard bytes already acknowledged.
     completions.heard(link);
     if (!completions.canReceive(link)) return false;
     this.reassembly.receiveBuffers.resume(link);

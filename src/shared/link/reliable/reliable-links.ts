@@ -23,8 +23,9 @@ const enum Field {
 }
 
 /**
- * Reliable links over an unreliable device. It has no socket and reads no clock: the device passes in segments and the
- * time, and asks when to call again. All its state is in shared memory, for use under the shard's lock.
+ * The reliability layer of udp and verbs-ud: acks, retransmission, congestion control and reassembly over an
+ * unreliable device. It has no socket and reads no clock: the device passes in segments and the time, and asks when to
+ * call again. All its state is in shared memory, for use under the shard's lock.
  */
 export class ReliableLinks {
   private readonly links: Table<Field>;
@@ -61,7 +62,7 @@ export class ReliableLinks {
     this.receiver.attach(link, identity.firstNumber, identity.firstPosition, windowBytes);
   }
 
-  /** Lets go of each of the link's fragments, once. */
+  /** Releases each of the link's fragments, once. */
   detach(link: LinkId): void {
     this.timers.remove(link);
     this.sender.detach(link);
@@ -73,7 +74,7 @@ export class ReliableLinks {
     this.timers.ready.add(link);
   }
 
-  /** Has the peer hear from this side, however many tries that takes. */
+  /** Sends a heartbeat, and repeats it until it is acknowledged. */
   ping(link: LinkId): void {
     this.sender.recovery.requestPing(link);
     this.timers.ready.add(link);
@@ -84,7 +85,7 @@ export class ReliableLinks {
     this.timers.ready.add(link);
   }
 
-  /** The device has heard that some segment was too large, which may have been only a probe. */
+  /** The device has learnt that some segment exceeded the MTU. That may have been only an MTU probe. */
   onTooLarge(link: LinkId): void {
     if (this.segmentBytesOf(link) > this.device.maxSegmentBytes(link)) this.sender.recovery.mtu.reset(link);
   }
@@ -101,7 +102,7 @@ export class ReliableLinks {
     return this.sender.recovery.metricsOf(link);
   }
 
-  /** Whether something has arrived that could be delivered, but for the inbox. */
+  /** Whether something is ready for delivery, and waits only for room in the inbox. */
   isBackedUp(link: LinkId): boolean {
     return this.receiver.flowOf(link) === FlowState.BackedUp;
   }
@@ -116,7 +117,7 @@ export class ReliableLinks {
     return this.timers.earliestUs - this.timers.advance(clock);
   }
 
-  /** For segments in `inbound` that, but for the last, have `segmentBytes` each. False if the link was lost. */
+  /** For segments in `inbound` that, but for the last, have `segmentBytes` each. False if the link has failed. */
   receive(link: LinkId, at: number, end: number, segmentBytes: number, clock: number): boolean {
     const now = this.timers.advance(clock);
     while (at < end) {
@@ -128,7 +129,7 @@ export class ReliableLinks {
     return true;
   }
 
-  /** Goes on with what waited for the inbox's reader. Returns how much it did. */
+  /** Resumes the links that waited for the inbox's reader. Returns a count of work done. */
   resume(clock: number): number {
     const { stalled } = this.receiver;
     let work = 0;
@@ -142,7 +143,7 @@ export class ReliableLinks {
     return work;
   }
 
-  /** As `Queue.releaseStalled`. */
+  /** As `DeviceQueue.releaseStalled`. */
   releaseStalled(): number {
     const { holders } = this.receiver;
     let count = 0;
@@ -184,9 +185,9 @@ export class ReliableLinks {
     if (chunksOffset < 0) return this.drop(Drop.Malformed);
 
     if (flags & Flag.Acks && !this.takeAck(link, at, now)) return this.drop(Drop.FalseAck);
-    // The first answer has been lost.
+    // A repeated Syn means that the SynAck was lost.
     if (flags & Flag.Syn) this.receiver.ackTracker.owe(link, now);
-    // Until then the peer's shard may not have the link, and owes no heartbeats.
+    // Only these show that the peer's shard has the link. Until it has, it owes no heartbeats.
     if (flags & (Flag.Acks | Flag.Numbered)) this.context.completions.heard(link);
     this.timers.ready.add(link);
     return flags & Flag.Numbered ? this.receiver.take(link, segment, at, at + chunksOffset, end, now) : 1;
@@ -234,7 +235,7 @@ export class ReliableLinks {
     return sends ? 1 : 0;
   }
 
-  /** An acknowledgement that is owed rides along, due or not. */
+  /** An ack that is owed is piggybacked, even before it is due. */
   private beginBatch(link: LinkId, now: number): void {
     const { links, batch, receiver } = this;
     batch.begin(

@@ -9,15 +9,15 @@ const MAX_ALLOWANCE = 2;
 const DECAY = 0.5 ** (1 / 16);
 
 const enum Field {
-  /** In round trips. */
+  /** The reordering window, in round trips. */
   Allowance,
-  /** One segment that was given up, or 0. If it arrives after all, it had only been overtaken. */
+  /** One segment that was declared lost, or 0. If it is acknowledged after all, the loss was spurious. */
   WatchedNumber,
   WatchedUntilUs,
   Width,
 }
 
-/** Learns by how much each link's path lets segments overtake each other. */
+/** RACK's reordering window: widens when a loss turns out to be spurious, and narrows again with true losses. */
 export class ReorderWindow {
   private readonly links: Table<Field>;
 
@@ -33,7 +33,7 @@ export class ReorderWindow {
     this.links.set(link, Field.Allowance, MIN_ALLOWANCE);
   }
 
-  /** How long after it left an overtaken segment may still be acknowledged. */
+  /** How long after it was sent a segment that has been overtaken counts as lost. */
   lossDelayUs(link: LinkId): number {
     const smoothedUs = this.roundTrips.smoothedUs(link);
     return this.roundTrips.latestUs(link) + smoothedUs * this.links.get(link, Field.Allowance);

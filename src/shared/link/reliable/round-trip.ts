@@ -16,7 +16,7 @@ const enum Field {
   Width,
 }
 
-/** Each link's round trip, estimated as in RFC 6298. */
+/** Each link's round-trip time (RTT), estimated as in RFC 6298, and the probe timeout that follows from it. */
 export class RoundTrips {
   private readonly links: Table<Field>;
 
@@ -30,7 +30,7 @@ export class RoundTrips {
     this.links.set(link, Field.VariationUs, INITIAL_RTT_US / 2);
   }
 
-  /** False if it cannot be true. */
+  /** False if the sample is implausible, and then it is ignored. */
   addSample(link: LinkId, sampleUs: number): boolean {
     if (sampleUs <= 0 || sampleUs > MAX_SAMPLE_US) return false;
     const { links } = this;
@@ -54,7 +54,7 @@ export class RoundTrips {
     return this.links.get(link, Field.SmoothedUs);
   }
 
-  /** After this long without an acknowledgement, something has probably been lost. */
+  /** The probe timeout (PTO) before backoff: TCP's RTO formula, plus the peer's ack delay. */
   ptoUs(link: LinkId): number {
     const marginUs = Math.max(4 * this.links.get(link, Field.VariationUs), GRANULARITY_US);
     return this.smoothedUs(link) + marginUs + ACK_DELAY_US;

@@ -7,7 +7,9 @@ import { type LinkId, MAX_LINKS } from '../link.js';
 /** More than one for each link, and for each segment that the whole pool could be cut into. */
 const CAPACITY = 4 * MAX_LINKS;
 
-/** A run is segments with consecutive numbers that carry consecutive bytes of one fragment, or one chunk of a segment. */
+/**
+ * The fields of a run: consecutive segments that carry consecutive bytes of one fragment, or one chunk of a segment.
+ */
 export const enum Run {
   Number,
   Count,
@@ -15,7 +17,7 @@ export const enum Run {
   Fragment,
   Offset,
   Bytes,
-  /** Of each segment but perhaps the last. */
+  /** The payload of each segment but perhaps the last. */
   PieceBytes,
   /** What else each segment holds, up to the end of this chunk. */
   OtherBytes,
@@ -29,8 +31,8 @@ export const enum Run {
 }
 
 /**
- * What each link has sent and the peer has not acknowledged. Every such byte is in exactly one run, which is either in
- * flight or waits to be sent again. A bulk transfer costs a record for each train of segments, not for each segment.
+ * The record of sent segments that the peer has not acknowledged. Every such byte is in exactly one run, which is in
+ * flight or waits for retransmission. A bulk transfer costs one row for each train of segments, not for each segment.
  */
 export class Runs extends RowPool<Run> {
   /** By rising number. */
@@ -66,7 +68,7 @@ export class Runs extends RowPool<Run> {
     return this.get(run, Run.Bytes) === 0 && this.get(run, Run.OtherBytes) > 0;
   }
 
-  /** Leaves a run in flight its first `count` segments, and returns the run of the others. NONE if there is no room. */
+  /** Splits a run in flight after `count` segments, and returns the second part. NONE if there is no free row. */
   split(link: LinkId, run: number, count: number): number {
     const rest = this.take();
     if (rest === NONE) return NONE;

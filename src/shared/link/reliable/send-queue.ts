@@ -9,11 +9,11 @@ import { type LinkId, MAX_LINKS } from '../link.js';
 import { OrderingTails } from './ordering-tails.js';
 import type { DatagramDevice, ReliableContext } from './context.js';
 
-/** The queues in which a fragment waits for its first sending. */
+/** The queues in which a fragment waits for its first transmission. */
 export const enum Stage {
   /** It has no position yet, as it or one before it is still open. */
   Posted,
-  /** Small, and with nothing of its lane in Bulk. */
+  /** Small, and with no earlier fragment of its ordering in Bulk. */
   Urgent,
   Bulk,
   Sent,
@@ -31,12 +31,12 @@ const enum Held {
 
 const enum Field {
   NextPosition,
-  /** What a fragment comes after if its lane has none held. */
+  /** The position that a fragment must follow if no earlier one of its ordering is held. */
   Floor,
   Width,
 }
 
-/** Each link's fragments, from their posting until the peer holds them and all before them. */
+/** Keeps each link's fragments from their posting until the peer has acknowledged them and all before them. */
 export class SendQueue {
   private readonly links: Table<Field>;
   private readonly fragments: Table<Held>;
@@ -62,7 +62,7 @@ export class SendQueue {
     this.links.set(link, Field.Floor, firstPosition);
   }
 
-  /** Lets go of every fragment, once, whatever has become of it. */
+  /** Releases every fragment once, whatever its stage. */
   detach(link: LinkId): void {
     const { waiting, placed } = this;
     while (waiting.shift(queueOf(link, Stage.Urgent)) !== NONE);
@@ -124,12 +124,12 @@ export class SendQueue {
     fragments.set(fragment, Held.Stage, Stage.Sent);
   }
 
-  /** Once for each byte. */
+  /** Must be called exactly once for each byte. */
   onAcknowledged(fragment: FragmentId, byteCount: number): void {
     this.fragments.add(fragment, Held.UnacknowledgedBytes, -byteCount);
   }
 
-  /** Fragments go in order, so a FlushRequest that goes stands for all before it. */
+  /** Fragments are released in order, so releasing a FlushRequest acknowledges all before it. */
   releaseAcknowledged(link: LinkId): void {
     const { placed, fragments } = this;
     const { pool, completions } = this.context;
@@ -166,7 +166,7 @@ export class SendQueue {
     fragments.set(fragment, Held.UnacknowledgedBytes, span);
     this.placed.push(link, fragment);
     this.waiting.push(queueOf(link, stage), fragment);
-    // The peer has no connection to deliver to before it.
+    // Nothing may overtake Ready: until then the peer has no connection to deliver to.
     if (kind === Kind.Ready) this.raiseFloor(link, fragment);
   }
 

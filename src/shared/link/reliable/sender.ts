@@ -9,18 +9,18 @@ import { Run } from './runs.js';
 import { SendQueue, Stage } from './send-queue.js';
 import type { DatagramDevice, ReliableContext } from './context.js';
 
-/** After the device had no room. */
+/** The pause after the device had no room. */
 const RETRY_US = 100;
 
 const enum Field {
   Retransmits,
-  /** Whether the last bytes to go were sent for the second time. */
+  /** Whether the last bytes to go were a retransmission. */
   HasJustResent,
   RetryUs,
   Width,
 }
 
-/** Decides what each link sends next, and when: urgent fragments, then what was lost, then bulk. */
+/** The sending half of the reliable links. It sends urgent fragments first, then retransmissions, then bulk. */
 export class ReliableSender {
   readonly queue: SendQueue;
   readonly recovery: LossRecovery;
@@ -82,14 +82,16 @@ export class ReliableSender {
     if (sentBytes > Size.BaseSegment) this.probeMtuIfDue(link, now);
   }
 
-  /** Adds one segment, of a size that passes whatever has become of the path. */
+  /**
+   * Adds the probe for an expired PTO: one segment of the base size, which passes even if the path's MTU has shrunk.
+   */
   fillProbe(link: LinkId, now: number): void {
     if (this.recovery.runs.lost.first(link) !== NONE) this.resend(link, 1, this.recovery.mtu.baseBytes(link), now);
     this.pingIfOwed(link, now);
     this.batch.askForAck();
   }
 
-  /** For the segments from this number on. */
+  /** The device had no room for the segments from this number on. */
   onNotTaken(link: LinkId, number: number, now: number): void {
     this.recovery.requeueFrom(link, number, now);
     this.links.set(link, Field.RetryUs, now + RETRY_US);

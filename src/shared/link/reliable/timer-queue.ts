@@ -12,7 +12,10 @@ const enum Value {
   EarliestUs,
 }
 
-/** The time, and which links need attention when. A link with nothing under way costs nothing. */
+/**
+ * Keeps the time and one deadline for each link, and says which links are due. An idle link costs nothing. A deadline
+ * is the earliest of the link's pacing, delayed ack and retransmission timers: see `ReliableLinks.serve`.
+ */
 export class TimerQueue {
   readonly ready: IndexSet;
   private readonly sleeping: IndexSet;
@@ -43,7 +46,7 @@ export class TimerQueue {
     return this.sleeping.size === 0 ? Infinity : this.values[Value.EarliestUs];
   }
 
-  /** For a link that is ready. */
+  /** Takes a link out of `ready` until then. */
   sleepUntil(link: LinkId, dueUs: number): void {
     const { sleeping, values } = this;
     this.remove(link);
