@@ -6,11 +6,11 @@ import { ReorderBuffer } from './reorder-buffer.js';
 
 /** Bytes sent in one round, before other bonds have their turn. */
 const BATCH_BYTES = 512 * 1024;
-/** A rail with room is passed over if a full one would still be this much sooner. */
+/** A rail with room is passed over if a full one would still deliver this much sooner. */
 const MAX_LAG_MS = 20;
 
 export interface BondContext {
-  /** Where the backlog's fragments lie. */
+  /** The memory that holds the retransmit queue's fragments. */
   readonly poolBytes: Uint8Array;
   readonly gauges: Gauges;
   readonly nowMs: () => number;
@@ -18,21 +18,24 @@ export interface BondContext {
   readonly wake: () => void;
 }
 
-/** Makes one reliable, ordered link of several. It lasts as long as any of them does. */
+/**
+ * Makes one reliable, ordered link out of several rails (multipath). It schedules each stripe on the rail that would
+ * deliver it first, and fails over when a rail stalls. It lasts as long as any rail does.
+ */
 export class Bond implements RailOwner {
   readonly retransmitQueue = new RetransmitQueue();
   readonly reorder = new ReorderBuffer();
   readonly gauges: Gauges;
   readonly nowMs: () => number;
   readonly wake: () => void;
-  /** Once it is set, nothing more arrives. */
+  /** Why the bond has failed. Once it is set, nothing more arrives. */
   loss = LinkFailure.None;
   private readonly poolBytes: Uint8Array;
   private rails: readonly Rail[] = [];
   private isFinishing = false;
   private hasSentFin = false;
-  /** What the peer would otherwise learn of only by asking. */
-  private toldDelivered = 0;
+  /** The last `reorder.delivered` that was acknowledged on all rails. */
+  private ackedDelivered = 0;
 
   constructor({ poolBytes, gauges, nowMs, wake }: BondContext) {
     this.poolBytes = poolBytes;
@@ -44,14 +47,14 @@ export class Bond implements RailOwner {
   /** Whether it needs `tick`. */
   get isBusy(): boolean {
     const { retransmitQueue, reorder, rails } = this;
-    return !retransmitQueue.isEmpty || reorder.delivered > this.toldDelivered || rails.some((rail) => rail.isBusy);
+    return !retransmitQueue.isEmpty || reorder.delivered > this.ackedDelivered || rails.some((rail) => rail.isBusy);
   }
 
   get bdpBytes(): number {
     return this.rails.reduce((sum, { estimator }) => sum + estimator.bdpBytes, 0);
   }
 
-  /** It replaces a rail of that index, which the peer has given up. */
+  /** Replaces any rail of that index, which the peer has then given up. */
   addRail(index: number, link: RailLink): void {
     const old = this.rails.find((rail) => rail.index === index);
     if (old) this.remove(old);
@@ -59,13 +62,13 @@ export class Bond implements RailOwner {
     this.wake();
   }
 
-  /** Tells the peer at once how far this side has got. */
+  /** Has an ack sent on every rail that is not stalled. */
   acknowledge(): void {
     for (const rail of this.rails) if (!rail.isStalled) rail.oweAck();
-    this.toldDelivered = this.reorder.delivered;
+    this.ackedDelivered = this.reorder.delivered;
   }
 
-  /** Says farewell once the peer has everything. */
+  /** Sends Fin once the peer has acknowledged everything. */
   finish(): void {
     this.isFinishing = true;
     this.wake();
@@ -73,7 +76,7 @@ export class Bond implements RailOwner {
 
   close(): void {
     for (const rail of this.rails) {
-      // A rail that is cut would not show the peer this side's hanging up.
+      // On every rail, since one whose cable is cut would not show the peer that this side has hung up.
       rail.sendFin();
       this.remove(rail);
     }
@@ -82,18 +85,18 @@ export class Bond implements RailOwner {
   /** `listenedMs` is the time since the last tick in which this thread could have heard from the peer. */
   tick(listenedMs: number): void {
     for (const rail of this.rails) rail.tick(listenedMs);
-    if (this.reorder.delivered > this.toldDelivered) this.acknowledge();
+    if (this.reorder.delivered > this.ackedDelivered) this.acknowledge();
     this.wake();
   }
 
   /** False if there is more to send. */
   transmit(): boolean {
     const { rails, retransmitQueue } = this;
-    for (const rail of rails) if (rails.some((other) => rail.lagsBehind(other))) rail.recall();
-    const askingMs = retransmitQueue.isEmpty ? -Infinity : this.nowMs();
+    for (const rail of rails) if (rails.some((other) => rail.lagsBehind(other))) rail.requeueInFlight();
+    const pingMs = retransmitQueue.isEmpty ? -Infinity : this.nowMs();
     this.hasSentFin ||= this.isFinishing && retransmitQueue.isEmpty;
     for (const rail of rails) {
-      rail.askIfDue(askingMs);
+      rail.pingIfDue(pingMs);
       rail.sendAck();
       if (this.hasSentFin) rail.sendFin();
     }
@@ -112,10 +115,10 @@ export class Bond implements RailOwner {
     this.end(LinkFailure.HungUp);
   }
 
-  onRailLost(rail: Rail, loss: LinkFailure): void {
+  onRailLost(rail: Rail, failure: LinkFailure): void {
     this.remove(rail);
-    const isAnswer = this.hasSentFin && withoutErrno(loss) === LinkFailure.HungUp;
-    if (this.rails.length === 0 || loss === LinkFailure.Malformed || isAnswer) this.end(loss);
+    const followsFin = this.hasSentFin && withoutErrno(failure) === LinkFailure.HungUp;
+    if (this.rails.length === 0 || failure === LinkFailure.Malformed || followsFin) this.end(failure);
     this.wake();
   }
 
@@ -125,7 +128,7 @@ export class Bond implements RailOwner {
     for (const rail of this.rails) {
       if (rail.isStalled) continue;
       const { estimator, isFull } = rail;
-      const delayMs = estimator.delayMs(rail.flightBytes + Math.min(byteCount, estimator.stripeBytes));
+      const delayMs = estimator.delayMs(rail.inFlightBytes + Math.min(byteCount, estimator.stripeBytes));
       const rankMs = isFull ? delayMs + MAX_LAG_MS : delayMs;
       if (rankMs >= bestMs) continue;
       best = isFull ? undefined : rail;
@@ -136,12 +139,12 @@ export class Bond implements RailOwner {
 
   private remove(rail: Rail): void {
     this.rails = this.rails.filter((other) => other !== rail);
-    rail.recall();
+    rail.requeueInFlight();
     rail.close();
   }
 
-  private end(loss: LinkFailure): void {
-    this.loss ||= loss;
+  private end(failure: LinkFailure): void {
+    this.loss ||= failure;
     this.close();
   }
 }

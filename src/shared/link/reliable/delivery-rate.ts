@@ -3,15 +3,15 @@ import { Table } from '../../memory/table.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 import { Run, type Runs } from './runs.js';
 
-/** What one acknowledgement says about the path. One object serves for all. */
+/** What one acknowledgement says about the path. One object is reused for all. */
 export class RateSample {
   acknowledgedBytes = 0;
-  /** Over the link's life: now, and when the latest run that was acknowledged left. */
+  /** Totals over the link's life: now, and when the latest acknowledged run was sent. */
   deliveredBytes = 0;
   earlierDeliveredBytes = 0;
   intervalUs = 0;
-  /** The sender had run out of data, so the path may be faster. */
-  wasIdle = false;
+  /** The sender had run out of data, so the path may be faster than this sample. */
+  isAppLimited = false;
   /** 0 if the acknowledgement gave none. */
   roundTripUs = 0;
   /** Before the acknowledgement, and after. */
@@ -24,8 +24,8 @@ const enum Field {
   DeliveredBytes,
   DeliveredUs,
   FirstSentUs,
-  /** Samples are marked idle until more than this has been delivered. */
-  IdleUntilBytes,
+  /** Samples are application-limited until more than this has been delivered. */
+  AppLimitedUntilBytes,
   Width,
 }
 
@@ -44,8 +44,8 @@ export class DeliveryRate {
     this.links.clear(link);
   }
 
-  onIdle(link: LinkId, inFlightBytes: number): void {
-    this.links.set(link, Field.IdleUntilBytes, this.links.get(link, Field.DeliveredBytes) + inFlightBytes);
+  onAppLimited(link: LinkId, inFlightBytes: number): void {
+    this.links.set(link, Field.AppLimitedUntilBytes, this.links.get(link, Field.DeliveredBytes) + inFlightBytes);
   }
 
   onSent(link: LinkId, run: number, inFlightBytes: number, now: number): void {
@@ -58,7 +58,7 @@ export class DeliveryRate {
     runs.set(run, Run.DeliveredBytes, deliveredBytes);
     runs.set(run, Run.DeliveredUs, links.get(link, Field.DeliveredUs));
     runs.set(run, Run.FirstSentUs, links.get(link, Field.FirstSentUs));
-    runs.set(run, Run.WasIdle, deliveredBytes <= links.get(link, Field.IdleUntilBytes) ? 1 : 0);
+    runs.set(run, Run.IsAppLimited, deliveredBytes <= links.get(link, Field.AppLimitedUntilBytes) ? 1 : 0);
   }
 
   /** For each run of an acknowledgement, oldest first. */
@@ -71,7 +71,7 @@ export class DeliveryRate {
     sample.earlierDeliveredBytes = runs.get(run, Run.DeliveredBytes);
     // The longer of the two, since acknowledgements that bunch up would make the path look faster than it is.
     sample.intervalUs = Math.max(sentUs - runs.get(run, Run.FirstSentUs), now - runs.get(run, Run.DeliveredUs));
-    sample.wasIdle = runs.get(run, Run.WasIdle) === 1;
+    sample.isAppLimited = runs.get(run, Run.IsAppLimited) === 1;
     links.set(link, Field.DeliveredUs, now);
     links.set(link, Field.FirstSentUs, sentUs);
   }

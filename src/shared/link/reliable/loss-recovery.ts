@@ -12,12 +12,12 @@ import { Run, Runs } from './runs.js';
 import type { SendQueue } from './send-queue.js';
 import type { DatagramDevice } from './context.js';
 
-/** Until the peer has named its own. */
-const FIRST_PEER_WINDOW_BYTES = 64 * 1024;
-/** Probes back off to this, unless the round trip itself is longer. */
-const SLOWEST_PROBING_US = 250_000;
-/** Heartbeats leave by the hundred, for a peer that is asleep, and nothing waits for their answers. */
-const HEARTBEAT_TIMEOUT_US = 20_000;
+/** Until the peer has advertised its receive window. */
+const INITIAL_PEER_WINDOW_BYTES = 64 * 1024;
+/** The PTO backs off to this, unless it is longer to begin with. */
+const MAX_PTO_US = 250_000;
+/** Heartbeats leave by the hundred, often to a peer that is asleep, and nothing waits for their acks. */
+const MIN_HEARTBEAT_PTO_US = 20_000;
 
 const enum Field {
   FirstNumber,
@@ -26,22 +26,26 @@ const enum Field {
   InFlightBytes,
   PeerWindowBytes,
   LastSentUs,
-  /** When the oldest run that has been overtaken counts as lost. */
+  /** The loss timer: when the oldest run that has been overtaken counts as lost. */
   LossUs,
-  /** Doubles with each probe that stays unanswered. */
-  Backoff,
+  /** Multiplies the PTO. It doubles with each probe that is not acknowledged. */
+  PtoBackoff,
   OwesPing,
   Width,
 }
 
-/** Each link's segments on their way: which have arrived, which are lost (as in RFC 8985), and how many more may go. */
+/**
+ * Loss detection and the retransmission timers of each link. It processes acks, and says how much more may be sent. Two
+ * timers declare a segment lost. The loss timer runs once a later segment has been acknowledged (RACK, RFC 8985). The
+ * probe timeout (PTO) runs when no ack comes at all, and takes the place of TCP's RTO, as it does in QUIC.
+ */
 export class LossRecovery {
   readonly runs: Runs;
   readonly mtu: PathMtu;
   readonly congestion: Bbr;
   private readonly links: Table<Field>;
   private readonly roundTrips: RoundTrips;
-  private readonly reordering: ReorderWindow;
+  private readonly reorderWindow: ReorderWindow;
   private readonly rate: DeliveryRate;
   private readonly sample = new RateSample();
 
@@ -53,7 +57,7 @@ export class LossRecovery {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
     this.runs = new Runs(layout);
     this.roundTrips = new RoundTrips(layout);
-    this.reordering = new ReorderWindow(layout, this.roundTrips);
+    this.reorderWindow = new ReorderWindow(layout, this.roundTrips);
     this.rate = new DeliveryRate(layout, this.runs);
     this.mtu = new PathMtu(layout, device);
     this.congestion = new Bbr(layout, this.roundTrips, this.mtu);
@@ -64,11 +68,11 @@ export class LossRecovery {
     links.clear(link);
     links.set(link, Field.FirstNumber, firstNumber);
     links.set(link, Field.NextNumber, firstNumber);
-    links.set(link, Field.PeerWindowBytes, FIRST_PEER_WINDOW_BYTES);
+    links.set(link, Field.PeerWindowBytes, INITIAL_PEER_WINDOW_BYTES);
     links.set(link, Field.LossUs, Infinity);
-    links.set(link, Field.Backoff, 1);
+    links.set(link, Field.PtoBackoff, 1);
     this.roundTrips.attach(link);
-    this.reordering.attach(link);
+    this.reorderWindow.attach(link);
     this.rate.attach(link);
     this.mtu.attach(link, baseBytes);
     this.congestion.attach(link);
@@ -82,14 +86,14 @@ export class LossRecovery {
     return this.links.get(link, Field.InFlightBytes);
   }
 
-  /** With nothing in flight one segment may go, which asks whether a closed window has opened. */
+  /** What the windows allow. With nothing in flight one segment may always go, as a zero-window probe. */
   roomBytes(link: LinkId): number {
     const windowBytes = this.windowBytes(link);
     const inFlightBytes = this.inFlightBytes(link);
     return inFlightBytes === 0 ? Math.max(windowBytes, 1) : windowBytes - inFlightBytes;
   }
 
-  /** The last segment may overshoot the window, so none is a large part of it. */
+  /** The last segment may overshoot the peer's window, so a segment is kept to a small part of it. */
   segmentBytes(link: LinkId): number {
     const shareBytes = Math.max(this.links.get(link, Field.PeerWindowBytes) >>> 3, Size.BaseSegment);
     return Math.min(this.mtu.segmentBytes(link), shareBytes);
@@ -106,18 +110,18 @@ export class LossRecovery {
     return this.links.get(link, Field.OwesPing) === 1;
   }
 
-  /** Has some segment sent, and sent again until one is acknowledged. */
+  /** Has a numbered segment sent, and repeated until one is acknowledged. */
   requestPing(link: LinkId): void {
     this.links.set(link, Field.OwesPing, 1);
   }
 
-  /** For a run that has been filled in, up to its time. */
-  launch(link: LinkId, run: number, now: number): void {
+  /** Puts a run in flight. The caller has described its segments; this adds the time and the rate sample's state. */
+  onSent(link: LinkId, run: number, now: number): void {
     const { links, runs } = this;
-    // A ping stands for the one before it, or a peer that acknowledges none could use up the shard's runs.
+    // A ping replaces the one before it, or a peer that acknowledges none could use up the shard's runs.
     const last = runs.inFlight.last(link);
     if (runs.isPing(run) && last !== NONE && runs.isPing(last)) {
-      this.land(link, last);
+      this.removeFromFlight(link, last);
       runs.giveBack(last);
     }
     runs.set(run, Run.SentUs, now);
@@ -130,16 +134,16 @@ export class LossRecovery {
   }
 
   /** The link has sent all that it has. */
-  onIdle(link: LinkId): void {
-    this.rate.onIdle(link, this.inFlightBytes(link));
+  onAppLimited(link: LinkId): void {
+    this.rate.onAppLimited(link, this.inFlightBytes(link));
   }
 
-  /** For the segments from this number on, which the device has not taken. */
-  recall(link: LinkId, number: number, now: number): void {
+  /** Takes the segments from this number on out of flight, to be sent again: the device had no room for them. */
+  requeueFrom(link: LinkId, number: number, now: number): void {
     const { inFlight } = this.runs;
     for (let run = inFlight.first(link); run !== NONE;) {
       const next = inFlight.next(run);
-      if (this.runs.get(run, Run.Number) >= number) this.giveUp(link, run, now);
+      if (this.runs.get(run, Run.Number) >= number) this.declareLost(link, run, now);
       run = next;
     }
   }
@@ -155,17 +159,17 @@ export class LossRecovery {
     sample.earlierInFlightBytes = this.inFlightBytes(link);
     if (highest > links.get(link, Field.HighestAcknowledged)) {
       links.set(link, Field.HighestAcknowledged, highest);
-      links.set(link, Field.Backoff, 1);
+      links.set(link, Field.PtoBackoff, 1);
       const roundTripUs = ((now - ack.echo) | 0) - ack.delayUs;
       if (this.roundTrips.addSample(link, roundTripUs)) sample.roundTripUs = roundTripUs;
-    } else if (links.get(link, Field.Backoff) > 1 && ack.windowBytes > 0) {
-      // The peer may have had no memory for the probe. It never refuses a ping, which then shows all that is lost.
+    } else if (links.get(link, Field.PtoBackoff) > 1 && ack.windowBytes > 0) {
+      // The peer may have had no memory for the probe. It never refuses a ping, whose ack then shows what is lost.
       this.requestPing(link);
     }
     let run = this.runs.inFlight.first(link);
     for (let range = 0; range < ack.rangeCount; range++) {
       const start = unwrap(ack.firstOf(range), this.nextNumber(link));
-      this.reordering.onArrived(link, start, start + ack.countOf(range));
+      this.reorderWindow.onArrived(link, start, start + ack.countOf(range));
       run = this.acknowledgeRange(link, run, start, start + ack.countOf(range), now);
     }
     sample.hasLoss = this.detectLoss(link, now);
@@ -175,25 +179,27 @@ export class LossRecovery {
     return true;
   }
 
-  /** When `onTimer` has something to do. */
+  /** When the retransmission timer expires: the earlier of the loss timer and the PTO. */
   dueUs(link: LinkId): number {
     const { links } = this;
     const first = this.runs.inFlight.first(link);
     if (first === NONE) return Infinity;
     const isHeartbeat = this.runs.inFlight.size(link) === 1 && this.runs.isPing(first) && this.queue.isEmpty(link);
-    const timeoutUs = Math.max(this.roundTrips.timeoutUs(link), isHeartbeat ? HEARTBEAT_TIMEOUT_US : 0);
-    const waitUs = Math.max(Math.min(timeoutUs * links.get(link, Field.Backoff), SLOWEST_PROBING_US), timeoutUs);
+    const ptoUs = Math.max(this.roundTrips.ptoUs(link), isHeartbeat ? MIN_HEARTBEAT_PTO_US : 0);
+    const waitUs = Math.max(Math.min(ptoUs * links.get(link, Field.PtoBackoff), MAX_PTO_US), ptoUs);
     return Math.min(links.get(link, Field.LossUs), links.get(link, Field.LastSentUs) + waitUs);
   }
 
-  /** True if one segment is to go at once, whatever the window: its acknowledgement shows what else is lost. */
+  /**
+   * True if the PTO has expired. One probe must then go at once, whatever the window: its ack shows what else is lost.
+   */
   onTimer(link: LinkId, now: number): boolean {
     const { links, runs } = this;
     if (now >= links.get(link, Field.LossUs)) this.detectLoss(link, now);
     if (now < this.dueUs(link)) return false;
-    links.set(link, Field.Backoff, 2 * links.get(link, Field.Backoff));
+    links.set(link, Field.PtoBackoff, 2 * links.get(link, Field.PtoBackoff));
     this.requestPing(link);
-    // Silence says nothing about a probe of the MTU, so that stays.
+    // A timeout says nothing about an MTU probe's size, so that stays in flight.
     let run = runs.inFlight.first(link);
     while (run !== NONE && runs.isMtuProbe(run)) run = runs.inFlight.next(run);
     if (run === NONE) return true;
@@ -201,13 +207,13 @@ export class LossRecovery {
     for (const end = runs.endOf(run); run !== NONE && runs.get(run, Run.Number) < end;) {
       const next = runs.inFlight.next(run);
       this.mtu.onLost(link, runs.segmentBytesOf(run), runs.get(run, Run.Number), this.nextNumber(link));
-      this.giveUp(link, run, now);
+      this.declareLost(link, run, now);
       run = next;
     }
     return true;
   }
 
-  /** 0 if it has no ranges, and -1 if it cannot be true. */
+  /** The highest number that it acknowledges: 0 if it has no ranges, and -1 if it is invalid. */
   private highestIn(link: LinkId, ack: Acknowledgement): number {
     const next = this.nextNumber(link);
     let end = this.links.get(link, Field.FirstNumber);
@@ -224,9 +230,9 @@ export class LossRecovery {
     return Math.min(this.congestion.windowBytes(link), this.links.get(link, Field.PeerWindowBytes));
   }
 
-  /** What was sent into a closed window has been refused, and is not to wait for a probe that has backed off. */
+  /** What was sent into a closed window was refused, and must not wait for a PTO that has backed off. */
   private setPeerWindow(link: LinkId, windowBytes: number): void {
-    if (windowBytes > 0 && this.links.get(link, Field.PeerWindowBytes) === 0) this.links.set(link, Field.Backoff, 1);
+    if (windowBytes > 0 && this.links.get(link, Field.PeerWindowBytes) === 0) this.links.set(link, Field.PtoBackoff, 1);
     this.links.set(link, Field.PeerWindowBytes, windowBytes);
   }
 
@@ -255,11 +261,11 @@ export class LossRecovery {
     } else if (runs.isMtuProbe(run)) {
       this.mtu.onProbeEnded(link, runs.segmentBytesOf(run), true, now);
     }
-    this.land(link, run);
+    this.removeFromFlight(link, run);
     runs.giveBack(run);
   }
 
-  /** A run is lost when a later one has arrived, and it has had the time to as well. True if any was. */
+  /** A run is lost when a later one is acknowledged and its own loss delay has passed. True if any was. */
   private detectLoss(link: LinkId, now: number): boolean {
     const { links, runs } = this;
     const highest = links.get(link, Field.HighestAcknowledged);
@@ -268,29 +274,29 @@ export class LossRecovery {
     for (let run = runs.inFlight.first(link); run !== NONE; run = runs.inFlight.first(link)) {
       const number = runs.get(run, Run.Number);
       if (number >= highest) break;
-      const lossUs = runs.get(run, Run.SentUs) + this.reordering.reorderWindowUs(link);
+      const lossUs = runs.get(run, Run.SentUs) + this.reorderWindow.lossDelayUs(link);
       if (now < lossUs) {
         links.set(link, Field.LossUs, lossUs);
         break;
       }
-      this.reordering.onGivenUp(link, number, now);
+      this.reorderWindow.onDeclaredLost(link, number, now);
       if (!runs.isMtuProbe(run)) this.mtu.onLost(link, runs.segmentBytesOf(run), number, this.nextNumber(link));
-      this.giveUp(link, run, now);
+      this.declareLost(link, run, now);
       hasLoss = true;
     }
     return hasLoss;
   }
 
-  private giveUp(link: LinkId, run: number, now: number): void {
+  private declareLost(link: LinkId, run: number, now: number): void {
     const { runs } = this;
-    this.land(link, run);
+    this.removeFromFlight(link, run);
     if (runs.get(run, Run.Fragment) !== NO_FRAGMENT) return this.queueLost(link, run);
     if (runs.isMtuProbe(run)) this.mtu.onProbeEnded(link, runs.segmentBytesOf(run), false, now);
     else if (runs.get(run, Run.Number) > this.links.get(link, Field.HighestAcknowledged)) this.requestPing(link);
     runs.giveBack(run);
   }
 
-  /** By position, since a peer that is short of memory takes only the first bytes that it lacks. */
+  /** Sorted by position, since a peer that is short of memory takes only the first bytes that it lacks. */
   private queueLost(link: LinkId, run: number): void {
     const { lost } = this.runs;
     const position = this.positionOf(run);
@@ -303,7 +309,7 @@ export class LossRecovery {
     return this.queue.positionOf(this.runs.get(run, Run.Fragment)) + this.runs.get(run, Run.Offset);
   }
 
-  private land(link: LinkId, run: number): void {
+  private removeFromFlight(link: LinkId, run: number): void {
     this.runs.inFlight.remove(link, run);
     this.links.add(link, Field.InFlightBytes, -this.runs.costOf(run));
   }

@@ -4,7 +4,7 @@ import { Size } from '../../wire/segment.js';
 import { type LinkId, MAX_LINKS } from '../link.js';
 
 const TRIES_PER_SIZE = 4;
-/** A path may have grown, or the last search been misled by loss. */
+/** The path's MTU may have grown, or packet loss may have misled the last search. */
 const SEARCH_AGAIN_US = 30_000_000;
 /** Rounds in a row in which large segments are lost while smaller ones arrive. */
 const BLACK_HOLE_ROUNDS = 6;
@@ -27,7 +27,7 @@ const enum Field {
   Width,
 }
 
-/** The largest segment that each link's path carries, found by acknowledged probes as in RFC 8899. */
+/** Path MTU discovery: finds the largest segment that each link's path carries, by acknowledged probes (RFC 8899). */
 export class PathMtu {
   private readonly links: Table<Field>;
 
@@ -38,7 +38,7 @@ export class PathMtu {
     this.links = new Table(layout, MAX_LINKS, Field.Width);
   }
 
-  /** Starts small, and searches as soon as there is a use for more. */
+  /** Starts at `baseBytes`. The search begins when the link first has more than that to send. */
   attach(link: LinkId, baseBytes: number): void {
     this.links.clear(link);
     this.links.set(link, Field.BaseBytes, baseBytes);
@@ -63,7 +63,7 @@ export class PathMtu {
     if (now >= links.get(link, Field.SearchUs)) {
       links.set(link, Field.SearchUs, Infinity);
       links.set(link, Field.CeilingBytes, Math.min(this.device.maxSegmentBytes(link), Size.MaxSegment) & ~7);
-      this.aim(link, links.get(link, Field.CeilingBytes), now);
+      this.setNextProbe(link, links.get(link, Field.CeilingBytes), now);
     }
     const probeBytes = links.get(link, Field.IsProbing) ? 0 : links.get(link, Field.ProbeBytes);
     if (probeBytes > 0) links.set(link, Field.IsProbing, 1);
@@ -77,7 +77,7 @@ export class PathMtu {
     if (arrived) links.set(link, Field.SegmentBytes, probeBytes);
     else if (links.add(link, Field.Failures, 1) === TRIES_PER_SIZE) links.set(link, Field.CeilingBytes, probeBytes - 8);
     else return;
-    this.aim(link, ((this.segmentBytes(link) + links.get(link, Field.CeilingBytes) + 8) / 2) & ~7, now);
+    this.setNextProbe(link, ((this.segmentBytes(link) + links.get(link, Field.CeilingBytes) + 8) / 2) & ~7, now);
   }
 
   onDelivered(link: LinkId, segmentBytes: number, number: number): void {
@@ -90,7 +90,7 @@ export class PathMtu {
     }
   }
 
-  /** For a segment that was overtaken by one that arrived. */
+  /** Black hole detection: repeated loss of large segments resets the size to the base. */
   onLost(link: LinkId, segmentBytes: number, number: number, nextNumber: number): void {
     const { links } = this;
     if (segmentBytes <= this.baseBytes(link) || segmentBytes > this.segmentBytes(link)) return;
@@ -100,7 +100,7 @@ export class PathMtu {
     if (links.add(link, Field.SuspectRounds, 1) === BLACK_HOLE_ROUNDS) this.reset(link);
   }
 
-  private aim(link: LinkId, probeBytes: number, now: number): void {
+  private setNextProbe(link: LinkId, probeBytes: number, now: number): void {
     const isOver = probeBytes <= this.segmentBytes(link);
     this.links.set(link, Field.ProbeBytes, isOver ? 0 : probeBytes);
     this.links.set(link, Field.Failures, 0);

@@ -15,13 +15,13 @@ export const enum Placed {
   New,
   Duplicate,
   OutOfWindow,
-  /** For lack of memory for bytes that are out of order. */
+  /** There is no memory for bytes that are out of order. */
   Refused,
-  /** For lack of any memory. */
+  /** There is no memory even for bytes that are in order. */
   Starved,
 }
 
-/** Takes each byte of a link once, whatever the order, the repeats and the cuts in which they come. */
+/** Reassembles fragments from chunks. It stores each byte once, however the chunks are ordered, repeated or cut. */
 export class Reassembly {
   readonly receiveBuffers: ReceiveBuffers;
   /** The positions that have arrived. A link's first range begins at 0. */
@@ -64,16 +64,16 @@ export class Reassembly {
       if (position >= upTo) {
         const isInOrder = position === this.firstMissing(link);
         const makesGap = position > upTo;
-        if (makesGap && (held.size(link) > MAX_GAPS_PER_LINK || held.slab.isHalfTaken)) return Placed.Refused;
-        const receiveBuffer = receiveBuffers.receiveBufferFor(link, chunk, isInOrder);
-        if (receiveBuffer === NONE) return isInOrder ? Placed.Starved : Placed.Refused;
+        if (makesGap && (held.size(link) > MAX_GAPS_PER_LINK || held.rows.isHalfTaken)) return Placed.Refused;
+        const buffer = receiveBuffers.bufferFor(link, chunk, isInOrder);
+        if (buffer === NONE) return isInOrder ? Placed.Starved : Placed.Refused;
 
-        upTo = Math.min(end, held.startAfter(range), receiveBuffers.endOf(receiveBuffer));
-        const at = receiveBuffers.offsetOf(receiveBuffer, position);
+        upTo = Math.min(end, held.startAfter(range), receiveBuffers.endOf(buffer));
+        const at = receiveBuffers.offsetOf(buffer, position);
         const { bytes } = this.context.pool;
         if (length > 0) gatherBytes(bytes, at, source, from, length, stride, position - start, upTo - position);
         held.cover(link, range, position, upTo);
-        receiveBuffers.fill(link, receiveBuffer, upTo - position);
+        receiveBuffers.fill(link, buffer, upTo - position);
         placed = Placed.New;
       }
       chunk.advance(upTo - position);

@@ -7,7 +7,7 @@ import { type LinkId, MAX_LINKS } from '../link.js';
 import { Bound, Ranges } from './ranges.js';
 import type { ReliableContext } from './context.js';
 
-/** Bytes that are out of order may take half. Those in order need one for each link and each pool fragment. */
+/** Bytes that are out of order may take half of the buffers. Those in order need one per link and pool fragment. */
 const CAPACITY = 4 * MAX_LINKS;
 const MAX_PER_LINK = 2048;
 
@@ -27,9 +27,9 @@ const enum ReceiveBuffer {
 
 export const enum FlowState {
   Open,
-  /** A landing is due, and the inbox has no room for it. */
+  /** A buffer is ready for delivery, and the inbox has no room for it. */
   BackedUp,
-  /** The shard has found a fragment to break the protocol. */
+  /** The shard has found that a fragment breaks the protocol. */
   Broken,
 }
 
@@ -39,12 +39,13 @@ const enum Field {
 }
 
 /**
- * The pool memory in which a link's chunks are put together, and the order in which it is delivered. A landing covers
- * the rest of a fragment from the first chunk seen, or less when memory is short. It is delivered when it is full and
- * what it comes after has been. Delivered landings stay as ranges, joined; the first covers all that is in order.
+ * The pool memory in which a link's chunks are reassembled, and the order in which it is delivered. A receive buffer
+ * covers the rest of a fragment from the first chunk seen, or less when memory is short. It is delivered once it is
+ * full and the bytes that it must follow have been. Delivered buffers remain as merged ranges, of which the first
+ * covers everything that has been delivered without a gap.
  */
 export class ReceiveBuffers {
-  /** The links that have a landing which is larger than the smallest, and perhaps others. */
+  /** Includes every link that has a buffer larger than the smallest fragment. */
   readonly holders: IndexSet;
   private readonly ranges: Ranges<ReceiveBuffer>;
   private readonly links: Table<Field>;
@@ -60,14 +61,14 @@ export class ReceiveBuffers {
 
   attach(link: LinkId, firstPosition: number): void {
     const { ranges } = this;
-    ranges.slab.set(ranges.insert(link, NONE, 0, firstPosition), ReceiveBuffer.Fragment, NO_FRAGMENT);
+    ranges.rows.set(ranges.insert(link, NONE, 0, firstPosition), ReceiveBuffer.Fragment, NO_FRAGMENT);
     this.links.set(link, Field.FlowState, FlowState.Open);
   }
 
   detach(link: LinkId): void {
     const { ranges } = this;
-    for (let receiveBuffer = ranges.first(link); receiveBuffer !== NONE; receiveBuffer = ranges.next(receiveBuffer)) {
-      if (!this.isDelivered(receiveBuffer)) this.context.pool.release(this.fragmentOf(receiveBuffer));
+    for (let buffer = ranges.first(link); buffer !== NONE; buffer = ranges.next(buffer)) {
+      if (!this.isDelivered(buffer)) this.context.pool.release(this.fragmentOf(buffer));
     }
     ranges.clear(link);
     this.holders.delete(link);
@@ -77,25 +78,25 @@ export class ReceiveBuffers {
     return this.links.get(link, Field.FlowState);
   }
 
-  endOf(receiveBuffer: number): number {
-    return this.ranges.endOf(receiveBuffer);
+  endOf(buffer: number): number {
+    return this.ranges.endOf(buffer);
   }
 
   /** Where in the pool's bytes a position goes. */
-  offsetOf(receiveBuffer: number, position: number): number {
-    return this.context.pool.offsetOf(this.fragmentOf(receiveBuffer)) + position - this.ranges.startOf(receiveBuffer);
+  offsetOf(buffer: number, position: number): number {
+    return this.context.pool.offsetOf(this.fragmentOf(buffer)) + position - this.ranges.startOf(buffer);
   }
 
   /**
-   * The landing for a chunk whose first byte has not arrived before, or NONE. One that is out of order leaves memory
+   * The buffer for a chunk whose first byte has not arrived before, or NONE. A chunk that is out of order leaves memory
    * for those that are in order, since it may have to wait for them.
    */
-  receiveBufferFor(link: LinkId, chunk: ChunkHeader, isInOrder: boolean): number {
+  bufferFor(link: LinkId, chunk: ChunkHeader, isInOrder: boolean): number {
     const { ranges } = this;
-    const { slab } = ranges;
+    const { rows } = ranges;
     const { position, restBytes } = chunk;
     const previous = ranges.find(link, position);
-    // An empty chunk amid a payload would leave what lay in the pool to be delivered.
+    // An empty chunk in the middle of a payload would cause stale pool bytes to be delivered.
     if (position < ranges.endOf(previous)) return restBytes > 0 || this.isEmpty(previous) ? previous : NONE;
     if (!isInOrder && this.isCrowded(link)) return NONE;
 
@@ -104,40 +105,40 @@ export class ReceiveBuffers {
     const fragment = pool.allocate(Reserve.Receive, wantedBytes, owner, isInOrder);
     if (fragment === NO_FRAGMENT) return NONE;
     const span = Math.min(wantedBytes, pool.capacityOf(fragment));
-    const receiveBuffer = ranges.insert(link, previous, position, position + span);
-    slab.set(receiveBuffer, ReceiveBuffer.Fragment, fragment);
-    slab.set(receiveBuffer, ReceiveBuffer.MissingBytes, span);
-    slab.set(receiveBuffer, ReceiveBuffer.Length, restBytes === 0 ? 0 : span);
-    slab.set(receiveBuffer, ReceiveBuffer.Kind, chunk.kind);
-    slab.set(receiveBuffer, ReceiveBuffer.Subject, chunk.subject);
-    slab.set(receiveBuffer, ReceiveBuffer.After, Math.min(chunk.after, position));
-    slab.set(receiveBuffer, ReceiveBuffer.IsStale, 0);
+    const buffer = ranges.insert(link, previous, position, position + span);
+    rows.set(buffer, ReceiveBuffer.Fragment, fragment);
+    rows.set(buffer, ReceiveBuffer.MissingBytes, span);
+    rows.set(buffer, ReceiveBuffer.Length, restBytes === 0 ? 0 : span);
+    rows.set(buffer, ReceiveBuffer.Kind, chunk.kind);
+    rows.set(buffer, ReceiveBuffer.Subject, chunk.subject);
+    rows.set(buffer, ReceiveBuffer.After, Math.min(chunk.after, position));
+    rows.set(buffer, ReceiveBuffer.IsStale, 0);
     if (span > SMALL_FRAGMENT_BYTES) this.holders.add(link);
-    return receiveBuffer;
+    return buffer;
   }
 
-  /** For one of the `holders`. True if the landing that waits at `firstMissing` has been ended there. */
+  /** For one of the `holders`. True if the buffer that waits for `firstMissing` has been truncated there. */
   cutIfStalled(link: LinkId, firstMissing: number): boolean {
     const { ranges } = this;
-    const { slab } = ranges;
+    const { rows } = ranges;
     if (ranges.size(link) === 1) this.holders.delete(link);
-    const receiveBuffer = ranges.find(link, firstMissing);
-    const restBytes = ranges.endOf(receiveBuffer) - firstMissing;
+    const buffer = ranges.find(link, firstMissing);
+    const restBytes = ranges.endOf(buffer) - firstMissing;
     // Bytes behind a gap have been acknowledged, and must stay.
-    if (restBytes <= 0 || restBytes !== slab.get(receiveBuffer, ReceiveBuffer.MissingBytes)) return false;
-    if (firstMissing === ranges.startOf(receiveBuffer)) return false;
-    if (this.context.pool.capacityOf(this.fragmentOf(receiveBuffer)) === SMALL_FRAGMENT_BYTES) return false;
-    if (slab.add(receiveBuffer, ReceiveBuffer.IsStale, 1) === 1) return false;
-    slab.set(receiveBuffer, Bound.End, firstMissing);
-    slab.add(receiveBuffer, ReceiveBuffer.Length, -restBytes);
-    this.fill(link, receiveBuffer, restBytes);
+    if (restBytes <= 0 || restBytes !== rows.get(buffer, ReceiveBuffer.MissingBytes)) return false;
+    if (firstMissing === ranges.startOf(buffer)) return false;
+    if (this.context.pool.capacityOf(this.fragmentOf(buffer)) === SMALL_FRAGMENT_BYTES) return false;
+    if (rows.add(buffer, ReceiveBuffer.IsStale, 1) === 1) return false;
+    rows.set(buffer, Bound.End, firstMissing);
+    rows.add(buffer, ReceiveBuffer.Length, -restBytes);
+    this.fill(link, buffer, restBytes);
     return true;
   }
 
-  /** Call it when that many new bytes have been copied to the landing. */
-  fill(link: LinkId, receiveBuffer: number, byteCount: number): void {
-    if (this.ranges.slab.add(receiveBuffer, ReceiveBuffer.MissingBytes, -byteCount) > 0) return;
-    if (this.flowOf(link) === FlowState.Open && this.isDue(link, receiveBuffer)) this.deliverFrom(link, receiveBuffer);
+  /** Call it when that many new bytes have been copied to the buffer. */
+  fill(link: LinkId, buffer: number, byteCount: number): void {
+    if (this.ranges.rows.add(buffer, ReceiveBuffer.MissingBytes, -byteCount) > 0) return;
+    if (this.flowOf(link) === FlowState.Open && this.isDue(link, buffer)) this.deliverFrom(link, buffer);
   }
 
   /** For a link that is backed up. */
@@ -146,64 +147,64 @@ export class ReceiveBuffers {
     this.deliverFrom(link, this.ranges.first(link));
   }
 
-  /** A landing comes only after earlier ones, so one pass finds all that are due. */
+  /** A buffer depends only on earlier ones, so one pass finds all that can be delivered. */
   private deliverFrom(link: LinkId, first: number): void {
     const { ranges } = this;
-    for (let receiveBuffer = first; receiveBuffer !== NONE; receiveBuffer = ranges.next(receiveBuffer)) {
-      if (!this.isDue(link, receiveBuffer)) continue;
-      const flow = this.context.completions.canReceive(link) ? this.deliver(link, receiveBuffer) : FlowState.BackedUp;
+    for (let buffer = first; buffer !== NONE; buffer = ranges.next(buffer)) {
+      if (!this.isDue(link, buffer)) continue;
+      const flow = this.context.completions.canReceive(link) ? this.deliver(link, buffer) : FlowState.BackedUp;
       if (flow !== FlowState.Open) return this.links.set(link, Field.FlowState, flow);
-      this.joinNext(link, receiveBuffer);
-      const previous = ranges.previous(receiveBuffer);
-      if (this.joinNext(link, previous)) receiveBuffer = previous;
+      this.joinNext(link, buffer);
+      const previous = ranges.previous(buffer);
+      if (this.joinNext(link, previous)) buffer = previous;
     }
   }
 
-  private deliver(link: LinkId, receiveBuffer: number): FlowState {
-    const { slab } = this.ranges;
+  private deliver(link: LinkId, buffer: number): FlowState {
+    const { rows } = this.ranges;
     const { pool, completions } = this.context;
-    const fragment = this.fragmentOf(receiveBuffer);
-    const kind = slab.get(receiveBuffer, ReceiveBuffer.Kind);
-    const subject = slab.get(receiveBuffer, ReceiveBuffer.Subject);
-    const length = slab.get(receiveBuffer, ReceiveBuffer.Length);
-    slab.set(receiveBuffer, ReceiveBuffer.Fragment, NO_FRAGMENT);
-    const isSound = completions.received(link, kind, subject, fragment, pool.offsetInBlock(fragment), length);
-    return isSound ? FlowState.Open : FlowState.Broken;
+    const fragment = this.fragmentOf(buffer);
+    const kind = rows.get(buffer, ReceiveBuffer.Kind);
+    const subject = rows.get(buffer, ReceiveBuffer.Subject);
+    const length = rows.get(buffer, ReceiveBuffer.Length);
+    rows.set(buffer, ReceiveBuffer.Fragment, NO_FRAGMENT);
+    const isValid = completions.received(link, kind, subject, fragment, pool.offsetInBlock(fragment), length);
+    return isValid ? FlowState.Open : FlowState.Broken;
   }
 
-  private isDue(link: LinkId, receiveBuffer: number): boolean {
+  private isDue(link: LinkId, buffer: number): boolean {
     const { ranges } = this;
-    if (this.isDelivered(receiveBuffer) || ranges.slab.get(receiveBuffer, ReceiveBuffer.MissingBytes) > 0) return false;
+    if (this.isDelivered(buffer) || ranges.rows.get(buffer, ReceiveBuffer.MissingBytes) > 0) return false;
     const inOrderUpTo = ranges.endOf(ranges.first(link));
-    const after = ranges.slab.get(receiveBuffer, ReceiveBuffer.After);
-    if (after === AFTER_ALL) return ranges.startOf(receiveBuffer) === inOrderUpTo;
+    const after = ranges.rows.get(buffer, ReceiveBuffer.After);
+    if (after === AFTER_ALL) return ranges.startOf(buffer) === inOrderUpTo;
     if (after <= inOrderUpTo) return true;
-    let earlier = ranges.previous(receiveBuffer);
+    let earlier = ranges.previous(buffer);
     while (ranges.startOf(earlier) >= after) earlier = ranges.previous(earlier);
     return this.isDelivered(earlier) && after <= ranges.endOf(earlier);
   }
 
-  private joinNext(link: LinkId, receiveBuffer: number): boolean {
+  private joinNext(link: LinkId, buffer: number): boolean {
     const { ranges } = this;
-    const touches = ranges.startAfter(receiveBuffer) === ranges.endOf(receiveBuffer);
-    if (!touches || !this.isDelivered(receiveBuffer) || !this.isDelivered(ranges.next(receiveBuffer))) return false;
-    ranges.absorbNext(link, receiveBuffer);
+    const touches = ranges.startAfter(buffer) === ranges.endOf(buffer);
+    if (!touches || !this.isDelivered(buffer) || !this.isDelivered(ranges.next(buffer))) return false;
+    ranges.absorbNext(link, buffer);
     return true;
   }
 
   private isCrowded(link: LinkId): boolean {
-    return this.ranges.size(link) >= MAX_PER_LINK || this.ranges.slab.isHalfTaken;
+    return this.ranges.size(link) >= MAX_PER_LINK || this.ranges.rows.isHalfTaken;
   }
 
-  private isEmpty(receiveBuffer: number): boolean {
-    return this.ranges.slab.get(receiveBuffer, ReceiveBuffer.Length) === 0;
+  private isEmpty(buffer: number): boolean {
+    return this.ranges.rows.get(buffer, ReceiveBuffer.Length) === 0;
   }
 
-  private isDelivered(receiveBuffer: number): boolean {
-    return this.fragmentOf(receiveBuffer) === NO_FRAGMENT;
+  private isDelivered(buffer: number): boolean {
+    return this.fragmentOf(buffer) === NO_FRAGMENT;
   }
 
-  private fragmentOf(receiveBuffer: number): FragmentId {
-    return this.ranges.slab.get(receiveBuffer, ReceiveBuffer.Fragment);
+  private fragmentOf(buffer: number): FragmentId {
+    return this.ranges.rows.get(buffer, ReceiveBuffer.Fragment);
   }
 }

@@ -9,18 +9,18 @@ import { Run } from './runs.js';
 import { SendQueue, Stage } from './send-queue.js';
 import type { DatagramDevice, ReliableContext } from './context.js';
 
-/** After the device had no room. */
+/** The pause after the device had no room. */
 const RETRY_US = 100;
 
 const enum Field {
   Retransmits,
-  /** Whether the last bytes to go were sent for the second time. */
+  /** Whether the last bytes to go were a retransmission. */
   HasJustResent,
   RetryUs,
   Width,
 }
 
-/** Decides what each link sends next, and when: urgent fragments, then what was lost, then bulk. */
+/** The sending half of the reliable links. It sends urgent fragments first, then retransmissions, then bulk. */
 export class ReliableSender {
   readonly queue: SendQueue;
   readonly recovery: LossRecovery;
@@ -46,7 +46,7 @@ export class ReliableSender {
 
   detach(link: LinkId): void {
     this.recovery.runs.detach(link);
-    this.queue.flush(link);
+    this.queue.detach(link);
   }
 
   /** In segments. */
@@ -77,21 +77,23 @@ export class ReliableSender {
     }
     this.pingIfOwed(link, now);
     congestion.onSent(link, sentBytes, now);
-    if (!this.hasWaiting(link) && recovery.roomBytes(link) > 0) recovery.onIdle(link);
+    if (!this.hasWaiting(link) && recovery.roomBytes(link) > 0) recovery.onAppLimited(link);
     if (sentBytes > Size.BaseSegment || (sentBytes > 0 && recovery.roomBytes(link) <= 0)) batch.askForAck();
     if (sentBytes > Size.BaseSegment) this.probeMtuIfDue(link, now);
   }
 
-  /** Adds one segment, of a size that passes whatever has become of the path. */
+  /**
+   * Adds the probe for an expired PTO: one segment of the base size, which passes even if the path's MTU has shrunk.
+   */
   fillProbe(link: LinkId, now: number): void {
     if (this.recovery.runs.lost.first(link) !== NONE) this.resend(link, 1, this.recovery.mtu.baseBytes(link), now);
     this.pingIfOwed(link, now);
     this.batch.askForAck();
   }
 
-  /** For the segments from this number on. */
+  /** The device had no room for the segments from this number on. */
   onNotTaken(link: LinkId, number: number, now: number): void {
-    this.recovery.recall(link, number, now);
+    this.recovery.requeueFrom(link, number, now);
     this.links.set(link, Field.RetryUs, now + RETRY_US);
   }
 
@@ -183,24 +185,24 @@ export class ReliableSender {
     runs.set(run, Run.Offset, offset);
     runs.set(run, Run.Bytes, sentBytes);
     runs.set(run, Run.PieceBytes, pieceBytes);
-    recovery.launch(link, run, now);
+    recovery.onSent(link, run, now);
     return run;
   }
 
   private pingIfOwed(link: LinkId, now: number): void {
     if (!this.recovery.owesPing(link) || this.recovery.runs.isFull) return;
     this.batch.addPing();
-    this.launchEmpty(link, 0, now);
+    this.recordEmptyRun(link, 0, now);
   }
 
   private probeMtuIfDue(link: LinkId, now: number): void {
     const probeBytes = this.recovery.runs.isFull ? 0 : this.recovery.mtu.takeProbe(link, now);
     if (probeBytes === 0) return;
     this.batch.addMtuProbe(probeBytes);
-    this.launchEmpty(link, probeBytes, now);
+    this.recordEmptyRun(link, probeBytes, now);
   }
 
-  private launchEmpty(link: LinkId, probeBytes: number, now: number): void {
+  private recordEmptyRun(link: LinkId, probeBytes: number, now: number): void {
     const { runs } = this.recovery;
     const run = runs.take();
     runs.set(run, Run.Number, this.batch.number);
@@ -208,6 +210,6 @@ export class ReliableSender {
     runs.set(run, Run.Fragment, NO_FRAGMENT);
     runs.set(run, Run.Bytes, 0);
     runs.set(run, Run.OtherBytes, probeBytes);
-    this.recovery.launch(link, run, now);
+    this.recovery.onSent(link, run, now);
   }
 }
