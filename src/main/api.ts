@@ -4,58 +4,70 @@ import type { Channel, Stream, Traffic } from '../shared/channel/api.js';
 import type { DropCounts } from '../shared/link/drops.js';
 import type { PathCache, PathOptions } from './paths/api.js';
 
+/** The options of `createEngine`. */
 export interface EngineOptions {
   /**
    * In order of preference: a kind, or `kind:name` ('tcp:eth0'). Default: SHARDWIRE_DEVICES (comma-separated), else
    * shm, verbs, tcp. An unknown kind throws; one that this host lacks is skipped.
    */
   devices?: readonly string[];
-  /** Most links that one connection stripes over, each on another port. Both sides must set it. Default 1. */
+  /**
+   * Maximum number of links that one connection stripes over, each on its own interface or adapter port. Both sides
+   * must set it. Default 1.
+   */
   rails?: number;
   /** Worker threads per device; links are spread over them. Default 1. */
   shardsPerDevice?: number;
   /** 'auto' (default): this thread also polls while that is faster. 'worker': only the workers do. */
   progress?: 'auto' | 'worker';
   /**
-   * Both sides prove that they hold it. It authenticates and does not encrypt. It has at least 16 bytes, once text has
-   * lost the white space at its ends. Default: SHARDWIRE_SECRET.
+   * A shared secret that both sides prove they hold. It authenticates and does not encrypt. At least 16 bytes, after
+   * text has been trimmed of white space. Default: SHARDWIRE_SECRET.
    */
   secret?: string | Uint8Array;
   /** How long a thread polls after activity before it sleeps. Default 50; 0 never spins. */
   spinUs?: number;
   /** Silence after which a peer counts as lost. At least 100; default 10,000. */
   peerTimeoutMs?: number;
-  /** Default 1 GiB. A connection uses the smaller of the two sides' limits. */
+  /** The largest message. Default 1 GiB. A connection uses the smaller of the two sides' limits. */
   maxMessageBytes?: number;
-  /** What a stream copies for a sender that ignores back-pressure, beyond one message. Default 256 MiB. */
+  /** How much a stream queues, beyond one message, for a sender that ignores back-pressure. Default 256 MiB. */
   maxQueuedBytes?: number;
+  /** The files and lifetime of the cache of InfiniBand and RoCE path records. */
   paths?: PathOptions;
 }
 
-/** Later releases add members. */
+/** The transport that carries a connection. Later releases add members. */
 export type DeviceKind = 'shm' | 'tcp' | 'udp' | 'verbs' | 'verbs-ud' | 'sctp' | (string & {});
 
 /**
- * Disposing an engine, listener, connection or group closes it, and never throws because of a peer. It also follows a
- * throw, so it delivers what was sent but finishes no stream: the peer sees ERR_CLOSED on those that were not ended.
+ * Owns the worker threads and the memory that its connections share. One per process is enough.
+ *
+ * Disposing an engine, listener, connection or group closes it, and never throws because of a peer. Disposal also runs
+ * after a throw, so it delivers what was sent but finishes no stream: the peer sees ERR_CLOSED on those not ended.
  */
 export interface Engine extends AsyncDisposable {
-  /** What `onConnection` sends before it returns is delivered, even if the peer is already closing. */
+  /**
+   * Accepts connections. What `onConnection` sends before it returns is delivered, even if the peer is already closing.
+   */
   listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener>;
-  /** `address` is 'host:port' or '[v6]:port'. Resolves once the data path has been proven. Default deadline 10 s. */
+  /** Connects to 'host:port' or '[v6]:port'. Resolves once the data path has been tested. Default deadline 10 s. */
   connect(address: string, options?: ConnectOptions): Promise<Connection>;
   /** Zeroed, page-aligned memory that peers can be given access to. */
   allocate(byteLength: number): Region;
+  /** The cache of InfiniBand and RoCE path records. */
   readonly paths: PathCache;
+  /** A snapshot of the counters, over all connections since the engine was created. */
   stats(): EngineStats;
   /**
-   * Closes every listener, connection and group gracefully, then stops the workers. Default deadline 30 s. It rejects
-   * for messages that may have been dropped, as a connection's `close` does: on connections that are still open, and on
-   * those that it dialled, unless you destroyed them.
+   * Closes every listener, connection and group gracefully, then stops the workers. Default deadline 30 s. Like a
+   * connection's `close`, it rejects if messages may have been dropped: on connections that are still open, and on
+   * closed ones that this engine initiated, unless you destroyed them.
    */
   close(options?: Deadline): Promise<void>;
 }
 
+/** Where a listener binds, and whom it accepts. */
 export interface ListenOptions {
   /** Default '127.0.0.1'. Any address beyond loopback needs the engine's `secret`, or `insecure: true`. */
   host?: string;
@@ -67,23 +79,33 @@ export interface ListenOptions {
   decide?(request: ConnectionRequest): Decision | Promise<Decision>;
 }
 
+/** An authenticated client's request, as `decide` sees it. */
 export interface ConnectionRequest {
+  /** The client's IP address. */
   readonly remoteAddress: string;
+  /** What the client passed to `connect`; empty if nothing. */
   readonly privateData: Buffer;
 }
 
-/** Private data, in a request or a decision, is at most 4,096 bytes. */
+/** A listener's answer to a connection request. */
 export interface Decision {
+  /** False makes the client's `connect` reject with ERR_REJECTED. */
   accept: boolean;
+  /** At most 4,096 bytes for the client: the `privateData` of its connection, or of its error. */
   privateData?: Uint8Array;
 }
 
+/** The options of `connect`. */
 export interface ConnectOptions extends Deadline {
+  /** At most 4,096 bytes for the listener: the `privateData` of the request, and of its connection. */
   privateData?: Uint8Array;
 }
 
+/** A bound address that accepts connections. */
 export interface Listener extends AsyncDisposable {
+  /** The IP address that it is bound to. */
   readonly host: string;
+  /** The port that it is bound to, also if the system chose it. */
   readonly port: number;
   /** 'host:port', ready to pass to `connect`. */
   readonly address: string;
@@ -91,42 +113,51 @@ export interface Listener extends AsyncDisposable {
   close(): Promise<void>;
 }
 
+/** A reliable connection between two engines, which carries streams and one-sided operations. */
 export interface Connection extends Channel, AsyncDisposable {
   /** The peer's IP address, as in node:net. */
   readonly remoteAddress: string;
   /** What the peer sent with its request or its acceptance. */
   readonly privateData: Buffer;
+  /** The device that the handshake chose. */
   readonly device: DeviceKind;
-  /** The preferred devices that were passed over, and why. */
+  /** The preferred devices that were skipped, and why. */
   readonly skipped: readonly { device: string; reason: string }[];
   /** Called once for each stream that the peer made with `openStream`, also those made before this call. */
   onStream(handler: (stream: Stream) => void): void;
-  /** Lets this peer at a region. Send it the key, which is good on this connection only. */
+  /** Gives this peer access to a region. Send it the key, which is valid on this connection only. */
   expose(region: Region, access: 'read' | 'readwrite'): Exposure;
   /** A structured-cloneable handle for `attach` in a worker thread. */
   share(): ChannelHandle;
+  /** A snapshot of the counters since the connection opened. */
   stats(): ConnectionStats;
   /**
-   * Delivers all that either side had sent by the time it learned of the close, then closes. Default deadline 30 s.
-   * It ends the numbered streams and those that this thread opened, except under a Duplex that has not been ended; on the
-   * others the peer sees ERR_CLOSED. It rejects if it could not deliver, or if a message that `send` accepted was dropped
-   * earlier and no call has rejected for that. It does not answer for streams that either application destroyed.
+   * Delivers all that either side had sent by the time it learned of the close, then closes. Default deadline 30 s. It
+   * ends the numbered streams and those that this thread opened, except under a Duplex that has not been ended; on the
+   * others the peer sees ERR_CLOSED. It rejects if it could not deliver, or if a message that `send` accepted was
+   * dropped earlier and no call has reported that. Streams that either application destroyed do not count.
    */
   close(options?: Deadline): Promise<void>;
   /** Closes at once; the peer sees ERR_PEER_LOST. */
   destroy(): void;
 }
 
+/** Keeps the handle types distinct and their fields private. It does not exist at run time. */
 declare const opaque: unique symbol;
+/** Identifies a shared connection. Send it to a thread of this process, and pass it to `attach` there. */
 export interface ChannelHandle {
+  /** A brand for the type checker only. */
   readonly [opaque]: 'channel';
 }
+/** Identifies a region. Send it to a thread of this process, and pass it to `attach` there. */
 export interface RegionHandle {
+  /** A brand for the type checker only. */
   readonly [opaque]: 'region';
 }
 
+/** Memory from `allocate`, which can be exposed to peers for one-sided operations. */
 export interface Region extends AsyncDisposable {
-  /** Sending from these bytes needs no copy where the device can read them. */
+  /** The region's memory. Peers' one-sided operations read and write it in place. */
   readonly bytes: Uint8Array;
   /** A structured-cloneable handle for `attach` in a worker thread. */
   share(): RegionHandle;
@@ -134,35 +165,41 @@ export interface Region extends AsyncDisposable {
   free(options?: Deadline): Promise<void>;
 }
 
+/** One peer's access to one region, until it is revoked or the connection ends. */
 export interface Exposure {
+  /** What the peer passes to `openRegion`. It is valid on this connection only. */
   readonly key: Uint8Array;
   /** Refuses new operations at once, and waits for those in flight. Default deadline 30 s, which cuts them off. */
   revoke(options?: Deadline): Promise<void>;
 }
 
+/** The counters that a connection and an engine both have. */
 export interface Totals extends Traffic {
-  /** How often a stream began to wait for the peer to take what it had been sent. */
+  /** How often a stream ran out of flow-control credit and began to wait for the peer. */
   creditStalls: number;
 }
 
+/** The result of a connection's `stats`. */
 export interface ConnectionStats extends Totals {
-  /** How much of its messages this side has read straight from the sender's memory. */
+  /** Message bytes that this side has read straight from the sender's memory (eager get, over shm). */
   bytesPulled: number;
   /** One for each rail, whether it is up or not. */
   links: LinkStats[];
 }
 
+/** The state of one link: a connection's share of one device. */
 export interface LinkStats {
+  /** The kind of the link's device. */
   device: string;
-  /** A rail is down from when it stalls until it is heard from again. */
+  /** Whether the link works. A rail is down from when it stalls until it receives again. */
   up: boolean;
-  /** With framing. */
+  /** Bytes sent on this link, framing included. */
   bytesSent: number;
-  /** shardwire's own, not the kernel's: segments sent again, and stripes that another rail took over. */
+  /** Segments that shardwire sent again, and stripes that another rail took over. The kernel's are not counted. */
   retransmits: number;
-  /** Smoothed. Absent for a link that is down, and over shm and verbs, which measure none. */
+  /** The smoothed round-trip time. Absent for a link that is down, and over shm and verbs, which measure none. */
   roundTripUs?: number;
-  /** How much the link may have in flight now. Absent likewise. */
+  /** How much the link may have in flight now. Absent when `roundTripUs` is. */
   windowBytes?: number;
   /** Of a rail: this side's interface, or its adapter and port. */
   port?: string;
@@ -170,19 +207,27 @@ export interface LinkStats {
   lastFailure?: string;
 }
 
+/** The result of an engine's `stats`. The totals include connections that have closed. */
 export interface EngineStats extends Totals {
+  /** Connections that are open now. */
   connections: number;
-  /** Fragments that hold someone's data: 0 once every connection has closed. */
+  /** Fragments of the engine's pool that hold data: 0 once every connection has closed. */
   fragmentsInUse: number;
+  /** Received datagrams that were dropped, by cause. */
   drops: DropCounts;
+  /** One for each running shard of a device. */
   shards: ShardStats[];
 }
 
+/** The state of one shard: a worker thread and the links of one device that it polls. */
 export interface ShardStats {
+  /** The kind of the shard's device. */
   device: string;
+  /** Links on the shard now. */
   links: number;
-  /** Rounds of polling that found work: those that the engine's own thread ran, and those that the worker did. */
+  /** Polling rounds that found work and ran on the engine's own thread. */
   inlineRounds: number;
+  /** Polling rounds that found work and ran on the shard's worker. */
   workerRounds: number;
   /** How long the worker has been awake, spinning included. */
   workerBusyMs: number;
@@ -190,11 +235,14 @@ export interface ShardStats {
 
 /** The channels of node:diagnostics_channel, each with its message. All are published on the engine's thread. */
 export interface DiagnosticEvents {
+  /** A `connect` has begun. */
   'shardwire:connect:start': { address: string };
+  /** A `connect` has failed. */
   'shardwire:connect:error': { address: string; error: Error };
-  /** A client's handshake has ended without a connection. */
+  /** An incoming handshake has ended without a connection. */
   'shardwire:accept:error': { remoteAddress: string; error: Error };
+  /** A connection is established; published before the application gets it. */
   'shardwire:connection:open': { connection: Connection; isConnectingSide: boolean };
-  /** `error` is undefined after a clean close. */
+  /** A connection has closed; published before `closed` resolves. `error` is undefined after a clean close. */
   'shardwire:connection:close': { connection: Connection; error: ShardwireError | undefined };
 }

@@ -18,7 +18,7 @@ import { finishSharing, Sharing } from './threads/sharing.js';
 
 export const CLOSE_TIMEOUT_MS = 30_000;
 
-/** The error of a close that answers for messages which were dropped before it. */
+/** The error with which a close reports messages that were dropped before it. */
 export function explainUndelivered({ unreported: cause }: DeliveryReport): ShardwireError | undefined {
   return (
     cause &&
@@ -26,12 +26,13 @@ export function explainUndelivered({ unreported: cause }: DeliveryReport): Shard
   );
 }
 
-/** What an engine's close answers for. The report does not hold on to its connection. */
+/** What an engine's close reports for one connection. It holds no reference to the connection. */
 export interface CloseResult {
   readonly failure: Error | undefined;
   readonly deliveryFailures: DeliveryReport;
 }
 
+/** A connection on the engine thread. Its static methods are for the engine and groups, and not public. */
 export class EngineConnection implements Connection {
   readonly remoteAddress: string;
   readonly privateData: Buffer;
@@ -95,7 +96,7 @@ export class EngineConnection implements Connection {
     if (!(region instanceof OwnedRegion))
       throw invalidArgument('region', 'the result of allocate() in this thread', region);
     if (!['read', 'readwrite'].includes(access)) throw invalidArgument('access', "'read' or 'readwrite'", access);
-    // As with `send`, a peer that has gone is no mistake of the caller's. This key opens nothing.
+    // As with `send`, a lost peer is not the caller's mistake, so nothing is thrown. This key opens nothing.
     if (!this.#link.isUp) return { key: new Uint8Array(KEY_BYTES), revoke: () => Promise.resolve() };
     return region.expose(access === 'readwrite', (grant, guard, onOver) => {
       const exposure = new RegionExposure(this.#link.host.expose(grant), guard, () => {
@@ -133,7 +134,7 @@ export class EngineConnection implements Connection {
 
   destroy(): void {
     this.#isDestroyed = true;
-    // Also for one that is lost already: the application has given up what it carried.
+    // Even if the connection is already lost: the application has abandoned its messages.
     this.#deliveryFailures.clear();
     EngineConnection.fail(this, new ShardwireError('ERR_CLOSED', 'The connection was destroyed by this side.'));
   }
@@ -147,7 +148,7 @@ export class EngineConnection implements Connection {
   async #shutDown(options: Deadline | undefined): Promise<{ failure: Error | undefined; isExpiry: boolean }> {
     const kind = this.#closeKind;
     this.#closedHere = true;
-    // Ahead of a move, after which the hub could answer the peer's close at any moment.
+    // Before a pending move to the hub, which could then answer the peer's close at any moment.
     this.#sharing?.channel.state.requestClose(kind);
     finishSharing();
     // Inside a message handler, the move is a microtask that has been queued already.
@@ -173,7 +174,7 @@ export class EngineConnection implements Connection {
     return { failure: cause && (expiry ?? explain(cause)), isExpiry: expiry !== undefined };
   }
 
-  /** For an engine: a failure counts only if it may have cost messages, or a deadline has passed. */
+  /** For an engine's close: a failure counts only if it may have lost messages, or the deadline has passed. */
   static async closeWithEngine(connection: EngineConnection, deadline: Deadline): Promise<CloseResult | undefined> {
     const { hasFailed } = connection.#streams;
     const { failure, isExpiry } = await connection.#shutDown(deadline);
@@ -182,7 +183,7 @@ export class EngineConnection implements Connection {
     return { failure: isExpiry || deliveryFailures.unreported ? failure : undefined, deliveryFailures };
   }
 
-  /** For one that has closed: what its engine's close is still to answer for. */
+  /** For a closed connection: the delivery failures that its engine's close must still report. */
   static reportForEngine(connection: EngineConnection): DeliveryReport | undefined {
     return connection.#isConnectingSide && !connection.#isDestroyed ? connection.#deliveryFailures : undefined;
   }
@@ -198,7 +199,7 @@ export class EngineConnection implements Connection {
     (connection.#sharing ?? connection.#channel).fail(cause);
   }
 
-  /** The part of `stats` that takes no system call. */
+  /** The subset of `stats` that needs no system call. */
   static counts(connection: EngineConnection): ConnectionStats {
     const channel = connection.#channel;
     const { isUp, bytesSent, retransmits } = connection.#link;
@@ -217,17 +218,17 @@ export class EngineConnection implements Connection {
     throw invalidArgument('connection', "one of an engine's", connection);
   }
 
-  /** For a group: one of the streams that the application cannot name. */
+  /** For a group: one of the reserved streams above the application's numbered ones. */
   static innerStream(connection: EngineConnection, index: number): Stream {
     return connection.#streams.fixedStream(LAST_NUMBERED_STREAM + 1 + index);
   }
 
-  /** For a group: whether it takes no more messages. */
+  /** For a group: whether the connection accepts no more messages. */
   static isEnding(connection: EngineConnection): boolean {
     return connection.#closedHere || connection.#streams.isEnding;
   }
 
-  /** For a group. Other threads may add to a shared connection at any time. */
+  /** For a group: whether sends may be queued. Other threads may add to a shared connection at any time. */
   static mayHaveQueued(connection: EngineConnection): boolean {
     return connection.#sharing !== undefined || connection.#channel.queuedBytes > 0;
   }

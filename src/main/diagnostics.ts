@@ -1,10 +1,10 @@
-// What the engine tells onlookers: subscribers of node:diagnostics_channel, and stderr under NODE_DEBUG=shardwire.
+// Publishes events to node:diagnostics_channel, and to stderr under NODE_DEBUG=shardwire.
 import { type Channel, channel } from 'node:diagnostics_channel';
 import { debug } from '../shared/base/debug.js';
 import type { ShardwireError } from '../shared/base/errors.js';
 import type { Connection, DiagnosticEvents } from './api.js';
 
-/** Held here, since Node forgets a channel that nobody holds. */
+/** Held here, since Node collects a channel that nothing references. */
 const channels: Partial<Record<keyof DiagnosticEvents, Channel>> = {};
 
 function publish<Name extends keyof DiagnosticEvents>(name: Name, message: DiagnosticEvents[Name]): void {

@@ -24,29 +24,30 @@ import { OwnedRegion } from './regions/region.js';
 import { readSettings, type Settings } from './settings.js';
 import { ShardSet } from './shards/shard-set.js';
 
-/** Past this many, a loss is kept in a form that no call on its connection reports. */
+/** Beyond this many, a delivery failure is kept as a copy, which no call on its connection can clear. */
 const MAX_PAST_REPORTS = 1024;
 
 /**
- * Shard workers start when a device is first used. Listeners, open connections and pending operations keep the
- * process alive; an engine with none of them does not.
+ * Creates an engine. Shard workers start when a device is first used. Listeners, open connections and pending
+ * operations keep the process alive; an engine with none of them does not.
  */
 export async function createEngine(options?: EngineOptions): Promise<Engine> {
   const settings = readSettings(options);
   return new ShardedEngine(settings, await Paths.open(settings.paths));
 }
 
+/** The engine: it owns the shards, and tracks listeners, connections, groups and regions in order to close them. */
 export class ShardedEngine implements Engine {
   readonly #manager: HandshakeContext;
   readonly #listeners = new Set<SocketListener>();
   readonly #pendingConnects = new Set<PendingConnect>();
   readonly #connections = new Set<EngineConnection>();
   readonly #groups = new Set<EngineMember>();
-  /** Those that a tenant closes itself, once it has sent what it still holds. */
+  /** Connections that a group closes itself, once it has sent what it still holds. */
   readonly #groupConnections = new WeakSet<Connection>();
   readonly #regions = new Set<OwnedRegion>();
   readonly #pastTotals: Totals = { ...noTraffic(), creditStalls: 0 };
-  /** Of connections that it dialled, and that have closed. A call on one of their streams may yet report a loss. */
+  /** Of closed connections that this engine initiated. A call on one of their streams may still report the failure. */
   #pastReports: DeliveryReport[] = [];
   #isDisposed = false;
   /** Set by the first `close`. It resolves when the workers have stopped, with the results of late connections. */
@@ -128,7 +129,7 @@ export class ShardedEngine implements Engine {
         (error: unknown) => error as Error,
       ),
     );
-    // A connection's own deadline has been set first, so it fires first and says what was not delivered.
+    // Each connection's deadline was set earlier, so it fires first and says what was not delivered.
     const stopWatching = watchDeadline(
       deadline,
       () => 'the engine to close',

@@ -1,4 +1,4 @@
-// No error here shows the value: a message is no place for something that was meant as a secret.
+// No error here shows the value, since it was meant as a secret.
 import { isUint8Array } from 'node:util/types';
 import { invalidArgument, ShardwireError } from '../shared/base/errors.js';
 
@@ -13,7 +13,7 @@ export function readSecret(given?: unknown): Buffer | undefined {
 
   const variable = process.env.SHARDWIRE_SECRET?.trim();
   if (variable === undefined) return undefined;
-  // A script that failed to read the secret leaves it so, and that must not turn authentication off.
+  // A script that failed to read the secret leaves it blank, and that must not turn authentication off.
   if (variable === '') {
     throw new ShardwireError(
       'ERR_INVALID_ARGUMENT',

@@ -31,9 +31,9 @@ async function doctor({ device = DEVICE_KINDS, json }: { device?: readonly strin
   if (!devices.some(({ usable }) => usable)) process.exitCode = 1;
 }
 
-/** A connection exists only once data has crossed it both ways. */
+/** Connects to itself over the device. A connection exists only once data has crossed it both ways. */
 async function tryDevice(device: string): Promise<Finding> {
-  // With a device behind it that always serves, the connection itself tells why this one could not.
+  // With tcp as the fallback, `skipped` says why this device failed.
   const engine = await createEngine({ devices: [device, 'tcp'], secret: randomBytes(32) });
   const host = networkInterfaces()[device.split(':')[1]]?.find(({ scopeid }) => !scopeid)?.address;
   try {

@@ -5,7 +5,7 @@ export const enum Exit {
   Misused = 2,
 }
 
-/** Anything but a ShardwireError is a bug, and is thrown on. */
+/** Prints the error and sets the exit code. Anything but a ShardwireError is a bug, and is rethrown. */
 export function reportFailure(error: unknown): void {
   if (!(error instanceof ShardwireError)) throw error;
   const { code, message } = error;

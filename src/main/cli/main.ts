@@ -17,6 +17,6 @@ addDoctorCommand(program);
 addPerfCommands(program);
 addPathsCommands(program);
 
-// As when the output is piped to `head`.
+// For example EPIPE, when the output is piped to `head`.
 process.stdout.on('error', () => process.exit(Exit.Failed));
 await program.parseAsync().catch(reportFailure);

@@ -1,4 +1,4 @@
-// Imported first: the other modules would meet an unsupported system while they load, and end with a stack trace.
+// Imported first: on an unsupported system the other modules would fail while loading, with a stack trace.
 import { loadMainAddon } from '../../shared/native/system.js';
 import { reportFailure } from './failure.js';
 

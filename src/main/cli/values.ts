@@ -15,7 +15,7 @@ export function parseSeconds(text: string): number {
   throw new InvalidArgumentError('It takes a number above 0, and at most 3600.');
 }
 
-/** For an option that may be repeated, and may hold several with commas between. */
+/** For an option that may be repeated, and may hold a comma-separated list. */
 export function parseList(text: string, earlier: readonly string[] = []): string[] {
   return [...earlier, ...text.split(',').map((item) => item.trim())];
 }

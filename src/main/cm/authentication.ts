@@ -10,9 +10,9 @@ const PROOF_BYTES = 32;
 type Role = 'connector' | 'listener';
 
 /**
- * Each side sends a fresh nonce, and then proves that it has the secret with a MAC over both nonces and its role.
- * A recording answers no later challenge, and one side's proof is no use as the other's. The connector proves itself
- * first, so a listener gives strangers nothing to test guesses against. A rail names its `bond`, whose key is its secret.
+ * The client's half of mutual authentication. Each side sends a fresh nonce, then proves that it has the secret with a
+ * MAC over both nonces and its role, so a proof can be neither replayed nor reflected. The client proves itself first,
+ * so an unauthenticated client gets nothing to test guesses against. A rail names its `bond`, whose key is its secret.
  */
 export async function authenticateServer(
   control: ControlChannel,
@@ -23,7 +23,7 @@ export async function authenticateServer(
   const hello = await control.receive('hello');
   const outdated = findVersionError(hello);
   if (outdated) {
-    // An older listener takes a later version for one that includes its own, and would see only a hang-up.
+    // An older server assumes that a later version includes its own, and would otherwise see only a disconnect.
     await control.sendError(outdated);
     throw outdated;
   }
@@ -33,7 +33,7 @@ export async function authenticateServer(
   verify(await control.receive('proof'), prove(secret, 'listener', nonces));
 }
 
-/** Without a secret, `checkUser` gets the socket's descriptor, and throws to refuse the client. */
+/** The server's half. Without a secret, `checkUser` gets the socket's descriptor, and throws to refuse the client. */
 export async function authenticateClient(
   control: ControlChannel,
   hello: Frame,
@@ -56,7 +56,7 @@ function sendHello(control: ControlChannel, secret: Buffer | undefined, bond?: B
   return nonce;
 }
 
-/** Each side names the highest version that it speaks, and the lower one holds. Both sides get to read this text. */
+/** Each side sends the highest version that it speaks, and the lower one applies. Both sides report this text. */
 function findVersionError(hello: Frame): ShardwireError | undefined {
   const version = hello.integer('version', 1);
   if (version >= PROTOCOL_VERSION) return undefined;

@@ -10,12 +10,12 @@ import { readReason } from './control-channel.js';
 import { Handshake } from './handshake.js';
 import { connectToAny, type Target } from './happy-eyeballs.js';
 
-/** The connecting side of a handshake. */
+/** The client side of a handshake: the TCP connect, its deadline, and the offer/answer exchange for a link. */
 export abstract class ClientHandshake extends Handshake {
   protected readonly address: string;
   protected readonly aborter = new AbortController();
   protected waitingFor = 'a TCP connection to';
-  /** Something that it tried failed for lack of resources, on either side. */
+  /** Some attempt failed for lack of resources, on either side. */
   protected shortage = false;
 
   constructor(
@@ -31,7 +31,7 @@ export abstract class ClientHandshake extends Handshake {
     super.abort(cause);
   }
 
-  /** Settles as `converse` does, when the handshake holds nothing any more. */
+  /** Connects and runs `exchange`. Settles as that does, once the handshake has released everything. */
   protected async place<T>(deadline: Deadline, converse: () => Promise<T>): Promise<T> {
     const stopWatching = watchDeadline(
       deadline,
@@ -66,7 +66,7 @@ export abstract class ClientHandshake extends Handshake {
     try {
       const answer = await this.propose({ ...offer.fields, ...more, device: device.kind, token: setup.token });
       if (typeof answer === 'string') return answer;
-      // The offer remembers the descriptor's number, which is anyone's once node:net has closed it.
+      // The offer holds the descriptor's number, which may be reused once node:net has closed it.
       this.control.checkOpen();
       const complete = async (): Promise<Endpoint> => offer.complete(answer, () => this.ping());
       return await (device.takesSocket ? complete() : this.attempt(complete));

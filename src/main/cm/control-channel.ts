@@ -11,7 +11,7 @@ import {
 
 export const MAX_REASON_LENGTH = 500;
 
-/** The handshake's frames on one socket. Once it has failed, every `receive` rejects with the cause. */
+/** Sends and receives control frames on one TCP socket. Once it has failed, every `receive` rejects with the cause. */
 export class ControlChannel {
   maxFrameBytes = MAX_FRAME_BYTES;
   private unread: Buffer = Buffer.alloc(0);
@@ -64,7 +64,7 @@ export class ControlChannel {
     throw protocolError(`it sent "${frame.type.slice(0, 32)}" when "${expected.join('" or "')}" was due`);
   }
 
-  /** Tells the peer why the handshake ends, if that is news to it. */
+  /** Tells the peer why the handshake ends, unless the error came from the peer or the socket has failed. */
   async sendError(error: unknown): Promise<void> {
     if (!(error instanceof ShardwireError) || error instanceof PeerError || this.failure) return;
     await this.send('error', { code: error.code, reason: error.message.slice(0, MAX_REASON_LENGTH) });

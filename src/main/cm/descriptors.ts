@@ -1,11 +1,11 @@
-// With no descriptor left, libuv hangs up on a client without a word. So a listener stops a few short of that.
+// With no descriptor left, libuv closes accepted sockets silently. So a listener keeps a few in reserve.
 import type { Socket } from 'node:net';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { addon } from '../../shared/native/addon.js';
 import { encodeFrame } from '../../shared/wire/handshake.js';
 import { descriptorOf } from './control-channel.js';
 
-/** More than one answer takes. */
+/** More than answering one offer needs. */
 const SPARE_DESCRIPTORS = 8;
 const CODE = 'ERR_NO_RESOURCES';
 const REASON = 'The listener is out of file descriptors. Raise its limit with "ulimit -n".';
@@ -15,7 +15,7 @@ function isAmongLast(newest: number): boolean {
   return newest < 0 || newest >= addon.descriptorLimit() - SPARE_DESCRIPTORS;
 }
 
-/** For a socket that has just been accepted. Its descriptor is free again before the next is. */
+/** Refuses a newly accepted socket if descriptors are short. Its descriptor is freed before the next accept. */
 export function refuseIfShort(socket: Socket): boolean {
   if (!isAmongLast(descriptorOf(socket))) return false;
   socket.on('error', () => undefined).write(encodeFrame('error', { code: CODE, reason: REASON }));
@@ -23,7 +23,7 @@ export function refuseIfShort(socket: Socket): boolean {
   return true;
 }
 
-/** It looks for two: a shm answer frees its first again, so with one to go answers would creep into the spare ones. */
+/** Probes for two: a shm answer frees its first again, so with one probe answers would eat into the reserve. */
 export function checkSpareDescriptors(open: number): void {
   const probes = [addon.duplicate(open), addon.duplicate(open)];
   for (const probe of probes) if (probe >= 0) addon.close(probe);

@@ -18,7 +18,7 @@ export const NOT_LISTED_BY_PEER = 'the peer does not list it in its devices';
 /** Called with the new connection, before anything is delivered to it. */
 type OnConnected = (connection: Connection) => void;
 
-/** What both sides of a handshake do alike. */
+/** What the client's and the server's handshake share: the control channel, link setup and the path test. */
 export abstract class Handshake {
   protected readonly skipped: Skip[] = [];
   protected remoteAddress = '';
@@ -26,10 +26,10 @@ export abstract class Handshake {
   protected pathTest: { abort(cause: Error): void } | undefined = undefined;
   /** Settles when the shard has the latest link. */
   protected attaching: Promise<unknown> | undefined = undefined;
-  /** The connecting side has none until an address has answered. */
+  /** Undefined on the client until the TCP connection is established. */
   private opened: ControlChannel | undefined = undefined;
   private ownBundle: string | undefined = undefined;
-  /** Of the latest meeting. */
+  /** Of the latest link setup. */
   private peerPath: PeerPath | undefined = undefined;
 
   constructor(
@@ -55,7 +55,7 @@ export abstract class Handshake {
     this.remoteAddress = socket.remoteAddress ?? '';
   }
 
-  /** The connecting side names the addresses, so that a NAT between the two cannot make them count differently. */
+  /** The client puts the addresses in the bundle's name, so that both sides bundle the same links despite a NAT. */
   protected writeParameters(privateData: Buffer): FieldValues {
     const { settings, shards } = this.manager;
     const route = this.isConnectingSide ? ` ${this.control.socket.localAddress ?? ''} ${this.remoteAddress}` : '';
@@ -87,7 +87,9 @@ export abstract class Handshake {
     return this.setup({ device, name: plan[index].portName }, token, signal, rails.slotOf(index));
   }
 
-  /** Makes the connection, if the link passes. This and `testRail` own the endpoint, also if they throw. */
+  /**
+   * Runs the path test, and creates the connection if it passes. This and `testRail` own the endpoint, even on a throw.
+   */
   protected testLink(
     device: Device,
     endpoint: Endpoint,

@@ -1,16 +1,16 @@
-// Happy Eyeballs (RFC 8305). node:net's own gives an address up when it tries the next, so a far host or a busy event
-// loop makes it miss the only one that answers.
+// Happy Eyeballs (RFC 8305). node:net's version abandons an address when it tries the next, so a distant host or a busy
+// event loop makes it miss the only one that answers.
 import dns from 'node:dns';
 import { connect, isIP, isIPv6, type Socket } from 'node:net';
 import { onAbort } from '../../shared/base/abort.js';
 import { unlessAborted } from '../../shared/base/deadline.js';
 import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 
-/** The RFC's Connection Attempt Delay, and the least that it allows. */
+/** The RFC's Connection Attempt Delay, and its minimum. */
 const ATTEMPT_DELAY_MS = 250;
 const MIN_ATTEMPT_DELAY_MS = 10;
 const MAX_ADDRESSES = 64;
-/** What an address of a family that this host cannot use fails with. */
+/** The errors for an address of a family that this host cannot use. */
 const NO_ROUTE: readonly unknown[] = ['ENETUNREACH', 'EADDRNOTAVAIL', 'EAFNOSUPPORT'];
 
 export interface Target {
@@ -33,7 +33,7 @@ export async function connectToAny(target: Target, signal: AbortSignal, timeoutM
 interface RaceOptions {
   readonly signal: AbortSignal;
   readonly delayMs?: number;
-  /** If all attempts fail, the race does with the first error that passes this, or else with the first. */
+  /** If all attempts fail, the race rejects with the first error that passes this, or else with the first error. */
   readonly isTelling: (error: NodeJS.ErrnoException) => boolean;
 }
 
@@ -88,7 +88,7 @@ export function raceAttempts<T>(
   });
 }
 
-/** As node:net does it, so that what hooks `dns.lookup` for other sockets serves these too. */
+/** Calls `dns.lookup` as node:net does, so that hooks on it apply to these sockets too. */
 function lookUp(name: string): Promise<string[]> {
   return new Promise((resolve, reject) => {
     dns.lookup(name, { all: true, hints: dns.ADDRCONFIG }, (error, found) => {
@@ -98,7 +98,7 @@ function lookUp(name: string): Promise<string[]> {
   });
 }
 
-/** The families take turns, starting with the one that the resolver prefers. */
+/** Alternates the address families, starting with the one that the resolver prefers. */
 function interleave(addresses: readonly string[]): string[] {
   const distinct = [...new Set(addresses)];
   const preferred = distinct.filter((address) => isIPv6(address) === isIPv6(distinct[0]));
@@ -112,7 +112,7 @@ function interleave(addresses: readonly string[]): string[] {
 function connectTo(target: Target, lost: AbortSignal): Promise<Socket> {
   return new Promise((resolve, reject) => {
     const socket = connect(target, () => {
-      // Who keeps calling a free port of this host may be given that very port, and reach itself.
+      // TCP self-connect: retrying a free local port may get that same port as the source port.
       if (socket.localPort !== target.port || socket.localAddress !== socket.remoteAddress) return resolve(socket);
       socket.resetAndDestroy();
       reject(systemFailure('ECONNREFUSED'));

@@ -6,17 +6,17 @@ import type { HandshakeContext } from './transport-parameters.js';
 import { descriptorOf } from './control-channel.js';
 
 const BACKLOG = 4096;
-/** A number that is free for TCP may be taken for another protocol. */
+/** A port that is free for TCP may be taken for UDP or SCTP. */
 const PORTS_TRIED = 16;
 
-/** One listening socket, and each device's part in it. */
+/** One listening TCP socket, and each device's acceptor on the same address and port. */
 export class ListenSocket {
   readonly acceptors = new Map<Device, DeviceAcceptor>();
   private readonly server;
 
   constructor(
     private readonly manager: HandshakeContext,
-    /** It is on another address than the one that the application gave, and takes no new connections. */
+    /** It is bound to a rail's address rather than the application's, and accepts only rails. */
     readonly isForRails: boolean,
     onSocket: (socket: Socket, listenSocket: ListenSocket) => void,
   ) {
@@ -40,7 +40,7 @@ export class ListenSocket {
         if (!isTaken || port !== 0 || tried === PORTS_TRIED) throw error;
       }
     }
-    // A failed accept, for lack of descriptors say, concerns that client alone.
+    // A failed accept (for lack of descriptors, say) affects only that client.
     this.server.on('error', () => undefined);
   }
 

@@ -13,7 +13,9 @@ import { refuseIfShort } from './descriptors.js';
 import { ListenSocket } from './listen-socket.js';
 import { requireOwnUser } from './peer-user.js';
 
-/** Clients that have not got as far as a request. Beyond this the oldest makes way, so they cannot keep one out. */
+/**
+ * Handshakes that have not sent a request yet. Beyond this the oldest is evicted, so idle clients cannot block others.
+ */
 const MAX_STRANGERS = 4096;
 const WILDCARDS = ['0.0.0.0', '::'];
 
@@ -28,12 +30,12 @@ export class SocketListener {
   /** By address. Undefined if it could not be opened. */
   private readonly railListenSockets = new Map<string, Promise<ListenSocket | undefined>>();
   private readonly handshakes = new Set<ServerHandshake>();
-  /** Oldest first. */
+  /** Handshakes that have not sent a request yet, oldest first. */
   private readonly strangers = new Set<ServerHandshake>();
   private readonly maxStrangers = Math.min(MAX_STRANGERS, Math.floor(addon.descriptorLimit() / 2));
   private readonly host: ListenerContext;
   private readonly where: { host: string; port: number; insecure: boolean };
-  /** Until it has succeeded. */
+  /** Set until the bind has succeeded. */
   private opening: Promise<unknown> | undefined = undefined;
   private closing = false;
 

@@ -2,13 +2,13 @@ import type { FabricAddress } from '../../shared/devices/device.js';
 import type { Connection } from '../api.js';
 import type { PathCache, PathRecord } from '../paths/api.js';
 
-/** The path that one offer's link takes through a fabric, if it takes any. */
+/** Resolves the fabric path for one offer's link, and invalidates the cached record if that link fails. */
 export class PeerPath {
   private peer: FabricAddress | undefined = undefined;
 
   constructor(private readonly paths: PathCache) {}
 
-  /** It asks by both LID and GID, so a record from before either changed is never found. */
+  /** Queries by both LID and GID, so a record from before either changed never matches. */
   find(own: FabricAddress, peer: FabricAddress, signal: AbortSignal, pkey?: number): Promise<PathRecord> {
     const query = { sgid: own.gid, slid: own.lid, dgid: peer.gid, dlid: peer.lid, reversible: true, pkey };
     return this.paths.resolve(query, { signal }).then((record) => {
@@ -17,7 +17,7 @@ export class PeerPath {
     });
   }
 
-  /** If the link cannot be made or is lost, the next one asks the fabric anew. */
+  /** If the link cannot be established or is lost, the next one queries the fabric again. */
   follow(connecting: Promise<Pick<Connection, 'closed'>>): void {
     const { peer } = this;
     if (!peer) return;

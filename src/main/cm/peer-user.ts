@@ -1,4 +1,4 @@
-// Without a secret, the kernel's word on who owns the other socket is all that tells a stranger from this user.
+// Authentication without a secret: the kernel reports which user owns the peer's socket.
 import { readFileSync } from 'node:fs';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { errorName, systemError } from '../../shared/native/addon.js';
@@ -14,11 +14,11 @@ let overflowUid: number | undefined;
 interface Refusal {
   /** Completes the sentence "..., and ...". */
   readonly reason: string;
-  /** The other end may only have hung up. */
+  /** The peer may merely have disconnected. */
   readonly mayHaveLeft: boolean;
 }
 
-/** Why the other end of a TCP socket cannot be taken for this process's user or root. Throws on a shortage. */
+/** Why the peer of a TCP socket does not count as this process's user or root. Throws for lack of resources. */
 function findRefusal(fd: number): Refusal | undefined {
   const uid = sockDiag.tcpPeerUid(fd);
   if (uid < 0) return explainFailure(errorName(uid));
@@ -43,7 +43,7 @@ function explainFailure(name: string): Refusal {
   return { reason: `the kernel would not name the peer's user (NETLINK_SOCK_DIAG: ${name})`, mayHaveLeft: false };
 }
 
-/** If so, as outside containers, nothing overflows and that uid is just the user "nobody". */
+/** If every uid is mapped, as outside containers, nothing overflows and the overflow uid is just the user "nobody". */
 function mapsEveryUid(): boolean {
   const ranges = readProc('/proc/self/uid_map')?.split('\n') ?? [];
   return ranges.reduce((count, range) => count + Number(range.trim().split(/ +/).at(2) ?? 0), 0) === UID_COUNT;
@@ -57,7 +57,7 @@ function readProc(path: string): string | undefined {
   }
 }
 
-/** For a listener's client. */
+/** Throws unless a listener's client runs as this user or root. */
 export function requireOwnUser(fd: number): void {
   const refusal = findRefusal(fd);
   if (!refusal) return;
@@ -68,7 +68,7 @@ export function requireOwnUser(fd: number): void {
   );
 }
 
-/** For either end of a socket between ranks. Whoever hung up may be a rank that is still to come back. */
+/** The same for either end of a socket between ranks. A peer that disconnected may be a rank that will retry. */
 export function requireOwnRank(fd: number): void {
   const refusal = findRefusal(fd);
   if (!refusal) return;

@@ -23,11 +23,13 @@ import { connectRails } from './rail-handshake.js';
 const CONNECT_TIMEOUT_MS = 10_000;
 const CONNECT_KEYS = [...DEADLINE_KEYS, 'privateData'] as const;
 
-/** Makes a connection. Its order of preference decides the device. */
+/**
+ * One `connect` call: the client handshake for a new connection. It offers devices in the client's order of preference.
+ */
 export class PendingConnect extends ClientHandshake {
   /** Rejects as soon as the deadline passes. */
   readonly connection: Promise<Connection>;
-  /** Resolves when the handshake holds nothing any more. */
+  /** Resolves when the handshake has released everything. */
   readonly finished: Promise<void>;
   private resolve!: (connection: Connection) => void;
   private reject!: (cause: unknown) => void;
@@ -79,7 +81,7 @@ export class PendingConnect extends ClientHandshake {
     );
   }
 
-  /** Returns why the device cannot serve, or undefined once the connection is made. */
+  /** Returns why the device cannot be used, or undefined once the connection is established. */
   private async tryDevice(choice: DeviceChoice, parameters: TransportParameters): Promise<string | undefined> {
     const { device } = choice;
     if (!parameters.deviceKinds.includes(device.kind)) return NOT_LISTED_BY_PEER;
@@ -104,7 +106,7 @@ export class PendingConnect extends ClientHandshake {
     }
   }
 
-  /** Returns why the connection has to do with one link, or undefined once it is made. */
+  /** Returns why the connection must fall back to one link, or undefined once it is established. */
   private async tryRails(device: Device, parameters: TransportParameters): Promise<string | undefined> {
     const { manager } = this;
     if (parameters.rails < 2) return 'the peer has not set "rails"';
@@ -131,7 +133,7 @@ export class PendingConnect extends ClientHandshake {
     }
   }
 
-  /** Whether no other way is worth trying. */
+  /** Whether the error rules out trying another device. */
   private isFatal(error: unknown): boolean {
     return this.abortion !== undefined || !(error instanceof ShardwireError) || error.code === 'ERR_INTERNAL';
   }

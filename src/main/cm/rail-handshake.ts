@@ -10,18 +10,18 @@ import { authenticateServer } from './authentication.js';
 import type { Target } from './happy-eyeballs.js';
 
 const JOIN_TIMEOUT_MS = 5000;
-/** Between tries it waits an eighth of the time that the rail has been missing, within these bounds. */
+/** Reconnect backoff: an eighth of the time that the rail has been down, within these bounds. */
 const MIN_PAUSE_MS = 50;
 const MAX_PAUSE_MS = 30_000;
-/** Between any two of this thread's tries, since one cut cable can cost thousands of connections a rail. */
+/** Between any two reconnects of this thread, since one cut cable can cost thousands of connections a rail. */
 const RECONNECT_SPACING_MS = 10;
 const MIN_GRACE_MS = 500;
 
 let nextReconnectMs = 0;
 
 /**
- * Dials each of a bond's rails, and again whenever it is lost. Resolves when one has joined and the others that reach
- * the peer have had a while to, so that the connection starts with all rails that work.
+ * Connects each of a bond's rails, and reconnects it whenever it is lost. Resolves when one has joined and the others
+ * that reach the peer have had a grace period, so that the connection starts with all rails that work.
  */
 export async function connectRails(manager: HandshakeContext, rails: RailSet, target: Target): Promise<void> {
   const startMs = monotonicMs();
@@ -65,7 +65,7 @@ async function keepRailConnected(
   }
 }
 
-/** Returns how long to wait for it. */
+/** Reserves the next reconnect slot, and returns the milliseconds until it. */
 function takeReconnectTurn(): number {
   const nowMs = monotonicMs();
   const waitMs = Math.max(nextReconnectMs - nowMs, 0);
@@ -73,7 +73,7 @@ function takeReconnectTurn(): number {
   return waitMs;
 }
 
-/** One try at joining a rail to its bond. */
+/** The client handshake for one attempt to join a rail to its bond. */
 class RailHandshake extends ClientHandshake {
   readonly joined: NewRail['result'];
 

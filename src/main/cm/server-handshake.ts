@@ -28,30 +28,34 @@ import type { ListenSocket } from './listen-socket.js';
 import { authenticateClient } from './authentication.js';
 import { Handshake, NOT_LISTED_BY_PEER } from './handshake.js';
 
-/** For the client to get as far as its request, and again for all that follows the decision. */
+/** Applies once until the client's request, and again to all that follows the decision. */
 const CLIENT_TIMEOUT_MS = 10_000;
 const DECISION_TIMEOUT_MS = 120_000;
 const MAX_OFFERS = 32;
 
+/** What a server handshake needs of its listener. */
 export interface ListenerContext {
-  /** Those of its connections, by id in hex. */
+  /** The bonds of the listener's connections, by id in hex. */
   readonly bonds: Map<string, RailSet>;
-  /** Stands in for the secret, if there is none. */
+  /** Authenticates the client if there is no secret. */
   readonly checkUser: (fd: number) => void;
   readonly decide: ListenOptions['decide'];
   readonly onConnection: (connection: Connection) => void;
-  /** Has its port take rails on that address too. False if it cannot. */
+  /** Accepts rails on that address too, at the listener's port. False if it cannot. */
   readonly listenOn: (address: string) => Promise<boolean>;
 }
 
-/** The listening side of a handshake. Whatever goes wrong in it costs its socket and nothing else. */
+/**
+ * The server side of a handshake: it authenticates the client, asks `decide`, answers offers and tests the link. A
+ * failure costs only this handshake's socket.
+ */
 export class ServerHandshake extends Handshake {
-  /** Resolves when the handshake holds nothing any more. */
+  /** Resolves when the handshake has released everything. */
   readonly finished: Promise<void>;
   private readonly hungUp = new Deferred<undefined>();
   private timer: NodeJS.Timeout | undefined = undefined;
   private connected = false;
-  /** Why each kind that was offered could not serve. */
+  /** Why each device kind that was offered failed. */
   private readonly failures = new Map<string, string>();
 
   constructor(
@@ -75,7 +79,7 @@ export class ServerHandshake extends Handshake {
       });
   }
 
-  /** The client may take itself for connected already. */
+  /** During the path test the client may already consider itself connected. */
   get isTestingPath(): boolean {
     return this.pathTest !== undefined;
   }
@@ -140,7 +144,9 @@ export class ServerHandshake extends Handshake {
     await this.testRail(rails, index, await answer.complete(), token);
   }
 
-  /** Another offer means that the client has given up on this one. A hang-up may overtake its Ready. */
+  /**
+   * Another offer means that the client gave up on this one. A disconnect may overtake its Ready, so the test goes on.
+   */
   private giveUpOn(nextOffer: Promise<Frame>): AbortSignal {
     const aborter = new AbortController();
     nextOffer.then(
@@ -223,7 +229,7 @@ export class ServerHandshake extends Handshake {
     }
     this.listSkipped(kind, parameters);
     const tested = this.testRails(rails, rails.link.attached, parameters, this.onConnected);
-    // A bond without rails has no socket or heartbeat by which it would notice that the client has gone.
+    // A bond without rails has no socket or heartbeat to detect that the client has gone.
     const giveUp = (): void => (rails.hasHadRail ? undefined : this.pathTest?.abort(signal.reason as Error));
     if (signal.aborted) giveUp();
     signal.addEventListener('abort', giveUp);
@@ -257,7 +263,7 @@ export class ServerHandshake extends Handshake {
     return acceptor.answer(setup, offer);
   }
 
-  /** From the first of this side's devices of that kind that can serve. */
+  /** Answers with the first of this side's devices of that kind that works. */
   private async findAnswer(kind: string, offer: Frame, token: Buffer, signal: AbortSignal): Promise<[Device, Answer]> {
     let failure: unknown = notUsed();
     for (const choice of this.manager.settings.devices) {
@@ -271,7 +277,7 @@ export class ServerHandshake extends Handshake {
     throw failure;
   }
 
-  /** The devices that this side prefers to the one about to be tested. */
+  /** Records the devices that this side prefers to the one about to be tested. */
   private listSkipped(chosenKind: string, { deviceKinds }: TransportParameters): void {
     this.skipped.length = 0;
     for (const { label, device } of this.manager.settings.devices) {

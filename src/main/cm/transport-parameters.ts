@@ -22,18 +22,18 @@ export interface HandshakeContext {
   readonly settings: Settings;
   readonly shards: ShardSet;
   readonly paths: PathCache;
-  /** Makes the connection, which takes over the link before it returns. */
+  /** Creates the connection, which takes over the link before this returns. */
   adopt(established: HandshakeResult): Connection;
 }
 
-/** What the request and the acceptance each say. */
+/** What each side declares about itself, in the `request` and `accept` frames. */
 export interface TransportParameters {
   readonly privateData: Buffer;
   readonly maxMessageBytes: number;
   readonly peerTimeoutMs: number;
   readonly deviceKinds: readonly string[];
   readonly rails: number;
-  /** The peer's half of the name of the link's bundle. A side with several shards for a device gives none. */
+  /** The peer's half of the name of the link's heartbeat bundle. A side with several shards per device sends none. */
   readonly bundle: string | undefined;
 }
 

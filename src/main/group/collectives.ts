@@ -12,8 +12,8 @@ import type { Mesh } from './mesh.js';
 import { ANY } from './messaging/matcher.js';
 
 /**
- * Runs a group's collectives one after another. Then the next message from a rank is always the one that is due, and
- * its tag shows if the ranks disagree about what they are doing.
+ * Runs a group's collectives one after another. The next message from a rank is then always the expected one, and its
+ * tag reveals ranks that called different collectives.
  */
 export class Collectives {
   private count = 0;
@@ -22,7 +22,7 @@ export class Collectives {
 
   constructor(private readonly mesh: Mesh) {}
 
-  /** The work goes on past the deadline, since the other ranks count on it. */
+  /** The work continues past the deadline, since the other ranks depend on it. */
   run<T>(
     kind: Collective,
     root: number,
@@ -56,7 +56,7 @@ export class Rounds {
     this.size = mesh.rankMap.size;
   }
 
-  /** Dissemination: after each round a rank has heard, through others, from twice as many. */
+  /** A dissemination barrier: each round doubles the number of ranks that a rank knows to have arrived. */
   barrier(): Promise<void> {
     return this.orFailGroup(async () => {
       for (let distance = 1; distance < this.size; distance *= 2) await this.shift(distance, []);
@@ -78,7 +78,7 @@ export class Rounds {
     });
   }
 
-  /** Bruck's: a rank holds the blocks from its own onwards, and each round doubles that run. */
+  /** Bruck's algorithm: a rank holds the blocks from its own onwards, and each round doubles that run. */
   allGather(own: Buffer): Promise<Buffer[]> {
     return this.orFailGroup(async () => {
       const { rank, size } = this;
@@ -91,7 +91,7 @@ export class Rounds {
     });
   }
 
-  /** Sends to the rank so far behind, and receives from the one so far ahead. */
+  /** Sends to the rank `distance` behind, and receives from the one `distance` ahead. */
   private async shift(distance: number, body: readonly Uint8Array[]): Promise<Buffer> {
     const [, data] = await Promise.all([this.send(this.rankAt(-distance), body), this.receive(this.rankAt(distance))]);
     return data;
@@ -114,7 +114,7 @@ export class Rounds {
     throw this.mesh.rankMap.blame('ERR_PROTOCOL', from, `called ${theirs}, where rank ${this.rank} called ${ours}.`);
   }
 
-  /** The others would wait for ever for a rank that stops halfway. */
+  /** Fails the group if the steps fail: the others would wait forever for a rank that stops halfway. */
   private async orFailGroup<T>(steps: () => Promise<T>): Promise<T> {
     const { mesh } = this;
     try {

@@ -2,7 +2,7 @@ import { createHmac } from 'node:crypto';
 import type { Deadline } from '../../shared/base/deadline.js';
 import type { HandshakeContext } from '../cm/transport-parameters.js';
 
-/** Something that the engine closes with itself, and waits for. */
+/** A group, or a join in progress, that the engine's close must close and wait for. */
 export interface EngineMember {
   close(deadline: Deadline): Promise<void>;
   readonly finished: Promise<unknown>;
@@ -11,11 +11,11 @@ export interface EngineMember {
 /** What a group needs of its engine. */
 export interface GroupContext {
   readonly manager: HandshakeContext;
-  /** Throws if the engine has been closed. */
+  /** Registers it with the engine. Throws if the engine has been closed. */
   admit(group: EngineMember): void;
 }
 
-/** A secret for one job or port. Who overhears the token still lacks `secret`. */
+/** Derives the secret of one job or port name. The token alone does not give it if `secret` is set. */
 export function deriveSecret(secret: Buffer | undefined, token: Buffer): Buffer {
   return createHmac('sha256', secret ?? '')
     .update('shardwire group')

@@ -1,4 +1,4 @@
-// Plain sockets on which ranks meet and watch each other. They carry a few frames, and none of the application's data.
+// Authenticated TCP sockets for bootstrap and membership. They carry a few control frames, and no application data.
 import { once } from 'node:events';
 import { type AddressInfo, createServer, type Socket } from 'node:net';
 import { onAbort } from '../../shared/base/abort.js';
@@ -17,25 +17,31 @@ const BACKLOG = 4096;
 const MAX_STRANGERS = 4096;
 const GREETING_TIMEOUT_MS = 30_000;
 const TCP_TIMEOUT_MS = 10_000;
-/** Room for a card from every rank of two jobs. */
+/** Room for an entry from every rank of two jobs. */
 const MAX_BOOTSTRAP_FRAME_BYTES = 2 * MAX_RANKS * 128;
-/** Node then probes ten times, a second apart. The kernel answers, so a rank that computes is not taken for lost. */
+/**
+ * TCP keepalive: Node then probes ten times, a second apart. The kernel answers, so a busy rank does not count as lost.
+ */
 const KEEP_ALIVE_MS = 1000;
-/** The kernel does not probe while something is unacknowledged, and would then try for a quarter of an hour. */
+/** The kernel sends no keepalive while data is unacknowledged, and would retransmit for a quarter of an hour. */
 const MAX_SILENCE_MS = 11_000;
 
+/** Accepts and authenticates the control sockets of other ranks. */
 export class ControlServer {
   private readonly server = createServer((socket) => void this.greet(socket));
-  /** Oldest first. */
+  /** Sockets that `onClient` has not accepted yet, oldest first. */
   private readonly strangers = new Set<Socket>();
 
-  /** `onCaller` gets those who have proven `secret`, or without one are this user. If it rejects, they are told why and dropped. */
+  /**
+   * `onClient` gets clients that have proven `secret`, or without one run as this user. If it rejects, the client is
+   * told why and dropped.
+   */
   constructor(
     private readonly secret: Buffer | undefined,
     private readonly onCaller: (control: ControlChannel) => Promise<void>,
   ) {}
 
-  /** Without a host, on every address. Returns the port. */
+  /** Listens on `host`, or without one on every address. Returns the port. */
   async open(host: string | undefined, port: number): Promise<number> {
     try {
       await once(this.server.listen({ host, port, backlog: BACKLOG, exclusive: true }), 'listening');
@@ -44,12 +50,12 @@ export class ControlServer {
       const code = name === 'EADDRINUSE' ? 'ERR_ADDRESS_IN_USE' : 'ERR_INVALID_ARGUMENT';
       throw systemError(code, `listen on port ${port}`, name, error);
     }
-    // A failed accept concerns that caller alone.
+    // A failed accept affects only that client.
     this.server.on('error', () => undefined);
     return (this.server.address() as AddressInfo).port;
   }
 
-  /** Callers for whom `onCaller` has resolved stay. */
+  /** Clients for which `onClient` has resolved stay connected. */
   close(): void {
     this.server.close();
     for (const socket of this.strangers) socket.destroy();
@@ -64,7 +70,7 @@ export class ControlServer {
     }
     strangers.add(socket);
     const timer = setTimeout(() => socket.destroy(), GREETING_TIMEOUT_MS);
-    const control = openControlChannel(socket, 'a caller');
+    const control = openControlChannel(socket, 'a client');
     try {
       await authenticateClient(control, await control.receive('hello'), this.secret, requireOwnRank);
       await this.onCaller(trust(control));
@@ -126,7 +132,9 @@ function trust(control: ControlChannel): ControlChannel {
   return control;
 }
 
-/** Lets the last frames reach a peer that is still writing, which a plain close would answer with a reset. */
+/**
+ * Half-closes and lingers, so that the last frames reach a peer that is still writing. A plain close would reset it.
+ */
 export function part({ socket }: ControlChannel, lingerMs = 250): Promise<void> {
   if (socket.destroyed) return Promise.resolve();
   const timer = setTimeout(() => socket.destroy(), lingerMs);

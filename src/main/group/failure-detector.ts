@@ -1,11 +1,11 @@
 import { clearInterval, setInterval } from '../../shared/base/timers.js';
 
-/** A member's own last word may have been lost with its socket, and then comes by way of its other neighbours. */
+/** A member's `left` frame may have been lost with its socket, and then arrives through its other neighbours. */
 const GRACE_MS = 250;
-/** A grace is counted in ticks, so that time in which this event loop could not have heard better news is left out. */
+/** The grace period is counted in ticks, so that time in which this event loop was blocked does not count. */
 const TICK_MS = 50;
 
-/** Members that seem lost, each with a while in which that may turn out wrong. */
+/** Tracks members suspected of failure, and confirms each after a grace period unless the suspicion is cleared. */
 export class FailureDetector {
   private readonly timers = new Map<number, NodeJS.Timeout>();
   private isStopped = false;

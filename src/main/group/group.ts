@@ -11,13 +11,14 @@ import type { Mesh } from './mesh.js';
 import type { GroupContext } from './context.js';
 import { MeshRanks, partsOf } from './ranks.js';
 
+/** The public Group: it checks arguments, and adds collectives and job-to-job connections to a mesh. */
 export class MeshGroup extends MeshRanks implements Group {
   readonly rank: number;
   readonly #mesh: Mesh;
   readonly #collectives: Collectives;
   readonly #ports: JobConnector;
 
-  /** `isGuarded`: the job has a secret, so its ports may face the network. */
+  /** `isGuarded`: the job has a secret, so `openPort` may listen beyond loopback. */
   constructor(groupContext: GroupContext, formed: Formed, isGuarded: boolean) {
     super(formed.mesh);
     this.rank = formed.mesh.rankMap.own;
@@ -77,7 +78,7 @@ export class MeshGroup extends MeshRanks implements Group {
     return new MeshRanks(await this.#ports.meet('connect', portName, options));
   }
 
-  /** A collective may outlive its call, and returns its own share too. */
+  /** A collective may outlive its call, and its result includes this rank's own data. */
   #copy(data: Data): Buffer {
     const parts = partsOf(data);
     this.#mesh.checkSize(parts);

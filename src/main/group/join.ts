@@ -29,9 +29,9 @@ import { RankMap } from './rank-map.js';
 
 const JOIN_TIMEOUT_MS = 120_000;
 
-/** What PMI gave. Later joins meet at the same place, as it cannot be asked twice. */
+/** Rank 0's address from PMI. Later joins reuse it, since PMI can be used only once. */
 let pmiPort: PortName | undefined;
-/** Of this process's latest join as rank 0, by port. The next one needs that port. */
+/** This process's latest bootstrap server, by port. The next join as rank 0 needs that port. */
 const bootstrapServers = new Map<number, BootstrapServer>();
 
 /**
@@ -56,13 +56,13 @@ function standAlone(groupContext: GroupContext): Formed {
   return { mesh, listenHost: LOOPBACK, ownHost: LOOPBACK, rootHost: LOOPBACK };
 }
 
-/** Finds rank 0 as the launcher allows. From there on, all launchers are alike. */
+/** One `joinGroup` call. It finds rank 0 by PMI or MASTER_ADDR; the rest is the same for all launchers. */
 class Join {
   private readonly joining = new AbortController();
   private readonly secret: Buffer | undefined;
   private side: BootstrapServer | BootstrapClient | undefined = undefined;
   private isInPmi = false;
-  /** Of rank 0's door. */
+  /** Of rank 0's bootstrap server. */
   private port = 0;
 
   constructor(
@@ -109,7 +109,7 @@ class Join {
     const { secret, launch } = this;
     const resolve = (): Promise<string[]> => (secret ? Promise.resolve([host]) : resolveToLoopback(host));
     if (launch.rank > 0) return await this.attend(secret).join(async () => ({ hosts: await resolve(), port }));
-    // A name may be loopback here and not elsewhere, and an address may be a translation that this host does not have.
+    // A name may be loopback here and not elsewhere, and an address may be a NAT's, which this host cannot bind.
     const isWide = secret !== undefined && host !== 'localhost' && !(isIP(host) && isLoopback(host));
     const bootstrapServer = await this.gather(secret, isWide ? undefined : (await resolve())[0], port);
     return await bootstrapServer.join();

@@ -6,9 +6,9 @@ import { connectToControlServer, ControlServer, part } from './control-server.js
 import type { RankMap } from './rank-map.js';
 import { FailureDetector } from './failure-detector.js';
 
-/** Ranks tend to leave together, and then nothing needs mending. */
+/** Ranks tend to leave together, and then the ring needs no repair. */
 const MEND_AFTER_MS = 200;
-/** By then the news of a member that was killed has come, unless all its neighbours are busy. */
+/** By then a killed member has been reported as lost, unless all its neighbours are busy. */
 const GUESS_AFTER_MS = 1500;
 
 export interface Address {
@@ -23,14 +23,14 @@ export interface MembershipListener {
 }
 
 /**
- * How every member learns that one has left or been lost, whether it is connected to that one or not. Each keeps a
- * socket to the members 1, 2, 4, ... places on, and passes news to all its neighbours. So news has many ways around a
- * member whose event loop is busy, and no member is a hub.
+ * Tells every member when one has left or been lost, whether or not the two are connected. Each member keeps a
+ * membership socket to those 1, 2, 4, ... positions ahead, and floods events to all its neighbours. So an event has
+ * many paths around a member whose event loop is busy, and no member is central.
  */
 export class Membership {
   private readonly failureDetector = new FailureDetector((member, reason) => this.news.onLost(member, reason));
   private readonly server: ControlServer;
-  /** With the member at the other end. */
+  /** The membership sockets, each with the member at its other end. */
   private readonly lines = new Map<ControlChannel, number>();
   private readonly left = new Set<number>();
   private readonly stopping = new AbortController();
@@ -78,7 +78,7 @@ export class Membership {
     return this.stop();
   }
 
-  /** Writes before it returns, so that the news is ahead of this process's own exit. */
+  /** Writes before it returns, so that the frame is sent even if this process exits next. */
   announceLoss(member: number, reason: string): Promise<unknown> {
     for (const line of this.lines.keys())
       void line.send('lost', { member, reason: reason.slice(0, MAX_REASON_LENGTH) });
@@ -98,7 +98,7 @@ export class Membership {
     return Promise.all(lines.map((line) => part(line)));
   }
 
-  /** Resolves once the other end follows the line too. */
+  /** Resolves once the other end monitors the socket too. */
   private async call(member: number): Promise<void> {
     const { host, port } = this.addresses[member];
     const { signal } = this.stopping;
@@ -107,7 +107,9 @@ export class Membership {
     await this.follow(line, member);
   }
 
-  /** Resolves once the other end has spoken, and so follows the line too. Until then its end means nothing. */
+  /**
+   * Resolves on the other end's first frame, which shows that it monitors the socket. A close before that is no loss.
+   */
   private async follow(line: ControlChannel, member: number): Promise<void> {
     try {
       this.stopping.signal.throwIfAborted();
@@ -144,7 +146,7 @@ export class Membership {
     else if (!this.isStopped) this.news.onLost(frame.integer('member', 0, count - 1), readReason(frame));
   }
 
-  /** A guess that they have left, which gives way to what this member knows at first hand. */
+  /** Members presumed to have left. What this member knows directly takes precedence. */
   private noteGone(guessed: readonly number[]): void {
     const watched = new Set([this.rankMap.own, ...this.lines.values()]);
     const members = guessed.filter(
@@ -161,7 +163,7 @@ export class Membership {
       if (this.isStopped || this.left.has(member) || member === this.rankMap.own) continue;
       this.left.add(member);
       this.failureDetector.clear(member);
-      // Once every socket has been read: a write to one that has closed would discard its last word.
+      // Forward only after every socket has been read: a write to a closed one would discard its unread last frame.
       if (this.untold.push(member) === 1) setImmediate(() => this.passOn());
       this.news.onLeft(member);
     }
@@ -174,7 +176,7 @@ export class Membership {
     if (!this.isMending) this.mend().catch(() => undefined);
   }
 
-  /** Keeps a line to the next member that is still there, so that those who remain stay in one ring. */
+  /** Keeps a socket to the next remaining member, so that those who remain stay in one ring. */
   private async mend(): Promise<void> {
     const { own, count } = this.rankMap;
     const { signal } = this.stopping;
@@ -190,12 +192,12 @@ export class Membership {
     } finally {
       this.isMending = false;
     }
-    // All who heard them leave have left too.
+    // These refuse connections, and every member that saw them leave has left too.
     await sleep(GUESS_AFTER_MS, undefined, { signal });
     this.noteGone(gone);
   }
 
-  /** False if its port is closed, or someone else's. Any other failure may pass. */
+  /** False if its port is closed, or belongs to another process. Any other failure may be transient, and is retried. */
   private async reaches(member: number): Promise<boolean> {
     const { signal } = this.stopping;
     while (!this.left.has(member)) {

@@ -17,7 +17,7 @@ import { RankConnector } from './messaging/rank-connector.js';
 import type { GroupContext } from './context.js';
 import type { RankMap } from './rank-map.js';
 
-/** Where a member is found. */
+/** Where a member listens: `port` for connections, `membershipPort` for membership sockets. */
 export interface RankAddress {
   readonly host: string;
   readonly port: number;
@@ -30,12 +30,15 @@ interface Peer {
   readonly rankConnection: RankConnection | undefined;
 }
 
-/** One member's part in a group, or in two jobs that have met: its peers, and its life until it leaves or one is lost. */
+/**
+ * One member's state in a group, or in two connected jobs: its peers, tag matching and membership. It lasts until this
+ * member leaves or any is lost.
+ */
 export class Mesh implements MembershipListener {
   readonly tagged = new Matcher((message) => this.onMatched(streamOfTag(message.tag), message));
   readonly collective = new Matcher((message) => this.onMatched(COLLECTIVE_STREAM, message));
   private readonly ending = new Deferred<undefined>();
-  /** Resolves when it holds nothing any more. */
+  /** Resolves when it has released everything. */
   readonly finished = this.ending.promise;
   private readonly refusing = new AbortController();
   /** Aborts when it takes no more calls. */
@@ -62,7 +65,7 @@ export class Mesh implements MembershipListener {
     this.connector = new RankConnector(groupContext.manager, secret);
     this.membership = new Membership(rankMap, secret, this);
     this.maxBodyBytes = groupContext.manager.settings.maxMessageBytes - ENVELOPE_BYTES;
-    // A loss has been reported to the group's own callers, and is no failure of the engine's close.
+    // A lost rank has been reported to the group's own callers, and does not fail the engine's close.
     groupContext.admit({ finished: this.finished, close: (deadline) => this.leave(deadline) });
   }
 
@@ -188,7 +191,7 @@ export class Mesh implements MembershipListener {
   }
 
   private keepingAlive<T>(pending: Promise<T>): Promise<T> {
-    // Only a group of one has no socket to do that.
+    // Only a group of one has no socket that keeps the process alive.
     if (this.rankMap.size > 1) return pending;
     const timer = setInterval(() => undefined, MAX_TIMER_MS);
     return pending.finally(() => clearInterval(timer));
@@ -204,7 +207,9 @@ export class Mesh implements MembershipListener {
     if (!this.isEnding) this.end(this.membership.leave(), cause);
   }
 
-  /** A clean close needs the other rank's event loop. If its engine has everything, this rank can do without. */
+  /**
+   * A clean close needs the other rank's event loop. If its engine has received everything, this rank can skip that.
+   */
   private leaveBusyRanks(): boolean {
     const { finalCause } = this;
     const rankConnections = [...this.peers.values()].flatMap(({ rankConnection }) => rankConnection ?? []);
@@ -229,7 +234,7 @@ export class Mesh implements MembershipListener {
     void Promise.all([parting, this.connector.close(cause), ...drained]).then(() => this.ending.resolve(undefined));
   }
 
-  /** Why nothing more can come from that rank. Of a group, a rank can always hear from itself. */
+  /** Why no more messages can come from that rank. Within a group, a rank can always receive from itself. */
   private whySilent(from: number): ShardwireError | undefined {
     const { departed } = this;
     if (from !== ANY) return departed.get(from)?.isDrained ? departed.get(from)?.cause : undefined;

@@ -1,8 +1,8 @@
 import { ShardwireError } from '../../shared/base/errors.js';
 
 /**
- * Who is in a mesh. A **member** is a place in it: a group's members are its ranks, and where two jobs have met, the
- * accepting job's ranks come first. `size` members from `first` on are the ranks that this one can address.
+ * Maps between ranks and members. A **member** is an index in a mesh: a group's members are its ranks, and of two
+ * connected jobs the accepting job's ranks come first. This member can address the `size` members from `first` on.
  */
 export class RankMap {
   private constructor(
@@ -27,7 +27,7 @@ export class RankMap {
     return member >= this.first && member < this.first + this.size;
   }
 
-  /** In its own job. */
+  /** The member's rank in its own job. */
   rankOf(member: number): number {
     const boundary = this.first || this.size;
     return member < boundary ? member : member - boundary;

@@ -11,6 +11,7 @@ import { ANY } from './messaging/matcher.js';
 
 const MATCH_KEYS = ['from', 'tag', ...DEADLINE_KEYS] as const;
 
+/** The public Ranks: it checks arguments, and passes tagged sends and receives to a mesh. */
 export class MeshRanks implements Ranks {
   readonly size: number;
   readonly #mesh: Mesh;

@@ -41,7 +41,7 @@ export async function answer(paths: Paths, request: Buffer): Promise<Buffer> {
   }
 }
 
-/** There are none for single endpoints. */
+/** Only the combined counters exist, none per endpoint. */
 function count(paths: Paths, request: Buffer): Buffer {
   if (endpointOf(request) !== 0) return encodeReply(request, AcmStatus.BadSource);
   const { errors, resolves, noData, addressQueries, addressCacheHits, routeQueries, routeCacheHits } = paths.stats();

@@ -12,7 +12,7 @@ import type { Paths } from './cache.js';
 /** For the rest of a request that has begun. A client may stay connected between requests, as librdmacm does. */
 const REQUEST_TIMEOUT_MS = 5000;
 const MAX_CLIENTS = 16_384;
-/** The kernel's limit. Node cuts a longer one short without a word. */
+/** The kernel's limit. Node silently truncates a longer path. */
 const MAX_PATH_BYTES = 107;
 const CODES: Record<string, string | undefined> = { EADDRINUSE: 'ERR_ADDRESS_IN_USE', EACCES: 'ERR_ACCESS' };
 
@@ -44,7 +44,7 @@ export class AcmServer {
       const name = (error as NodeJS.ErrnoException).code ?? messageOf(error);
       throw systemError(CODES[name] ?? 'ERR_INVALID_ARGUMENT', `listen on ${path}`, name, error);
     }
-    // A failed accept concerns that client alone.
+    // A failed accept affects only that client.
     this.server.on('error', () => undefined);
   }
 
@@ -79,7 +79,7 @@ export class AcmServer {
         if (unread.length > 0) timer ??= setTimeout(() => socket.destroy(), REQUEST_TIMEOUT_MS);
       }
     } catch {
-      // It has hung up.
+      // The client has disconnected.
     } finally {
       clearTimeout(timer);
       this.clients.delete(socket.destroy());

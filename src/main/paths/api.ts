@@ -3,7 +3,7 @@ import type { PathRecord, Selector } from '../../shared/wire/path-record.js';
 
 export type { PathRecord, Selector };
 
-/** `createEngine` reads the files, and rejects if a line cannot be read. */
+/** Options of the path cache. `createEngine` reads the files, and rejects if a line cannot be parsed. */
 export interface PathOptions {
   /** Routes that need no query, in ibacm's format `opensm_full_v1`. */
   routeFile?: string;
@@ -15,13 +15,17 @@ export interface PathOptions {
 
 /** Names its destination by `dlid`, `dgid` or `address` (a host name or IP). Only the fields given are matched. */
 export interface PathQuery extends Partial<Omit<PathRecord, 'mtuBytes' | 'rateGbps' | 'packetLifetime'>> {
+  /** The destination's name or IP address, mapped to a GID by the hosts file. On RoCE an unlisted IP is its own GID. */
   address?: string;
+  /** Selects the path's MTU. An exact value is 256, 512, 1024, 2048 or 4096. */
   mtuBytes?: Selector;
+  /** Selects the path's rate. An exact value is one of InfiniBand's rates. */
   rateGbps?: Selector;
+  /** Selects the packet lifetime, as an exponent from 0 to 63. */
   packetLifetime?: Selector;
 }
 
-/** The records that it gives are frozen. */
+/** A cache of InfiniBand and RoCE path records. The records that it returns are frozen. */
 export interface PathCache {
   /** From the cache, else by one query that concurrent callers share. `fresh` always asks the fabric. */
   resolve(query: PathQuery, options?: Deadline & { fresh?: boolean }): Promise<PathRecord>;
@@ -29,19 +33,25 @@ export interface PathCache {
   peek(query: PathQuery): PathRecord | undefined;
   /** Forgets the paths to the destination with that LID or GID, or without one, all paths. */
   invalidate(destination?: Pick<PathQuery, 'dlid' | 'dgid'>): void;
+  /** A snapshot of the counters. */
   stats(): PathStats;
 }
 
+/** ibacm's seven counters, and the size of the cache. */
 export interface PathStats {
-  /** Calls of `resolve` and `peek`; those that found no path or missed; and those that failed otherwise. */
+  /** Calls of `resolve` and `peek`. */
   resolves: number;
+  /** Calls of `resolve` that found no path, and of `peek` that missed. */
   noData: number;
+  /** Calls of `resolve` that failed for another reason. */
   errors: number;
-  /** Names and IP addresses that the hosts file lacked, and those that it had. */
+  /** Lookups of a name or IP address that the hosts file lacked. */
   addressQueries: number;
+  /** Lookups of a name or IP address that the hosts file had. */
   addressCacheHits: number;
-  /** Queries to the subnet administrator, however many tries each took, and paths that needed none. */
+  /** Queries to the subnet administrator, however many tries each took. */
   routeQueries: number;
+  /** Lookups that needed no query of their own. */
   routeCacheHits: number;
   /** The records in the cache now. */
   entries: number;

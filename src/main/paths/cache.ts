@@ -16,19 +16,22 @@ import { roce } from './roce.js';
 import type { Destination, PathSource } from './source.js';
 import { SubnetAdministrator } from './subnet-administrator.js';
 
-/** A peek waits for nothing, so nothing else would keep peeks from filling the line ahead of those who do. */
+/** A peek does not wait, so without a limit peeks could fill the query queue ahead of callers that do. */
 const MAX_QUERIES_FOR_A_PEEK = 1024;
 const RESOLVE_KEYS = [...DEADLINE_KEYS, 'fresh'] as const;
 
 const ignore = (): void => undefined;
 
-/** A lookup finds the destination's GID if it has to, then the local port, then a record or the query under way. */
+/**
+ * The path cache. A lookup finds the destination's GID if needed, then the local port, then a record or a pending
+ * query.
+ */
 export class Paths implements PathCache {
   hosts = new Hosts();
   private readonly sources: PathSource[] = [roce, new SubnetAdministrator()];
   private readonly watch = new PortWatch(() => this.forget(undefined));
   private readonly records: RecordStore;
-  /** By key. One that has been taken out of here is no longer joined, and its record is not kept. */
+  /** Pending queries by key. One that is removed from here is no longer shared, and its record is not cached. */
   private readonly queries = new Map<string, { readonly fields: PathFields; readonly record: Promise<PathRecord> }>();
   private readonly counts = {
     resolves: 0,
@@ -181,7 +184,7 @@ export class Paths implements PathCache {
 
   private forget(destination: Destination | undefined): void {
     this.records.drop(destination);
-    // An answer that is on its way may be as old.
+    // The answer to a pending query may be stale too.
     for (const [key, { fields }] of this.queries) {
       if (!destination || mayLeadTo(fields, destination)) this.queries.delete(key);
     }
@@ -193,7 +196,7 @@ function namesOnlyEnds(query: PathFields): boolean {
   return Object.keys(query).every((name) => ['dlid', 'dgid', 'slid', 'sgid', 'reversible'].includes(name));
 }
 
-/** What a query leaves out, only its answer tells. */
+/** A field that the query leaves out may match any destination. */
 function mayLeadTo(query: PathFields, { dlid, dgid }: Destination): boolean {
   return (dlid !== undefined && (query.dlid ?? dlid) === dlid) || (dgid !== undefined && (query.dgid ?? dgid) === dgid);
 }

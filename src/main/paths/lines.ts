@@ -7,7 +7,7 @@ const MAX_LINE_LENGTH = 4096;
 /** What is wrong with a line. `readLines` adds where that is. */
 export class BadLine extends Error {}
 
-/** Calls `take` for each line that holds more than a comment, and lets the event loop run between pieces. */
+/** Calls `take` for each line that holds more than a comment, and lets the event loop run between chunks. */
 export async function readLines(
   option: string,
   file: string,

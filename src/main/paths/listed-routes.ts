@@ -10,7 +10,9 @@ const DEFAULT_PREFIX = 'fe80::';
 /** The file has none. This is OpenSM's default. */
 const PACKET_LIFETIME = 18;
 
-/** The route file's answers. Where there is a fabric to ask instead, a route that is in doubt is not given again. */
+/**
+ * Path records from the route file. Where there is a fabric to query instead, an invalidated route is not used again.
+ */
 export class ListedRoutes implements PathSource {
   /** The sections with routes, for a host that has no InfiniBand port. */
   readonly ports: readonly LocalPort[];
@@ -45,7 +47,7 @@ export class ListedRoutes implements PathSource {
 
   find(port: LocalPort, query: PathFields, fresh: boolean): PathRecord | undefined {
     const own = this.byGuid.get(guidOf(port.gid));
-    // A port with another LID than the file's shows that the subnet has been numbered anew.
+    // A port with another LID than the file's shows that the subnet has been renumbered.
     if (fresh || port.kind === 'roce' || own?.lid !== port.lid) return undefined;
     const dlid = query.dlid ?? this.byGuid.get(guidOf(query.dgid ?? NO_GID))?.lid ?? 0;
     const route = own.routes.get(dlid);

@@ -4,7 +4,7 @@ import { bytesOfGid, GID_BYTES, isIpv4Gid } from '../../shared/wire/gid.js';
 import type { PathFields } from '../../shared/wire/path-record.js';
 import { describe, PARTITION_MASK } from './query.js';
 
-/** Where paths start. A RoCE port counts once for each of its GIDs. */
+/** A local adapter port, the source of a path. A RoCE port counts once for each of its GIDs. */
 export type LocalPort = {
   readonly name: string;
   readonly isActive: boolean;
@@ -63,7 +63,7 @@ function fits(port: LocalPort, { sgid, slid, pkey, dlid }: PathFields): boolean 
   return slid === undefined || baseLid(slid, port.lmc) === port.lid;
 }
 
-/** The bits that the two share at their start. On InfiniBand only the subnet prefix means anything. */
+/** The length of the common prefix, in bits. On InfiniBand only the subnet prefix is significant. */
 function nearness(port: LocalPort, dgid: string): number {
   if (isIpv4Gid(port.gid) !== isIpv4Gid(dgid)) return -1;
   const [own, other] = [bytesOfGid(port.gid), bytesOfGid(dgid)];

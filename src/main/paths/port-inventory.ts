@@ -7,15 +7,15 @@ import type { LocalPort } from './local-port.js';
 
 const ADAPTERS = '/sys/class/infiniband';
 const ACTIVE = 4;
-/** A GID table has hundreds of places, which are filled from the front. */
+/** A GID table has hundreds of entries, filled from the front. The scan stops after this many empty ones. */
 const MAX_GAP = 16;
-/** The most that RoCE puts around a payload. */
+/** The most header bytes that RoCE adds to a payload. */
 const ROCE_HEADER_BYTES = 96;
 
-/** This host's ports at one moment. */
+/** A snapshot of this host's adapter ports. */
 export interface PortInventory {
   readonly ports: readonly LocalPort[];
-  /** Why InfiniBand ports could not be looked for. */
+  /** Why InfiniBand ports could not be listed. */
   readonly obstacle?: string;
 }
 
@@ -80,7 +80,7 @@ function floorOf(values: readonly number[], limit: number): number {
   return values.findLast((value) => value <= limit) ?? values[0];
 }
 
-/** An adapter may go away at any moment, and some files of an empty place cannot be read. */
+/** An adapter may go away at any moment, and some files of an empty GID entry cannot be read. */
 function read(file: string): Promise<string> {
   return readFile(file, 'utf8').then(
     (text) => text.trim(),

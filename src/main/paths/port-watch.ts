@@ -3,12 +3,12 @@ import { monotonicMs } from '../../shared/base/timers.js';
 import { fingerprintOf, type LocalPort } from './local-port.js';
 import { type PortInventory, listLocalPorts } from './port-inventory.js';
 
-/** Ports are looked at again when a lookup finds the last look older than this, so an idle engine does nothing. */
+/** Ports are rescanned when a lookup finds the last scan older than this, so an idle engine does nothing. */
 const TRUSTED_MS = 1000;
 
-/** What is known of this host's ports. */
+/** Caches the inventory of this host's adapter ports, and reports when it changes. */
 export class PortWatch {
-  /** They stand in on a host without InfiniBand. */
+  /** The route file's ports, used on a host without InfiniBand. */
   listed: readonly LocalPort[] = [];
   private latest: PortInventory | undefined = undefined;
   private trustedUntilMs = -Infinity;
@@ -20,7 +20,7 @@ export class PortWatch {
     return this.latest?.ports;
   }
 
-  /** Undefined if there is no need. */
+  /** Rescans the ports. Undefined if the last scan is recent enough. */
   refresh(nowMs: number): Promise<void> | undefined {
     return nowMs < this.trustedUntilMs ? undefined : (this.looking ??= this.look());
   }

@@ -19,7 +19,7 @@ const MAX_ADDRESS_LENGTH = 255;
 /** The rest of a partition key says whether its holder is a full member. */
 export const PARTITION_MASK = 0x7fff;
 
-/** Returns the value in its one spelling, or undefined if it sets nothing. */
+/** Returns the value in canonical form, or undefined if it sets nothing. */
 type Check = (name: string, value: unknown) => unknown;
 
 /** RoCE has no LIDs, and its records say 0. */
@@ -96,7 +96,7 @@ export function checkQuery(given: PathQuery): PathQuery {
   return query;
 }
 
-/** The same for queries that ask the same. `join` gives a flat string, which a large map compares with fewer misses. */
+/** The cache key, equal for equivalent queries. `join` gives a flat string, which a large map compares faster. */
 export function keyOf(portName: string, query: PathFields): string {
   const { dlid, dgid, slid, sgid, pkey, sl, serviceId, flowLabel, hopLimit, trafficClass, qosClass, reversible } =
     query;

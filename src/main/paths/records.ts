@@ -5,7 +5,7 @@ import type { Destination } from './source.js';
 const MAX_RECORDS = 65_536;
 const MADE_ROOM = 1024;
 
-/** The records that are ready, by their queries' keys. The oldest make way. */
+/** Cached path records, by their queries' keys. The oldest are evicted first. */
 export class RecordStore {
   private readonly entries = new Map<string, { readonly record: PathRecord; readonly expiresMs: number }>();
 
@@ -24,10 +24,10 @@ export class RecordStore {
 
   set(key: string, record: PathRecord, nowMs: number): void {
     this.entries.delete(key);
-    // A whole number lies in the entry itself.
+    // V8 stores a small integer inline, with no heap number.
     this.entries.set(key, { record, expiresMs: Math.floor(nowMs + this.ttlMs) });
     if (this.entries.size <= MAX_RECORDS) return;
-    // Many at once, as finding the oldest means passing all that were deleted before.
+    // Evicts many at once, since finding the oldest iterates over all that were deleted before.
     for (const oldest of this.entries.keys()) {
       if (this.entries.size === MAX_RECORDS - MADE_ROOM) break;
       this.entries.delete(oldest);

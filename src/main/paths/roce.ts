@@ -3,7 +3,7 @@ import { valuesOf } from '../../shared/wire/path-record.js';
 import { matches, satisfies } from './query.js';
 import { type PathSource, PLAIN_RECORD } from './source.js';
 
-/** As Linux's own connection manager has them. */
+/** The values that Linux's RDMA connection manager uses. */
 const HOP_LIMIT = 64;
 const PACKET_LIFETIME = 16;
 

@@ -9,7 +9,7 @@ import { CODE_MASK, SCALES } from '../../shared/wire/path-record.js';
 import { BadLine, quoted, readLines } from './lines.js';
 import { LAST_UNICAST_LID } from './query.js';
 
-/** Of those that are kept. */
+/** Counts only the routes that are kept. */
 const MAX_ROUTES = 1_000_000;
 const HEADING =
   /^(?:channel\s+adapter|switch|router)\s+(?:0x)?([\da-f]{1,16})\s*,.*?\bbase\s+lid\s+([^\s,]+)(?:.*?\blmc\s+([^\s,]+))?/i;

@@ -14,7 +14,7 @@ const NOTHING_CAME = [-constants.errno.ETIMEDOUT, -constants.errno.EINTR, WOULD_
 
 type Settle = (outcome: Buffer | ShardwireError | undefined) => void;
 
-/** One port's exchanges with its subnet administrator. It opens the port when needed, and anew after a fault. */
+/** Sends one port's queries to its subnet administrator. It opens the port on demand, and again after a fault. */
 export class SaAgent {
   private readonly awaited = new Map<number, Settle>();
   private opening: Promise<UmadAgent> | undefined = undefined;
@@ -74,10 +74,10 @@ export class SaAgent {
       const arrival = await umad().receive(agent, RECEIVE_MS);
       if (opening !== this.opening) return;
       if (typeof arrival === 'number') {
-        if (!NOTHING_CAME.includes(arrival)) this.fail(agent, fault(port, 'hear from', arrival));
+        if (!NOTHING_CAME.includes(arrival)) this.fail(agent, fault(port, 'receive from', arrival));
         continue;
       }
-      // An administrator that is swamped is left alone for the rest of the try.
+      // A busy administrator gets no retry until this try has timed out.
       if (arrival.status === 0 && [SaStatus.Busy, SaStatus.NoResources].includes(statusOf(arrival.mad))) continue;
       this.awaited.get(transactionIdOf(arrival.mad))?.(arrival.status === 0 ? arrival.mad : undefined);
     }

@@ -1,18 +1,18 @@
 import type { PathFields, PathRecord } from '../../shared/wire/path-record.js';
 import type { LocalPort } from './local-port.js';
 
-/** Somewhere that records come from. The cache asks its sources in turn. */
+/** A source of path records. The cache asks its sources in order. */
 export interface PathSource {
   /** A promise stands for a query to the fabric. Undefined leaves it to the next source. */
   find(port: LocalPort, query: PathFields, fresh: boolean): PathRecord | Promise<PathRecord> | undefined;
-  /** What it has said of this destination, or without one of any, may have become wrong. */
+  /** Invalidates what it has returned for this destination, or without one for all. */
   doubt?(destination: Destination | undefined): void;
   close?(): Promise<void>;
 }
 
 export type Destination = Pick<PathFields, 'dlid' | 'dgid'>;
 
-/** For the sources that make records themselves. */
+/** Defaults for the sources that build records themselves. */
 export const PLAIN_RECORD: PathRecord = {
   serviceId: 0n,
   dgid: '::',

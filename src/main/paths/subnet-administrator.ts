@@ -13,7 +13,7 @@ const TRIES = 3;
 const MAX_IN_FLIGHT = 8;
 const MAX_WAITING = 65_536;
 
-/** Asks the fabric, through each InfiniBand port. */
+/** Path records from the subnet administrator, with one query queue for each InfiniBand port. */
 export class SubnetAdministrator implements PathSource {
   private readonly queues = new Map<string, QueryQueue>();
 
@@ -32,7 +32,7 @@ export class SubnetAdministrator implements PathSource {
 
 class QueryQueue {
   readonly agent = new SaAgent();
-  /** Oldest first. Each is told why it is not to be sent, if it is not. */
+  /** Oldest first. Each resolves with undefined when it may be sent, or with the error that fails it. */
   private readonly waiting = new Set<Deferred<ShardwireError | undefined>>();
   private inFlight = 0;
   private answers = 0;
@@ -71,7 +71,7 @@ class QueryQueue {
       'ERR_TIMEOUT',
       `The subnet administrator at LID ${port.managerLid} did not answer ${TRIES} tries of ${TRY_MS} ms. Is the subnet manager running?`,
     );
-    // If it has answered nobody meanwhile, those in line would each wait as long for the same end.
+    // If it has answered no query meanwhile, those in the queue would each time out in turn.
     if (answers === this.answers) {
       for (const turn of this.waiting) turn.resolve(silence);
       this.waiting.clear();

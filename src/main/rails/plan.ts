@@ -1,4 +1,4 @@
-// Which ports a connection's rails run between. The connecting side lists its own, and the listening side pairs them.
+// Plans which interfaces or adapter ports a connection's rails use. The client lists its own; the server pairs them.
 import { protocolError } from '../../shared/base/errors.js';
 import type { Device } from '../../shared/devices/device.js';
 import type { DevicePort, Match } from '../../shared/devices/ports.js';
@@ -64,7 +64,7 @@ export function writePlan(plan: ReturnType<typeof pairPorts>): FieldValues {
   return { rails: plan.map(({ peerPort, between }) => ({ port: peerPort, ...between })) };
 }
 
-/** For the connecting side, which does not let the listener send it anywhere it likes. */
+/** Validates the plan on the client, so that the server cannot direct it to arbitrary addresses. */
 export function readPlan(device: Device, answer: Frame, own: OwnPorts, maxRails: number): PlannedRail[] {
   const plan = answer.frames('rails', maxRails).map((rail) => {
     const port = own.ports[rail.integer('port', 0, own.ports.length - 1)];

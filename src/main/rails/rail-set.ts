@@ -23,7 +23,7 @@ export const BOND_ID_BYTES = 16;
 export interface RailParameters {
   readonly device: Device;
   readonly plan: readonly PlannedRail[];
-  /** Of the offer. */
+  /** The token of the offer that created the bond. */
   readonly token: Buffer;
   readonly secret: Buffer | undefined;
   /** For each rail. */
@@ -74,7 +74,7 @@ export class RailSet {
     return { bondShard: this.host, index };
   }
 
-  /** Owns the endpoint, also if it throws. */
+  /** Owns the endpoint, even if it throws. */
   addRail(index: number, endpoint: Endpoint, token: Buffer): NewRail {
     const { device, timeouts, isConnectingSide } = this.terms;
     if (this.signal.aborted) void closeEndpoint(endpoint);
@@ -93,7 +93,7 @@ export class RailSet {
     return rail;
   }
 
-  /** The connection has not closed before this has. It must not reject. */
+  /** Delays the connection's close until `done` resolves. It must not reject. */
   keepUntil(done: Promise<unknown>): void {
     this.work.add(done);
     void done.then(() => this.work.delete(done));
@@ -127,7 +127,10 @@ export class RailSet {
   }
 }
 
-/** Silence is counted in steps, and a bond that has lost every rail is to say so before `peerTimeoutMs` is over. */
+/**
+ * Shortens a rail's timeout: silence is counted in steps, and a bond that lost every rail must fail within
+ * `peerTimeoutMs`.
+ */
 function hastened(timeouts: Timeouts): Timeouts {
   return { ...timeouts, ownMs: Math.ceil(timeouts.ownMs - Math.min(timeouts.ownMs / 5, 300)) };
 }

@@ -5,12 +5,12 @@ import type { Exposure } from '../api.js';
 import type { ExposureSlot } from '../shards/engine-link.js';
 
 const REVOKE_TIMEOUT_MS = 30_000;
-/** Operations in flight are in another process, or under the shard's lock, and tell nobody when they end. */
+/** Operations in flight run in another process, or under the shard's lock, and do not signal their end. */
 const POLL_MS = 1;
-/** However short the deadline, a copy that a running peer has begun gets the time to land. */
+/** However short the deadline, a copy that a running peer has begun gets time to complete. */
 const MIN_POLLS = 10;
 
-/** One peer's access to a region: a slot in its shard for calls, and a guard for when it has mapped the region. */
+/** One peer's access to a region: a slot in its shard's exposure table for requests, and a guard for mapped access. */
 export class RegionExposure implements Exposure {
   readonly key: Uint8Array;
   readonly #slot: ExposureSlot;

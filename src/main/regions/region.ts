@@ -8,11 +8,13 @@ import { Guard, GUARD_COUNT, GUARDS_BYTES, guardsOffset } from '../../shared/wir
 import { MAX_REGION_BYTES } from '../../shared/wire/one-sided.js';
 import type { Exposure, Region, RegionHandle } from '../api.js';
 
-/** Guards that follow each other are this far apart, so that peers do not share cache lines. It is odd, to reach all. */
+/**
+ * Consecutive guards are this far apart, so that peers do not share cache lines. It is odd, so every index is reached.
+ */
 const GUARD_STRIDE = 17;
 const MAX_PAGE_BYTES = 64 * 1024;
 
-/** What a RegionHandle really is. */
+/** The fields behind the opaque RegionHandle. */
 export interface RegionHandleFields {
   readonly kind: 'region';
   readonly processId: number;
@@ -66,7 +68,7 @@ export class OwnedRegion implements Region {
     checkDeadline(options);
     this.#freeing = true;
     const results = await Promise.allSettled([...this.#exposures.values()].map((exposure) => exposure.revoke(options)));
-    // For every process that still has it mapped. Only whole pages can be discarded.
+    // Zeroes it for every process that still has it mapped. Only whole pages can be discarded.
     this.bytes.fill(0, -MAX_PAGE_BYTES);
     addon.discard(this.bytes, true);
     this.#release(unmapAll);
@@ -128,7 +130,7 @@ function handleOf(fields: RegionHandleFields): RegionHandle {
   return fields as unknown as RegionHandle;
 }
 
-/** The same bytes in another thread. Freeing this lets go of nothing: that is for the thread that allocated them. */
+/** The same bytes in another thread. `free` does nothing here: only the allocating thread frees them. */
 export function attachRegion(fields: RegionHandleFields): Region {
   let bytes: Uint8Array;
   try {

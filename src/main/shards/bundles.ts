@@ -6,7 +6,7 @@ interface Bundle {
   size: number;
 }
 
-/** Numbers a shard's bundles from 1, so that its heartbeat can keep them in a table. */
+/** Numbers a shard's bundles (links that share heartbeats) from 1, so that the heartbeat monitor can index a table. */
 export class Bundles {
   private readonly byName = new Map<string, Bundle>();
   private readonly byLink = new Map<LinkId, Bundle>();

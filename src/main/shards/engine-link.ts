@@ -4,22 +4,22 @@ import { type LinkControl, LinkEnd, type LinkPosition } from '../../shared/shard
 import type { ShardClient } from '../../shared/shard/shard-client.js';
 import type { HubOrder } from '../../shared/sharing/hub.js';
 
-/** An exposure's place in its shard. */
+/** An exposure's entry in its shard's exposure table. */
 export interface ExposureSlot {
   readonly key: Uint8Array;
-  /** No new call gets through. */
+  /** Refuses new operations. */
   deny(): void;
-  /** True once the shard has let go of the region. If `patient`, not while a transfer is under way. */
+  /** True once the shard has released the region. With `onlyIfIdle`, false while a transfer is under way. */
   tryDrop(patient: boolean): Promise<boolean>;
 }
 
 export interface EngineLinkControl extends LinkControl {
   expose(grant: RegionGrant): ExposureSlot;
-  /** For a suspended link: a hub in the shard's worker goes on with it. */
+  /** Hands a suspended link over to a hub in the shard's worker. */
   startHub(position: LinkPosition, order: HubOrder): void;
 }
 
-/** A link in the thread that owns it, which can do more with it than send and receive. */
+/** The engine thread's end of a link, which can also expose regions and hand the link to a hub. */
 export class EngineLink extends LinkEnd {
   constructor(
     client: ShardClient,

@@ -11,7 +11,7 @@ import { Bundles } from './bundles.js';
 import { EngineLink, type ExposureSlot } from './engine-link.js';
 import { handlesOf, type ShardResources, ShardHandle } from './shard-handle.js';
 
-/** A link that has just been made. Its listener may hear from it before `attached` resolves, and may then send. */
+/** A newly created link. Its listener may be called before `attached` resolves, and may then send. */
 export interface NewLink {
   readonly id: LinkId;
   readonly end: EngineLink;
@@ -43,7 +43,7 @@ export class EngineShard extends ShardHandle {
   /** Owns the endpoint if it returns. */
   addLink(endpoint: Endpoint, timeouts: Timeouts, bundleName?: string): NewLink {
     const id = this.nextLinkId();
-    // With stations, a device has several shards even where shardsPerDevice is 1.
+    // With HCA contexts, a device can have several shards even where shardsPerDevice is 1.
     const bundle = bundleName && !this.parts.hca ? this.bundles.add(id, bundleName) : undefined;
     const peerTimeoutMs = timeouts.ownMs;
     const end = new EngineLink(this.client, id, endpoint, {

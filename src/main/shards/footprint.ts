@@ -1,4 +1,4 @@
-// The address space that an engine and its shards take, which matters only under "ulimit -v".
+// Checks the address space that an engine and its shards need, which matters only under "ulimit -v".
 import { collectIfShortOf, requireAddressSpace } from '../../shared/memory/address-space.js';
 import { FragmentPool } from '../../shared/memory/pool.js';
 
@@ -10,7 +10,7 @@ const WORKER_BYTES = (512 + 64 + 32) * MIB;
 /** The state of a udp or verbs-ud shard. The others have less than half of it. */
 const SHARD_BYTES = 272 * MIB;
 
-/** They have yet to take their share. */
+/** Workers that have not mapped their address space yet. */
 let startingWorkers = 0;
 
 export function reservePool(): SharedArrayBuffer {

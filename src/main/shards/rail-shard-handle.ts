@@ -7,7 +7,7 @@ import type { Failure, RailSpec } from '../../workers/control.js';
 import type { EngineShard } from './engine-shard.js';
 import { handlesOf, type ShardResources, ShardHandle } from './shard-handle.js';
 
-/** Which rail shard a link belongs on. Each rail of a bond has another. */
+/** Which rail shard a link belongs on. Each rail of a bond has its own. */
 export interface RailSlot {
   readonly bondShard: EngineShard;
   readonly index: number;
@@ -66,7 +66,7 @@ export class RailShardHandle extends ShardHandle {
     );
     const abort = (cause: Error): void => {
       abortion ??= cause;
-      // Afterwards the link's number may be another's.
+      // Afterwards the link's id may have been reused.
       if (!isOver) void bondThread.tell((control) => control.abortProof(rail));
     };
     return { attached, result, closed, abort };

@@ -22,7 +22,7 @@ import { ShardThread } from './shard-thread.js';
 
 export interface ShardResources {
   readonly device: Device;
-  /** Its links are bonds of the device's. */
+  /** Its links are bonds, whose rails use `device`. */
   readonly isBonding: boolean;
   readonly carriesRails: boolean;
   readonly settings: Settings;
@@ -30,14 +30,16 @@ export interface ShardResources {
   readonly pool: FragmentPool;
   readonly poolBuffer: SharedArrayBuffer;
   readonly drops: Drops;
-  /** The host owns it, once it has been made. */
+  /** The shard's handle owns it once its constructor has returned. */
   readonly hca: HcaContext | undefined;
   readonly owner: number;
   /** Called when its last link has gone. */
   readonly onIdle: () => void;
 }
 
-/** A shard's life on the engine thread: its memory, descriptors and worker, and the numbers of its links. */
+/**
+ * The engine thread's handle on a shard: it owns the shard's memory, descriptors and worker, and allocates link ids.
+ */
 export abstract class ShardHandle {
   /** Resolves when the worker has exited and all of the shard has been freed. */
   readonly finished: Promise<void>;
@@ -110,19 +112,19 @@ export abstract class ShardHandle {
     await this.finished;
   }
 
-  /** For a link that the worker has dropped, or can drop no more: the thread that used it lets go. */
+  /** Makes the thread that used a link release it, once the worker has dropped it or has exited. */
   protected abstract forget(link: LinkId): void | Promise<void>;
 
   /** The worker has exited. Afterwards no thread touches the shard or rings its doorbell. */
   protected abstract abandon(death: ShardwireError): void | Promise<void>;
 
-  /** The number that `attach` will take. */
+  /** The id that `attach` will take. */
   protected nextLinkId(): LinkId {
     if (this.linkCount < MAX_LINKS) return this.freeIds.at(-1) ?? this.linkCount;
     throw new ShardwireError('ERR_NO_RESOURCES', `A shard holds ${MAX_LINKS} links. Raise shardsPerDevice.`);
   }
 
-  /** The link counts from this call on, whatever comes of it, until `dropLink`. */
+  /** The link counts from this call until `dropLink`, even if this fails. */
   protected async attach(link: LinkId, endpoint: Endpoint, timeouts: Timeouts, reader: ThreadRole): Promise<void> {
     this.freeIds.pop();
     this.linkCount++;
@@ -134,7 +136,7 @@ export abstract class ShardHandle {
   protected async dropLink(link: LinkId, endpoint: Endpoint): Promise<void> {
     await this.thread.call((control) => control.dropLink(link)).catch(() => this.finished);
     await this.forget(link);
-    // It counts until then: memory that a window of its queue pair is bound to cannot be deregistered.
+    // The link counts until it is closed: memory bound to a window of its queue pair cannot be deregistered.
     await closeEndpoint(endpoint);
     this.freeIds.push(link);
     this.parts.driver.hold(-1);
@@ -156,7 +158,7 @@ export abstract class ShardHandle {
   }
 }
 
-/** The part of it that another thread can be sent. */
+/** The endpoint without its functions, so that it can be sent to another thread. */
 export function handlesOf(endpoint: Endpoint): Endpoint {
   return { ...endpoint, release: undefined };
 }

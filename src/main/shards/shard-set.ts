@@ -25,15 +25,15 @@ interface Purpose {
 
 /** An engine's shards and the pool that they share. A shard starts when its device is first used. */
 export class ShardSet {
-  /** Tells this engine from any other. */
+  /** Distinguishes this engine from any other. */
   readonly id = randomUUID();
   readonly drops = new Drops();
-  /** Until it has stopped, so that whoever keeps a closed engine does not keep its address space. */
+  /** Cleared on stop, so that a reference to a closed engine does not keep its address space. */
   private memory: Pick<ShardResources, 'pool' | 'poolBuffer'> | undefined = openPool();
   private fragmentsLeft = 0;
   private readonly driver = Driver.acquire();
   private readonly hosts = new Set<ShardHandle>();
-  /** Stations are looked for one at a time, so that those who come together share a new one. */
+  /** HCA lookups run one at a time, so that concurrent handshakes share a new context. */
   private latestSearch: Promise<unknown> = Promise.resolve();
   private trimTimer: NodeJS.Timeout | undefined = undefined;
 
@@ -49,7 +49,9 @@ export class ShardSet {
     return this.memory?.pool.countInUse() ?? this.fragmentsLeft;
   }
 
-  /** Throws if a new link of that device would find no shard or no fragment, or take the last from those that are open. */
+  /**
+   * Throws if a new link of that device would find no shard or fragment, or would starve the open links of fragments.
+   */
   checkRoomFor(device: Device): void {
     if (![...this.hosts].some(({ parts, isStopping }) => parts.device === device && !isStopping))
       requireRoomForShard(device.kind);
@@ -75,7 +77,7 @@ export class ShardSet {
     return search;
   }
 
-  /** This and `addRail` own the endpoint, also if they throw. */
+  /** This and `addRail` own the endpoint, even if they throw. */
   addLink(device: Device, ...link: Parameters<EngineShard['addLink']>): NewLink {
     return this.place({ device }, link[0], (host) => ofClass(EngineShard, host).addLink(...link));
   }
@@ -129,10 +131,10 @@ export class ShardSet {
     throw shardHasStopped(purpose);
   }
 
-  /** Undefined if a new one is due. */
+  /** Undefined if a new shard should be started. */
   private reusableHost(purpose: Purpose, hcaName?: string): ShardHandle | undefined {
     const alike = [...this.hosts].filter((host) => serves(host, purpose) && host.parts.hca?.name === hcaName);
-    // A station breaks all its links as it breaks.
+    // A broken HCA context has broken all its links.
     for (const host of alike) if (host.parts.hca?.info.isBroken[0] && !host.isStopping) void host.stop();
     const running = alike.filter((host) => !host.isStopping);
     const leastLoaded = running.sort((a, b) => a.linkCount - b.linkCount).at(0);

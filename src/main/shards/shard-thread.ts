@@ -62,7 +62,7 @@ export class ShardThread {
     };
     const worker = this.pool.threads.at(0);
     worker?.once('error', onError);
-    // After a failed start has been told.
+    // Deferred, so that a failure to start is recorded first.
     if (worker) worker.once('exit', () => setImmediate(onExit));
     else setImmediate(onExit);
   }
@@ -88,7 +88,7 @@ export class ShardThread {
     });
   }
 
-  /** For a call that needs no making if the thread is gone. */
+  /** As `call`, but ignores a thread that is gone. */
   async tell(invoke: (control: Remote<ShardControl>) => Promise<void>): Promise<void> {
     await this.call(invoke).catch(() => undefined);
   }

@@ -1,5 +1,5 @@
-// A worker runs whatever NODE_OPTIONS preloads. An agent is meant for the application: in a shard it would open its
-// port a second time, or patch what the shard relies on.
+// A worker runs whatever NODE_OPTIONS preloads. A monitoring agent is meant for the application: in a shard it would
+// bind its port a second time, or patch what the shard relies on.
 
 /** Node splits at spaces outside double quotes. */
 const WORD = /(?:"(?:\\.|[^"\\])*"|[^ "])+/g;

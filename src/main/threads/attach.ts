@@ -10,13 +10,14 @@ import type { ChannelHandle, Region, RegionHandle } from '../api.js';
 import { attachRegion, type RegionHandleFields } from '../regions/region.js';
 import { type ChannelHandleFields, finishSharing } from './sharing.js';
 
-/** For the message handler in which `share` was called to return. */
+/** How long `attach` waits for the message handler that called `share` to return. */
 const MOVE_TIMEOUT_MS = 10_000;
 
 /**
- * Any number of threads may send on a stream. Disposing frees this thread's receiver roles; what it had sent is still
- * delivered. If the thread is terminated, the peer gets a prefix of its messages, each whole. Either way the peer sees
- * ERR_RESET on a stream that the thread had opened, or had a Duplex on, and had not ended.
+ * Uses a shared connection from this thread. Any number of threads may send on a stream. Disposing frees this thread's
+ * receiver roles; what it had sent is still delivered. If the thread is terminated, the peer gets a prefix of its
+ * messages, each whole. Either way the peer sees ERR_RESET on a stream that the thread had opened, or had a Duplex on,
+ * and had not ended.
  */
 export function attach(handle: ChannelHandle): Channel & AsyncDisposable;
 /** The same bytes in this thread. Only the thread that allocated them can expose or free them. */
@@ -50,8 +51,8 @@ function join(handle: ChannelHandleFields, state: SharedState): SharedChannel {
   try {
     return new SharedChannel(handle, regions);
   } catch {
-    // The connection ended, and every thread has let go of it. An empty room tells of that end. Its streams do not end
-    // cleanly, since messages may have gone with the old one.
+    // The connection ended, and every thread has released its shared queues. New, empty ones report that end. The
+    // streams do not end cleanly, since messages may have been lost with the old queues.
     const channel = new SharedChannel({ ...handle, room: 0 }, regions);
     closeRoom(channel.room, state, false);
     channel.readNews();

@@ -13,7 +13,7 @@ import type { CloseKind } from '../../shared/wire/abort.js';
 import type { ChannelHandle, ConnectionStats } from '../api.js';
 import type { EngineLink } from '../shards/engine-link.js';
 
-/** What a ChannelHandle really is. */
+/** The fields behind the opaque ChannelHandle. */
 export interface ChannelHandleFields extends Invitation {
   readonly kind: 'channel';
   readonly processId: number;
@@ -22,7 +22,7 @@ export interface ChannelHandleFields extends Invitation {
 
 const pendingMoves = new Set<Sharing>();
 
-/** Does now what `share` has put off, unless that is still too early. */
+/** Runs the moves that `share` deferred, unless a message handler is still running. */
 export function finishSharing(): void {
   if (isInsideHandler()) return;
   for (const sharing of pendingMoves) {
@@ -36,7 +36,7 @@ export class Sharing {
   readonly channel: SharedChannel;
   /** Until then the direct channel still has the streams. */
   hasMoved = false;
-  /** The hub has the link. Otherwise the connection was ending already, and the direct channel sees to that. */
+  /** The hub has the link. Otherwise the connection was already ending, and the direct channel completes that. */
   hasHub = false;
   private readonly invitation: Invitation;
 
@@ -67,7 +67,7 @@ export class Sharing {
   beginClose(kind: CloseKind): void {
     this.channel.beginClose();
     if (this.hasHub) return;
-    // In the hub's place: what has been refused since the move must not be finished.
+    // There is no hub to do this: a stream that has refused a send since the move must not be finished.
     for (const { say, number: id } of Array.from(takeEntries(this.channel.room, ENDINGS_KEY), decodeNote)) {
       const stream = say === Say.Refused || say === Say.Duplex ? this.direct.streams.get(id) : undefined;
       if (stream) stream.sender.hasRefused = true;

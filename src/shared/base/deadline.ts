@@ -3,9 +3,11 @@ import { checkOptions } from './checks.js';
 import { invalidArgument, ShardwireError } from './errors.js';
 import { clearTimeout, setTimeout } from './timers.js';
 
-/** A passed deadline rejects with ERR_TIMEOUT, an abort with Node's AbortError. */
+/** Limits how long a call waits. A timeout rejects with ERR_TIMEOUT, an abort with Node's AbortError. */
 export interface Deadline {
+  /** Milliseconds from the call. `Infinity` means no limit. Default: none, unless the call documents one. */
   timeoutMs?: number;
+  /** Ends the wait when it aborts. Its reason becomes the error's `cause`. */
   signal?: AbortSignal;
 }
 

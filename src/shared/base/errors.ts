@@ -3,7 +3,7 @@ import { isNativeError } from 'node:util/types';
 import { nearestWord } from './spelling.js';
 import { nextTick } from './timers.js';
 
-/** Later releases add members. */
+/** The `code` of a ShardwireError. Later releases add members. */
 export type ErrorCode =
   | 'ERR_INVALID_ARGUMENT'
   | 'ERR_UNSUPPORTED'
@@ -25,7 +25,9 @@ export type ErrorCode =
   | 'ERR_INTERNAL'
   | (string & {});
 
+/** The class of every error that shardwire raises, other than an AbortError. */
 export class ShardwireError extends Error {
+  /** What kind of failure it is. Test this, not the message. */
   readonly code: ErrorCode;
   /** With ERR_REJECTED: the peer's reason. */
   readonly privateData?: Buffer;
@@ -67,7 +69,7 @@ export function messageOf(thrown: unknown): string {
   return thrown instanceof Error || isNativeError(thrown) ? thrown.message : inspect(thrown);
 }
 
-/** What was thrown where nothing but a ShardwireError was foreseen. */
+/** Wraps anything but a ShardwireError as ERR_INTERNAL. */
 export function asShardwireError(thrown: unknown): ShardwireError {
   if (thrown instanceof ShardwireError) return thrown;
   return new ShardwireError('ERR_INTERNAL', `Internal error: ${messageOf(thrown)}`, { cause: thrown });

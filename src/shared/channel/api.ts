@@ -18,17 +18,19 @@ export interface Channel {
 }
 
 /**
- * Messages arrive once, whole, and in the order in which one thread sent them. No stream waits for another's reader.
- * Every received message or view starts on an 8-byte boundary, and what has arrived stays readable after the close.
+ * An ordered, flow-controlled, two-way sequence of messages within a connection. Messages arrive once, whole, and in
+ * the order in which one thread sent them. No stream waits for another's reader. Every received message or view starts
+ * on an 8-byte boundary, and what has arrived stays readable after the close.
  *
  * A stream has one receiver at a time (a handler, an iterator or a Duplex, in any thread); a second gets ERR_BUSY.
  * Until there is one, messages wait within the stream's credit: 1 to 32 MiB, unless the connection's own limit on
  * waiting data is reached first. Leaving a `for await` early frees the role and loses nothing. A stream ends cleanly
- * only if the peer's application finished it. Otherwise the iterator throws, after the whole messages that arrived.
- * A handler runs in the async context in which it was set.
- * What a handler throws is an uncaught exception, as with any Node callback, and leaves the engine sound.
+ * only if the peer's application finished it. Otherwise the iterator throws, after the whole messages that arrived. A
+ * handler runs in the async context in which it was set. What a handler throws is an uncaught exception, as with any
+ * Node callback, and leaves the engine sound.
  */
 export interface Stream extends AsyncIterable<Buffer> {
+  /** The same on both sides: up to 65,535 for a numbered stream, and above that for one from `openStream`. */
   readonly id: number;
   /**
    * Copies or writes `data` before it returns, so `data` is always yours again. False asks you to wait for `drain`;
@@ -43,16 +45,21 @@ export interface Stream extends AsyncIterable<Buffer> {
    * If the deadline passes first, the peer gets nothing of this message and the stream goes on.
    */
   write(data: Data, options?: Deadline): Promise<void>;
+  /** Resolves when the send queue is empty and the stream has room again. Rejects if the stream refuses sends. */
   drain(options?: Deadline): Promise<void>;
   /** Resolves when the peer's engine holds everything that this thread has sent so far. */
   flush(options?: Deadline): Promise<void>;
   /** What `send` and `write` have accepted and could not pass on yet, with 8 to 15 bytes of framing a message. */
   readonly queuedBytes: number;
-  /** Keep the message as long as you like. From 64 KiB up it has an ArrayBuffer of its own, which may be transferred. */
+  /**
+   * Sets the receiver. You may keep each message; from 64 KiB up it has its own ArrayBuffer, which may be transferred.
+   */
   onMessage(handler: (message: Buffer) => void): void;
   /** As `onMessage`, without a copy: the view is valid until the handler returns. An async handler is refused. */
   onView(handler: (view: Uint8Array) => void): void;
+  /** Stops calling the handler. Messages wait within the stream's credit, and then the sender is held back. */
   pause(): void;
+  /** Undoes `pause`, starting with the messages that waited. */
   resume(): void;
   /** No more messages from this side. Other threads that sent on the stream must have flushed. */
   end(): void;
@@ -75,21 +82,32 @@ export interface Stream extends AsyncIterable<Buffer> {
  * A bad key, range or access rejects with ERR_ACCESS and leaves the connection usable.
  */
 export interface RemoteRegion extends Disposable {
+  /** The size of the peer's region. */
   readonly byteLength: number;
-  /** Resolves when the bytes are visible at the peer. */
+  /** Writes `data` at `offset`. Resolves when the bytes are visible at the peer. */
   put(offset: number, data: ArrayBufferView, options?: Deadline): Promise<void>;
+  /** Fills `into` with the region's bytes from `offset` on. */
   get(offset: number, into: ArrayBufferView, options?: Deadline): Promise<void>;
   /**
-   * On an aligned, little-endian, unsigned 64-bit word; both resolve to its earlier value. They are atomic against
-   * every other peer and against the owner's own `Atomics`.
+   * Adds `value` to an aligned, little-endian, unsigned 64-bit word, and resolves to its earlier value. It is atomic
+   * against every other peer and against the owner's own `Atomics`.
    */
   fetchAdd(offset: number, value: bigint, options?: Deadline): Promise<bigint>;
+  /**
+   * Stores `value` if the word equals `expected`, and resolves to its earlier value. Aligned and atomic like
+   * `fetchAdd`.
+   */
   compareSwap(offset: number, expected: bigint, value: bigint, options?: Deadline): Promise<bigint>;
 }
 
+/** Counts of the application's messages. */
 export interface Traffic {
+  /** Messages sent, on all streams. */
   messagesSent: number;
+  /** Messages received, on all streams. */
   messagesReceived: number;
+  /** Payload bytes sent, without framing. */
   bytesSent: number;
+  /** Payload bytes received, without framing. */
   bytesReceived: number;
 }

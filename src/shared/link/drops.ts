@@ -12,13 +12,15 @@ export const enum Drop {
 
 /** Datagrams that an engine has dropped, by cause. */
 export interface DropCounts {
-  /** Cut short, or not laid out as a segment. */
+  /** Truncated, or not a valid segment. */
   malformed: number;
-  /** From a stranger, or for a link that has closed. */
+  /** Without the token of an open link: from an unknown sender, or for a link that has closed. */
   wrongToken: number;
+  /** It had a link's token, but another generation number than that link. */
   wrongGeneration: number;
   /** All of its bytes had arrived before. */
   duplicate: number;
+  /** Its sequence numbers lay outside the receive window. */
   outOfWindow: number;
   /** It acknowledged what was never sent. */
   falseAck: number;
@@ -26,7 +28,7 @@ export interface DropCounts {
   noRoom: number;
 }
 
-/** An engine's counts, which any thread may add to. */
+/** An engine's drop counters, which any thread may add to. */
 export class Drops {
   private readonly counts: BigUint64Array;
 

@@ -12,7 +12,7 @@ export const MAX_RANKS = 16_384;
 export const LAST_TAG = 2 ** 32 - 1;
 export const ENVELOPE_BYTES = 8;
 
-/** A prime, so that round tags do not all share one. */
+/** A prime, so that tags that are round numbers do not all share one stream. */
 const TAG_STREAMS = 17;
 export const COLLECTIVE_STREAM = TAG_STREAMS;
 export const GRANT_STREAM = TAG_STREAMS + 1;

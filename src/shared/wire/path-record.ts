@@ -3,31 +3,46 @@ import { bytesOfGid, NO_GID, readGid } from './gid.js';
 
 /** An InfiniBand path record. GIDs are in IPv6 notation. */
 export interface PathRecord {
+  /** The 64-bit id of the service that the path is for; 0 if none. */
   serviceId: bigint;
+  /** The destination's GID; '::' if a route file does not give it. */
   dgid: string;
+  /** The local port's GID. */
   sgid: string;
+  /** The destination's LID; 0 on RoCE. */
   dlid: number;
+  /** The local port's LID; 0 on RoCE. */
   slid: number;
+  /** The 20-bit flow label of the global route header. */
   flowLabel: number;
+  /** The hop limit of the global route header. */
   hopLimit: number;
+  /** The traffic class of the global route header. */
   trafficClass: number;
+  /** Whether the path also works from the destination back to the source. */
   reversible: boolean;
+  /** The partition key. Its top bit means full membership. */
   pkey: number;
+  /** The 12-bit QoS class. */
   qosClass: number;
+  /** The service level, 0 to 15. */
   sl: number;
+  /** The path's MTU, 256 to 4096; 0 if its code is unknown. */
   mtuBytes: number;
+  /** The path's rate; 0 if its code is unknown. */
   rateGbps: number;
-  /** The exponent: a packet lives 4.096 µs times two to this power. */
+  /** The packet lifetime as an exponent: 4.096 µs times two to this power. */
   packetLifetime: number;
 }
 
+/** What a query asks of a value: exactly this, strictly above or below a bound, or the best available. */
 export type Selector = number | { above: number } | { below: number } | 'best';
 export type Scaled = 'mtuBytes' | 'rateGbps' | 'packetLifetime';
 export type PathFields = Partial<Omit<PathRecord, Scaled> & Record<Scaled, Selector>>;
 
 export const PATH_RECORD_BYTES = 64;
 
-/** Where each lies in the big-endian word at `at`, and its bit in the mask. */
+/** Each field's position in the big-endian word at `at`, and its bit in the component mask. */
 export const INTEGERS = {
   dlid: { at: 40, shift: 16, bits: 16, component: 4 },
   slid: { at: 40, shift: 0, bits: 16, component: 5 },
@@ -66,7 +81,7 @@ export function entriesOf<Table extends object>(table: Table): [keyof Table, Tab
   return Object.entries(table) as [keyof Table, Table[keyof Table]][];
 }
 
-/** Rising. */
+/** In ascending order. */
 export function valuesOf(name: Scaled): number[] {
   return SCALES[name].values.filter((value) => value !== undefined).sort((a, b) => a - b);
 }

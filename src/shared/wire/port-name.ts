@@ -1,5 +1,5 @@
 /*
- * Where a door is, and the token that opens it, as one word that a shell and PMI both leave alone:
+ * A port name: a control server's address and access token, as one word that a shell and PMI both leave alone:
  *
  *   shardwire:PORT:TOKEN@HOST,HOST,...
  *
@@ -8,7 +8,7 @@
 import { isIP } from 'node:net';
 
 export const PORT_TOKEN_BYTES = 16;
-/** So many IPv6 addresses still fit a PMI value. */
+/** This many IPv6 addresses still fit a PMI value. */
 export const MAX_PORT_HOSTS = 16;
 
 export interface PortName {

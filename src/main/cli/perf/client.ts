@@ -6,7 +6,7 @@ import type { Connection } from '../../api.js';
 import { PerfStream } from './protocol.js';
 
 const REPORT_EVERY_MS = 200;
-/** Sent between two looks at the clock. */
+/** Sent between two reads of the clock. */
 const BURST_BYTES = 256 * 1024;
 
 export interface Flow {
@@ -23,7 +23,7 @@ export interface RoundTrips {
   readonly p999Us: number;
 }
 
-/** Called a few times a second, with the share of the time that has passed and the figures so far. */
+/** Called a few times a second, with the fraction of the time that has passed and the figures so far. */
 export type Progress<Figures> = (share: number, figures: Figures) => void;
 
 /** Measures one connection to `shardwire perf serve`. */

@@ -26,7 +26,7 @@ type MeasureOptions = CommonOptions & { seconds: number; size: number };
 
 export function addPerfCommands(program: Command): void {
   const secretHelp = '\nSet SHARDWIRE_SECRET to the same value on both hosts.';
-  // The two share option names, and each is to get its own.
+  // "perf" and "perf serve" share option names, so each must parse only its own.
   const perf = program.enablePositionalOptions().command('perf').enablePositionalOptions();
   perf
     .description('measure message rate, bandwidth and round trip to a host that runs "shardwire perf serve"')

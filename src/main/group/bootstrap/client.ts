@@ -15,11 +15,11 @@ import { firstRemote, hostOfPeer, readHost } from './hosts.js';
 import type { RankInfo } from './launcher.js';
 
 const MAX_PAUSE_MS = 250;
-/** For the cards, and for everyone's lifelines. */
+/** One to exchange addresses, and one to confirm that all membership sockets are connected. */
 const EXCHANGES = 2;
 const processToken = randomUUID();
 
-/** Any other rank's side of a join. */
+/** The bootstrap of every rank but 0: it connects to rank 0's BootstrapServer, and exchanges addresses through it. */
 export class BootstrapClient {
   /** Completes the sentence "Timed out waiting for ...". */
   waitingFor = 'rank 0 to answer';
@@ -37,7 +37,7 @@ export class BootstrapClient {
     });
   }
 
-  /** Rank 0 may not have started yet, so it calls until the join is given up. */
+  /** Rank 0 may not have started yet, so this retries until the join is aborted. */
   async join(findPlace: () => Promise<{ hosts: string[]; port: number }>): Promise<Bootstrap> {
     const { signal } = this.joining;
     for (let pauseMs = 1; ; pauseMs = Math.min(2 * pauseMs, MAX_PAUSE_MS)) {
@@ -60,7 +60,7 @@ export class BootstrapClient {
     this.control = undefined;
   }
 
-  /** Undefined if rank 0 is still in its last group. A hang-up before any answer may mean the same. */
+  /** Undefined if rank 0 is still in its previous group. A disconnect before any answer may mean the same. */
   private async arrive(control: ControlChannel): Promise<Frame | undefined> {
     void control.send('arrive', { rank: this.rankInfo.rank, size: this.rankInfo.size, process: processToken });
     this.waitingFor = 'the other ranks to arrive';

@@ -1,10 +1,10 @@
-// Errors and frames as they pass between ranks.
+// Encodes errors for other ranks, and decodes theirs.
 import { messageOf, protocolError, ShardwireError } from '../../../shared/base/errors.js';
 import { MAX_RANKS } from '../../../shared/wire/group.js';
 import { decodeFrame, type FieldValues, type Frame } from '../../../shared/wire/handshake.js';
 import { MAX_REASON_LENGTH, readReason } from '../../cm/control-channel.js';
 
-/** What is no ShardwireError is an abort, which to the other ranks is this one's loss. */
+/** Anything but a ShardwireError is an abort, which the other ranks see as the loss of this one. */
 export function writeFailure(error: unknown): FieldValues {
   const { code, rank } = error instanceof ShardwireError ? error : { code: 'ERR_PEER_LOST', rank: undefined };
   return { code, rank, reason: messageOf(error).slice(0, MAX_REASON_LENGTH) };
@@ -15,7 +15,7 @@ export function readFailure(frame: Frame): ShardwireError {
   return new ShardwireError(frame.text('code').slice(0, 32), readReason(frame), { rank });
 }
 
-/** Throws the failure that it reports, if it does. */
+/** Returns the frame, or throws the failure that it reports. */
 export function unlessFailure(frame: Frame): Frame {
   if (frame.has('code')) throw readFailure(frame);
   return frame;

@@ -8,18 +8,18 @@ import type { RankMap } from '../rank-map.js';
 import { unlessFailure, writeFailure } from './failure.js';
 import { readHost } from './hosts.js';
 
-/** Members that have found each other, and can talk until their mesh stands. */
+/** The out-of-band channel over which members exchange addresses until their mesh is connected. */
 export interface Bootstrap {
   readonly rankMap: RankMap;
   readonly secret: Buffer;
   readonly listenHost: string;
   /** This member's address, as its rank 0 sees it. */
   readonly ownHost: string;
-  /** Aborts when the members can no longer agree. */
+  /** Aborts when the bootstrap has failed. */
   readonly signal: AbortSignal;
-  /** How this member reaches a host that is on `member`'s card. */
+  /** The address by which this member reaches the `host` that `member` advertised. */
   locate(member: number, host: string): string;
-  /** Every member gives a card, and gets them all. */
+  /** An all-gather: every member contributes one entry, and gets all of them in member order. */
   exchange(card: FieldValues): Promise<Frame[]>;
 }
 
@@ -31,7 +31,10 @@ export interface Formed {
   readonly rootHost: string;
 }
 
-/** After this, a member needs no other's event loop until it sends to it. */
+/**
+ * Exchanges addresses and connects the membership sockets. Afterwards a member needs another's event loop only to send
+ * to it.
+ */
 export async function form(groupContext: GroupContext, bootstrap: Bootstrap): Promise<Mesh> {
   const { rankMap, listenHost, ownHost } = bootstrap;
   let mesh: Mesh | undefined;

@@ -1,4 +1,4 @@
-// Which addresses ranks listen on and call.
+// Which addresses ranks listen on and connect to.
 import { isIP, isIPv6, type Socket } from 'node:net';
 import { networkInterfaces } from 'node:os';
 import { protocolError } from '../../../shared/base/errors.js';
@@ -7,7 +7,7 @@ import type { Frame } from '../../../shared/wire/handshake.js';
 import { MAX_PORT_HOSTS, type PortName } from '../../../shared/wire/port-name.js';
 import { isLoopback } from '../../cm/address.js';
 
-/** On a card it stands for the host of that job's rank 0, which each reader knows by an address of its own. */
+/** When advertised, it stands for the host of that job's rank 0, which each member reaches by an address of its own. */
 export const LOOPBACK = '127.0.0.1';
 
 export function hostOfPeer(socket: Socket): string {
@@ -26,19 +26,21 @@ export function firstRemote(...hosts: string[]): string {
   return hosts.find((host) => host !== LOOPBACK) ?? LOOPBACK;
 }
 
-/** What ranks on these hosts listen on: no more than loopback, if that will do. */
+/** The address that ranks on these hosts listen on: loopback, if that is enough. */
 export function listenHostFor(hosts: readonly string[]): string {
   if (hosts.some((host) => isIPv6(host))) return '::';
   return firstRemote(...hosts) === LOOPBACK ? LOOPBACK : '0.0.0.0';
 }
 
-/** By which others might reach this host, IPv4 first. */
+/** The addresses by which others might reach this host, IPv4 first. */
 export function ownHosts(): string[] {
   const hosts = allOwnHosts().sort((a, b) => isIP(a) - isIP(b));
   return hosts.length > 0 ? hosts.slice(0, MAX_PORT_HOSTS) : [LOOPBACK];
 }
 
-/** An address that both hosts have, such as docker0's, leads back here. If all do, it is this host. */
+/**
+ * Drops addresses that this host has too, such as docker0's, since they lead back here. If none is left, uses loopback.
+ */
 export function placeOf({ hosts, port }: PortName): { hosts: string[]; port: number } {
   const own = allOwnHosts();
   const foreign = hosts.filter((host) => !own.includes(host));

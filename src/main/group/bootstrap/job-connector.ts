@@ -18,7 +18,10 @@ import { JobListener } from './job-listener.js';
 const MAX_OPEN_PORTS = 64;
 const DERIVED_TOKEN_BYTES = 32;
 
-/** How a group meets another. Their ranks 0 talk, and each passes on what it hears, failures included. */
+/**
+ * Connects a group to another job, as MPI_Comm_accept and MPI_Comm_connect do. The two ranks 0 exchange frames, and
+ * each broadcasts what it receives, failures included, to its own group.
+ */
 export class JobConnector {
   /** At rank 0, by token in hex. They stay open as long as the group does. */
   private readonly opened = new Map<string, JobListener>();
@@ -49,7 +52,7 @@ export class JobConnector {
       return await this.collectives.run(role, 0, deadline, async (rounds) => {
         const mesh = await this.formWithOther(rounds, role === 'accept', portName, meeting.signal);
         // Its caller has stopped waiting.
-        if (meeting.signal.aborted) mesh.onLost(mesh.rankMap.own, 'it gave up meeting the other job.');
+        if (meeting.signal.aborted) mesh.onLost(mesh.rankMap.own, 'it gave up connecting to the other job.');
         return mesh;
       });
     } catch (error) {
@@ -144,7 +147,7 @@ export class JobConnector {
     this.opened.clear();
   }
 
-  /** Rank 0 takes a step, and every rank gets its result or its error. */
+  /** Rank 0 runs `step`, and every rank gets its result or its error. */
   private async fromRoot(rounds: Rounds, step: () => Promise<FieldValues>): Promise<Frame> {
     const isRoot = this.home.mesh.rankMap.own === 0;
     const result = isRoot ? await Promise.resolve().then(step).catch(writeFailure) : {};
@@ -152,12 +155,12 @@ export class JobConnector {
   }
 }
 
-/** Takes charge of the socket to the other job's rank 0. */
+/** Takes ownership of the socket to the other job's rank 0. */
 type Keep = (control: ControlChannel) => ControlChannel;
 
 function checkPortName(portName: unknown): PortName {
   const name = typeof portName === 'string' ? readPortName(portName) : undefined;
-  // Its type alone: a name that is nearly right holds a secret.
+  // Shows only its type: a port name that is nearly right holds a secret.
   if (!name)
     throw invalidArgument('portName', 'the whole result of openPort()', portName === '' ? '' : typeof portName);
   return name;
@@ -165,7 +168,7 @@ function checkPortName(portName: unknown): PortName {
 
 function hearCards(control: ControlChannel, signal: AbortSignal): Promise<Frame> {
   const heard = control.receive('cards').catch((cause: unknown) => {
-    throw new ShardwireError('ERR_PEER_LOST', 'The other job gave up, or was lost, while the two met.', { cause });
+    throw new ShardwireError('ERR_PEER_LOST', 'The other job gave up, or was lost, while the two connected.', { cause });
   });
   return unlessAborted(signal, heard);
 }

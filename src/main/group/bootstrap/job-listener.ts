@@ -10,11 +10,11 @@ import { LOOPBACK, ownHosts } from './hosts.js';
 
 const MAX_WAITING_JOBS = 64;
 
-/** A port at rank 0, and the other jobs' ranks 0 that wait at it to be accepted. */
+/** Rank 0's listening socket behind a port name, and the other jobs' ranks 0 that wait on it to be accepted. */
 export class JobListener {
   readonly token = randomBytes(PORT_TOKEN_BYTES);
   private readonly server: ControlServer;
-  /** Oldest first, with how each arrived. */
+  /** Oldest first, each with its `arrive` frame. */
   private readonly callers = new Map<ControlChannel, Frame>();
   private readonly waiters = new Waiters();
 
@@ -22,7 +22,7 @@ export class JobListener {
     this.server = new ControlServer(deriveSecret(secret, this.token), (control) => this.admit(control));
   }
 
-  /** Returns its name. */
+  /** Returns the port name. */
   async open(facesNetwork: boolean): Promise<string> {
     const port = await this.server.open(facesNetwork ? undefined : LOOPBACK, 0);
     return writePortName({ hosts: facesNetwork ? ownHosts() : [LOOPBACK], port, token: this.token });

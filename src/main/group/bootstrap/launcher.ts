@@ -1,4 +1,4 @@
-// What a launcher's variables say.
+// Reads the rank, the size and rank 0's address from a launcher's environment variables.
 import { invalidArgument, ShardwireError } from '../../../shared/base/errors.js';
 import { MAX_RANKS } from '../../../shared/wire/group.js';
 import { LAST_PORT } from '../../cm/address.js';
@@ -20,7 +20,7 @@ export interface RankInfo {
 }
 
 export interface Launch extends RankInfo {
-  /** How the ranks find rank 0. A rank alone needs neither. */
+  /** How the ranks find rank 0: by this or by `master`. A group of one needs neither. */
   readonly pmiFd?: number;
   readonly master?: { readonly host: string; readonly port: number };
 }
@@ -54,7 +54,7 @@ function readPort(env: Variables): number {
   if (env.SHARDWIRE_PORT) return readInteger(env, 'SHARDWIRE_PORT', 1, LAST_PORT);
   // The launcher may hold that port itself.
   if (env.MASTER_PORT) return readInteger(env, 'MASTER_PORT', 1, LAST_PORT - 1) + 1;
-  throw missing('SHARDWIRE_PORT or MASTER_PORT', 'The ranks meet on the first, or else on the port after the second');
+  throw missing('SHARDWIRE_PORT or MASTER_PORT', 'Rank 0 listens on the first, or else on the port after the second');
 }
 
 function readInteger(env: Variables, name: string, min: number, max: number): number {

@@ -7,8 +7,8 @@ import { pmiError, type PmiFields, readPmiLine, writePmiLine } from '../../../sh
 const KEY = 'shardwire-port';
 
 /**
- * Rank 0 gives `value`, and every rank gets it. The launcher's socket is then finalized and closed, so that however
- * the process exits later, the launcher has no complaint. So this works once in a process.
+ * Rank 0 gives `value`, and every rank gets it. The launcher's socket is then finalized and closed, so that the
+ * launcher reports no error however the process exits later. This therefore works once per process.
  */
 export async function shareOverPmi(fd: number, value: string | undefined, signal: AbortSignal): Promise<string> {
   return await converseInPmi(openSocket(fd, signal), value, signal);

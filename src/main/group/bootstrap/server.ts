@@ -20,17 +20,22 @@ const MAX_RANKS_NAMED = 16;
 interface JoinedRank {
   readonly control: ControlChannel;
   readonly host: string;
-  /** Tells a rank that joins its next group from a second process with the same rank. */
+  /** Distinguishes a rank that joins its next group from a second process with the same rank. */
   readonly processToken: string;
 }
 
-/** Rank 0's side of a join. It tells the others whom they wait for, so that any rank's timeout can say so. */
+/**
+ * Rank 0's side of the bootstrap: it gathers an entry from every rank and sends all to each. It also reports which
+ * ranks are missing, so that any rank's timeout can name them.
+ */
 export class BootstrapServer {
   readonly server: ControlServer;
-  /** The group stands. The door stays open, to tell a latecomer that its rank is taken. */
+  /**
+   * The bootstrap has ended. After a success the server keeps listening, to tell a late process that its rank is taken.
+   */
   isOver = false;
   private readonly joined = new Map<number, JoinedRank>();
-  /** Of the present round, by rank. In the first, a rank's arrival is its card. */
+  /** The current round's entries, by rank. In the first round, a rank's entry is its `arrive` frame. */
   private cards = new Map<number, Frame>();
   private round = new Deferred<Frame[]>();
   private hasStarted = false;
@@ -146,7 +151,7 @@ export class BootstrapServer {
         const frame = await control.receive('card', 'failure');
         if (frame.type === 'failure') {
           cause = readFailure(frame);
-          // Its own report may be a moment old.
+          // That rank's list of missing ranks may be stale.
           if (cause.code === 'ERR_TIMEOUT')
             cause = new ShardwireError(cause.code, `Rank ${rank} timed out waiting for ${this.waitingFor}.`);
           break;

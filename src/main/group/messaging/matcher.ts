@@ -3,7 +3,7 @@ import { List, ListItem } from '../../../shared/base/list.js';
 import { LAST_TAG } from '../../../shared/wire/group.js';
 import type { TaggedMessage } from '../api.js';
 
-/** In place of a rank or a tag. */
+/** The wildcard for a rank or a tag. */
 export const ANY = -1;
 
 class Receive extends ListItem {
@@ -16,12 +16,12 @@ class Receive extends ListItem {
   }
 }
 
-/** An unmatched message's place in the queue of one pattern. */
+/** An unmatched message's entry in the queue of one pattern. */
 class Place extends ListItem {
   constructor(
     readonly key: number,
     readonly message: TaggedMessage,
-    /** With this one. */
+    /** The message's entries in all four queues, this one included. */
     readonly siblings: readonly Place[],
   ) {
     super();
@@ -49,14 +49,17 @@ class Queues<T extends ListItem> extends Map<number, List<T>> {
   }
 }
 
-/** Gives the oldest message to the oldest receive that it fits. A message fits four patterns, so nothing is searched. */
+/**
+ * Tag matching: gives the oldest message to the oldest receive that it matches. A message matches exactly four (rank,
+ * tag) patterns, each with its own queue, so nothing is searched.
+ */
 export class Matcher {
   private readonly receives = new Queues<Receive>();
   private readonly unmatched = new Queues<Place>();
   private receiveCount = 0;
   private isClosed = false;
 
-  /** `onTaken` hears of each message once it is held here no longer. */
+  /** `onTaken` is called for each message once it has been matched or dropped. */
   constructor(private readonly onTaken: (message: TaggedMessage) => void) {}
 
   arrive(message: TaggedMessage): void {
@@ -84,7 +87,7 @@ export class Matcher {
     return place.message;
   }
 
-  /** For when `take` has found nothing. */
+  /** Posts a receive. Call it when `take` has found nothing. */
   wait(from: number, tag: number, deadline: Deadline | undefined): Promise<TaggedMessage> {
     return new Promise((resolve, reject) => {
       const key = keyOf(from, tag);
@@ -107,7 +110,7 @@ export class Matcher {
     }
   }
 
-  /** Drops what waits, and all that follows. */
+  /** Rejects all receives, and drops unmatched messages and all later ones. */
   close(cause: Error): void {
     this.isClosed = true;
     this.reject(() => cause);

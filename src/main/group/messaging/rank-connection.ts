@@ -10,15 +10,15 @@ import { readFailure, writeFailure } from '../bootstrap/failure.js';
 import type { OnMessage, RankTransport } from './rank-transport.js';
 
 const ATTEMPTS = 3;
-/** Long enough for the lifelines to tell whether the rank has left or been lost. */
+/** Long enough for Membership to report whether the rank has left or been lost. */
 const RETRY_MS = 400;
-/** A try that took this long met a busy event loop, on either side, and says little. */
+/** An attempt that took this long ran into a busy event loop, on either side, and counts less towards giving up. */
 const SLOW_ATTEMPT_MS = 9000;
 const SLOW_ATTEMPTS = 30;
 const MAX_UNCLAIMED = 64;
 
 export interface RankConnectionContext {
-  /** Of the two members, the one that makes their connections. */
+  /** Whether this member, the lower of the two, initiates their connections. */
   readonly isCaller: boolean;
   readonly onMessage: OnMessage;
   call(request: FieldValues): Promise<EngineConnection | Frame>;
@@ -27,11 +27,11 @@ export interface RankConnectionContext {
 }
 
 /**
- * The connection between this member and one other, made when it is wanted and again after it has closed.
+ * The connection between this member and one other, established on demand and again after it has closed.
  *
- * Only the caller makes connections, so two never cross. The other member knocks: it sends a request that is refused
- * once the caller has made one. Each new connection waits until the last has delivered everything, which keeps the
- * order, and its request counts the messages so far, which shows whether a destroyed one took any with it.
+ * Only the initiator connects, so there is no simultaneous open. The other member asks it to, with a request that is
+ * rejected once the initiator has connected. Each new connection waits until the last has delivered everything, which
+ * keeps the order. Its request carries the message counts, which show whether a destroyed connection lost any.
  */
 export class RankConnection implements RankTransport {
   /** Resolves when the latest connection has closed and delivered its last message. */
@@ -42,7 +42,7 @@ export class RankConnection implements RankTransport {
   private isClaimed = false;
   /** Connections that brought the application messages, and closed before it asked for them. */
   private readonly unclaimed: EngineConnection[] = [];
-  /** Of the latest connection. The caller numbers them by its attempts. */
+  /** Of the latest connection. The initiator numbers connections by its attempts. */
   private generation = 0;
   private attempts = 0;
   private isMaking = false;
@@ -93,7 +93,7 @@ export class RankConnection implements RankTransport {
     return this.current;
   }
 
-  /** Resolves to nothing to accept the request, or to the refusal. */
+  /** Resolves to undefined to accept the request, or to the frame that rejects it. */
   async decide(request: Frame): Promise<Buffer | undefined> {
     const { host } = this;
     // The peer has seen the end of that connection, which may still look open from here.
@@ -133,7 +133,7 @@ export class RankConnection implements RankTransport {
     return this.current ? this.isHeldByPeer : !this.isInDoubt || this.refusal !== undefined;
   }
 
-  /** For when everything has been written. Ends with a connection that closes cleanly, unless the rank goes first. */
+  /** Call it when everything has been written. Reconnects until a connection closes cleanly, or the rank has gone. */
   async close(cause: Error): Promise<void> {
     while (this.current ?? (this.isInDoubt && !this.refusal)) {
       if (this.current) await this.closeCurrent(this.current);
@@ -180,7 +180,8 @@ export class RankConnection implements RankTransport {
     if (!cause || this.refusal) return;
     this.isInDoubt = true;
     if (isSilence(cause) || cause.code === 'ERR_PROTOCOL') host.onLost(`its connection failed. ${cause.message}`);
-    // Either side may have destroyed it. The next one shows whether the rank lives, and what has been lost.
+    // Either side may have destroyed it. The next connection shows whether the rank is alive, and whether messages were
+    // lost.
     else this.open().catch(() => undefined);
   }
 

@@ -10,12 +10,15 @@ import { readWhole } from '../bootstrap/failure.js';
 import type { Address } from '../membership.js';
 
 export interface ConnectorHandlers {
-  /** Resolves to nothing to accept, or to the frame that goes back with a refusal. */
+  /** Resolves to undefined to accept, or to the frame that goes back with the rejection. */
   decide(request: Frame): Promise<Buffer | undefined>;
   onConnection(connection: EngineConnection, request: Frame): void;
 }
 
-/** A mesh's listener and its calls. They are the engine's in all but the secret, which keeps other jobs out. */
+/**
+ * A mesh's listener and outgoing connects. They use the engine's settings with the job's secret, which keeps other jobs
+ * out.
+ */
 export class RankConnector {
   private readonly manager: HandshakeContext;
   private readonly pendingConnects = new Set<PendingConnect>();
@@ -37,7 +40,10 @@ export class RankConnector {
     return (await this.listener.open()).port;
   }
 
-  /** Returns the connection, or the refusal. It has no deadline: the rank answers when its event loop next turns. */
+  /**
+   * Returns the connection, or the rejection's frame. It has no deadline: the rank answers when its event loop next
+   * turns.
+   */
   async call({ host, port }: Address, request: FieldValues): Promise<EngineConnection | Frame> {
     const options = { privateData: encodeFrame('request', request), timeoutMs: Infinity };
     const attempt = new PendingConnect(this.manager, formatAddress(host, port), options);

@@ -19,15 +19,15 @@ import { RankSendQueue } from './rank-send-queue.js';
 const GRANT_THRESHOLD_BYTES = UNMATCHED_WINDOW_BYTES / 4;
 
 /**
- * The messages to and from one rank. Streams are always read, or an unmatched message would hide the one behind it.
- * So there is a second credit here, which returns when a message is matched.
+ * The messages to and from one rank. Streams are always read, or an unmatched message would block the one behind it. So
+ * this adds a second level of flow control, whose credit returns when a message is matched.
  */
 export class RankMessenger {
   /** By stream, as are the next two. */
   private readonly lines = new Map<number, RankSendQueue>();
-  /** What the rank counts as outstanding... */
+  /** What the sending rank counts as outstanding. */
   private readonly chargedBytes = new Float64Array(GRANT_STREAM);
-  /** ...and how much of that has been matched. */
+  /** How much of that has been matched, and not yet returned as credit. */
   private readonly owedBytes = new Float64Array(GRANT_STREAM);
 
   constructor(
@@ -44,7 +44,7 @@ export class RankMessenger {
     return this.lineOf(stream).send([writeEnvelope(tag), ...body], chargeBytes, deadline);
   }
 
-  /** Undefined if it was a grant. */
+  /** Decodes and charges a received message. Undefined if it was a credit grant. */
   read(stream: number, message: Buffer): TaggedMessage | undefined {
     const { tag, body } = readEnvelope(message);
     if (stream === GRANT_STREAM) {

@@ -62,7 +62,7 @@ export class RankSendQueue {
     this.wake?.();
   }
 
-  /** One that is being written settles as its connection has it. */
+  /** A send that is being written is left to its connection to settle. */
   rejectWaiting(cause: Error): void {
     const { queue } = this;
     while (queue.last && queue.last !== this.writing) queue.last.settle(cause);
