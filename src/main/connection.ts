@@ -99,7 +99,7 @@ export class EngineConnection implements Connection {
     // As with `send`, a lost peer is not the caller's mistake, so nothing is thrown. This key opens nothing.
     if (!this.#link.isUp) return { key: new Uint8Array(KEY_BYTES), revoke: () => Promise.resolve() };
     return region.expose(access === 'readwrite', (grant, guard, onOver) => {
-      const exposure = new RegionExposure(this.#link.host.expose(grant), guard, () => {
+      const exposure = new RegionExposure(this.#link.shardControl.expose(grant), guard, () => {
         this.#exposures.delete(exposure);
         onOver();
       });

@@ -38,7 +38,7 @@ export async function createEngine(options?: EngineOptions): Promise<Engine> {
 
 /** The engine: it owns the shards, and tracks listeners, connections, groups and regions in order to close them. */
 export class ShardedEngine implements Engine {
-  readonly #manager: HandshakeContext;
+  readonly #context: HandshakeContext;
   readonly #listeners = new Set<SocketListener>();
   readonly #pendingConnects = new Set<PendingConnect>();
   readonly #connections = new Set<EngineConnection>();
@@ -57,7 +57,7 @@ export class ShardedEngine implements Engine {
     settings: Settings,
     readonly paths: Paths,
   ) {
-    this.#manager = {
+    this.#context = {
       settings,
       shards: new ShardSet(settings),
       paths,
@@ -67,7 +67,7 @@ export class ShardedEngine implements Engine {
 
   async listen(options: ListenOptions, onConnection: (connection: Connection) => void): Promise<Listener> {
     this.#checkOpen('listen');
-    const listener = new SocketListener(this.#manager, options, onConnection);
+    const listener = new SocketListener(this.#context, options, onConnection);
     this.#listeners.add(listener);
     void listener.finished.then(() => this.#listeners.delete(listener));
     return await listener.open();
@@ -75,7 +75,7 @@ export class ShardedEngine implements Engine {
 
   async connect(address: string, options?: ConnectOptions): Promise<Connection> {
     this.#checkOpen('connect');
-    const attempt = new PendingConnect(this.#manager, address, options);
+    const attempt = new PendingConnect(this.#context, address, options);
     this.#pendingConnects.add(attempt);
     void attempt.finished.then(() => this.#pendingConnects.delete(attempt));
     return await attempt.connection;
@@ -89,7 +89,7 @@ export class ShardedEngine implements Engine {
   }
 
   stats(): EngineStats {
-    const { shards } = this.#manager;
+    const { shards } = this.#context;
     const totals = { ...this.#pastTotals };
     for (const connection of this.#connections) addTotals(totals, EngineConnection.counts(connection));
     return {
@@ -148,8 +148,8 @@ export class ShardedEngine implements Engine {
   /** What a group needs of the engine. */
   static groupContext(engine: ShardedEngine): GroupContext {
     return {
-      manager: {
-        ...engine.#manager,
+      handshakeContext: {
+        ...engine.#context,
         adopt: (established) => {
           const connection = engine.#adopt(established);
           engine.#groupConnections.add(connection);
@@ -181,7 +181,7 @@ export class ShardedEngine implements Engine {
       }),
     );
     await Promise.all([...closing].map(({ closed }) => closed));
-    await this.#manager.shards.stop();
+    await this.#context.shards.stop();
     for (const region of this.#regions) region.orphan();
     return results;
   }
@@ -193,7 +193,7 @@ export class ShardedEngine implements Engine {
   }
 
   #adopt(established: HandshakeResult): Connection {
-    const { settings } = this.#manager;
+    const { settings } = this.#context;
     const connection = new EngineConnection(established, settings.maxQueuedBytes, (cause) => {
       this.#connections.delete(connection);
       addTotals(this.#pastTotals, EngineConnection.counts(connection));

@@ -19,10 +19,10 @@ export abstract class ClientHandshake extends Handshake {
   protected shortage = false;
 
   constructor(
-    manager: HandshakeContext,
+    context: HandshakeContext,
     protected readonly target: Target,
   ) {
-    super(manager, true);
+    super(context, true);
     this.address = formatAddress(target.host, target.port);
   }
 
@@ -32,7 +32,7 @@ export abstract class ClientHandshake extends Handshake {
   }
 
   /** Connects and runs `exchange`. Settles as that does, once the handshake has released everything. */
-  protected async place<T>(deadline: Deadline, converse: () => Promise<T>): Promise<T> {
+  protected async connectAndRun<T>(deadline: Deadline, exchange: () => Promise<T>): Promise<T> {
     const stopWatching = watchDeadline(
       deadline,
       () => `${this.waitingFor} ${this.address}`,
@@ -41,19 +41,19 @@ export abstract class ClientHandshake extends Handshake {
     let socket: Socket | undefined;
     try {
       socket = await connectToAny(this.target, this.aborter.signal, deadline.timeoutMs).catch((error: unknown) => {
-        throw this.abortion ?? this.explainHangUp(error as Error);
+        throw this.abortCause ?? this.explainDisconnect(error as Error);
       });
-      if (this.abortion) throw this.abortion;
+      if (this.abortCause) throw this.abortCause;
       this.begin(socket);
       this.waitingFor = 'an answer from';
-      return await converse();
+      return await exchange();
     } finally {
       stopWatching();
       socket?.destroy();
     }
   }
 
-  protected explainHangUp(error: NodeJS.ErrnoException | undefined): Error {
+  protected explainDisconnect(error: NodeJS.ErrnoException | undefined): Error {
     const what = `connect to ${this.address}`;
     if (error) return systemError('ERR_UNREACHABLE', what, error.code ?? error.message, error);
     return new ShardwireError('ERR_UNREACHABLE', `Cannot ${what}: it hung up during the handshake.`);

@@ -22,7 +22,7 @@ type OnConnected = (connection: Connection) => void;
 export abstract class Handshake {
   protected readonly skipped: Skip[] = [];
   protected remoteAddress = '';
-  protected abortion: Error | undefined = undefined;
+  protected abortCause: Error | undefined = undefined;
   protected pathTest: { abort(cause: Error): void } | undefined = undefined;
   /** Settles when the shard has the latest link. */
   protected attaching: Promise<unknown> | undefined = undefined;
@@ -33,17 +33,17 @@ export abstract class Handshake {
   private peerPath: PeerPath | undefined = undefined;
 
   constructor(
-    protected readonly manager: HandshakeContext,
+    protected readonly context: HandshakeContext,
     private readonly isConnectingSide: boolean,
   ) {}
 
   abort(cause: Error): void {
-    this.abortion ??= cause;
+    this.abortCause ??= cause;
     this.opened?.abort(cause);
     this.pathTest?.abort(cause);
   }
 
-  protected abstract explainHangUp(error: NodeJS.ErrnoException | undefined): Error;
+  protected abstract explainDisconnect(error: NodeJS.ErrnoException | undefined): Error;
 
   protected get control(): ControlChannel {
     if (!this.opened) throw new Error('The handshake has no socket yet.');
@@ -51,15 +51,15 @@ export abstract class Handshake {
   }
 
   protected begin(socket: Socket): void {
-    this.opened = new ControlChannel(socket, (error) => this.explainHangUp(error));
+    this.opened = new ControlChannel(socket, (error) => this.explainDisconnect(error));
     this.remoteAddress = socket.remoteAddress ?? '';
   }
 
   /** The client puts the addresses in the bundle's name, so that both sides bundle the same links despite a NAT. */
   protected writeParameters(privateData: Buffer): FieldValues {
-    const { settings, shards } = this.manager;
-    const route = this.isConnectingSide ? ` ${this.control.socket.localAddress ?? ''} ${this.remoteAddress}` : '';
-    this.ownBundle = settings.shardsPerDevice === 1 ? shards.id + route : undefined;
+    const { settings, shards } = this.context;
+    const addresses = this.isConnectingSide ? ` ${this.control.socket.localAddress ?? ''} ${this.remoteAddress}` : '';
+    this.ownBundle = settings.shardsPerDevice === 1 ? shards.id + addresses : undefined;
     return writeParameters(settings, privateData, this.ownBundle);
   }
 
@@ -70,7 +70,7 @@ export abstract class Handshake {
     slot?: RailSlot,
   ): LinkSetup {
     const { fd, socket } = this.control;
-    const path = (this.peerPath = new PeerPath(this.manager.paths));
+    const path = (this.peerPath = new PeerPath(this.context.paths));
     return {
       socket: fd,
       localAddress: socket.localAddress ?? '',
@@ -78,12 +78,12 @@ export abstract class Handshake {
       token,
       signal,
       findPath: (own, peer, pkey) => path.find(own, peer, signal, pkey),
-      findHca: (hcaName, open) => this.manager.shards.findHca({ device, slot }, hcaName, open),
+      findHca: (hcaName, open) => this.context.shards.findHca({ device, slot }, hcaName, open),
     };
   }
 
   protected railSetup(rails: RailSet, index: number, token: Buffer, signal: AbortSignal): LinkSetup {
-    const { device, plan } = rails.terms;
+    const { device, plan } = rails.parameters;
     return this.setup({ device, name: plan[index].portName }, token, signal, rails.slotOf(index));
   }
 
@@ -99,7 +99,7 @@ export abstract class Handshake {
   ): Promise<Connection> {
     this.commitTo(device, endpoint);
     const bundleName = this.ownBundle && parameters.bundle && `${this.ownBundle}/${parameters.bundle}`;
-    const link = this.manager.shards.addLink(device, endpoint, this.timeoutsFor(device, parameters), bundleName);
+    const link = this.context.shards.addLink(device, endpoint, this.timeoutsFor(device, parameters), bundleName);
     const result = this.test(link, { device, token }, parameters, onConnected);
     this.peerPath?.follow(result);
     return result;
@@ -112,11 +112,11 @@ export abstract class Handshake {
     token: Buffer,
     parameters: TransportParameters,
   ): RailSet {
-    if (this.abortion) throw this.abortion;
-    const { manager, isConnectingSide } = this;
-    const { secret } = manager.settings;
+    if (this.abortCause) throw this.abortCause;
+    const { context, isConnectingSide } = this;
+    const { secret } = context.settings;
     const timeouts = this.timeoutsFor(device, parameters);
-    return new RailSet(manager.shards, { device, plan, token, secret, timeouts, isConnectingSide });
+    return new RailSet(context.shards, { device, plan, token, secret, timeouts, isConnectingSide });
   }
 
   /** As `testLink`, through the bond. */
@@ -126,11 +126,11 @@ export abstract class Handshake {
     parameters: TransportParameters,
     onConnected: OnConnected,
   ): Promise<Connection> {
-    return this.test({ ...rails.link, attached }, { ...rails.terms, rails }, parameters, onConnected);
+    return this.test({ ...rails.link, attached }, { ...rails.parameters, rails }, parameters, onConnected);
   }
 
   protected testRail(rails: RailSet, index: number, endpoint: Endpoint, token: Buffer): NewRail['result'] {
-    this.commitTo(rails.terms.device, endpoint);
+    this.commitTo(rails.parameters.device, endpoint);
     const rail = (this.pathTest = rails.addRail(index, endpoint, token));
     this.attaching = rail.attached;
     this.peerPath?.follow(rail.result);
@@ -139,13 +139,13 @@ export abstract class Handshake {
 
   private timeoutsFor({ firstAnswerMs }: Device, parameters: TransportParameters): Timeouts {
     const firstMs = this.isConnectingSide ? firstAnswerMs : undefined;
-    return { ownMs: this.manager.settings.peerTimeoutMs, peerMs: parameters.peerTimeoutMs, firstMs };
+    return { ownMs: this.context.settings.peerTimeoutMs, peerMs: parameters.peerTimeoutMs, firstMs };
   }
 
   private commitTo(device: Device, endpoint: Endpoint): void {
-    if (this.abortion) {
+    if (this.abortCause) {
       void closeEndpoint(endpoint);
-      throw this.abortion;
+      throw this.abortCause;
     }
     // From here on node:net must not read ahead into the link's bytes.
     if (device.takesSocket) this.control.socket.destroy();
@@ -157,15 +157,15 @@ export abstract class Handshake {
     { privateData, maxMessageBytes }: TransportParameters,
     onConnected: OnConnected,
   ): Promise<Connection> {
-    const { manager, isConnectingSide, remoteAddress, skipped } = this;
+    const { context, isConnectingSide, remoteAddress, skipped } = this;
     const onProven = (): Connection => {
-      const connection = manager.adopt({
+      const connection = context.adopt({
         link,
         rails,
         isConnectingSide,
         remoteAddress,
         privateData,
-        maxMessageBytes: Math.min(maxMessageBytes, manager.settings.maxMessageBytes),
+        maxMessageBytes: Math.min(maxMessageBytes, context.settings.maxMessageBytes),
         device: device.kind,
         skipped,
       });

@@ -27,14 +27,14 @@ export async function connectToAny(target: Target, signal: AbortSignal, timeoutM
   const hosts = isIP(target.host) ? [target.host] : interleave(await unlessAborted(signal, lookUp(target.host)));
   const delayMs = Math.max(Math.min(ATTEMPT_DELAY_MS, timeoutMs / 2 / hosts.length), MIN_ATTEMPT_DELAY_MS);
   const attempt = (host: string, lost: AbortSignal): Promise<Socket> => connectTo({ ...target, host }, lost);
-  return await raceAttempts(hosts, attempt, { signal, delayMs, isTelling: ({ code }) => !NO_ROUTE.includes(code) });
+  return await raceAttempts(hosts, attempt, { signal, delayMs, isInformative: ({ code }) => !NO_ROUTE.includes(code) });
 }
 
 interface RaceOptions {
   readonly signal: AbortSignal;
   readonly delayMs?: number;
   /** If all attempts fail, the race rejects with the first error that passes this, or else with the first error. */
-  readonly isTelling: (error: NodeJS.ErrnoException) => boolean;
+  readonly isInformative: (error: NodeJS.ErrnoException) => boolean;
 }
 
 /**
@@ -44,12 +44,12 @@ interface RaceOptions {
 export function raceAttempts<T>(
   hosts: readonly string[],
   attempt: (host: string, lost: AbortSignal) => Promise<T>,
-  { signal, delayMs = ATTEMPT_DELAY_MS, isTelling }: RaceOptions,
+  { signal, delayMs = ATTEMPT_DELAY_MS, isInformative }: RaceOptions,
 ): Promise<T> {
   return new Promise((resolve, reject) => {
     signal.throwIfAborted();
     const started: AbortController[] = [];
-    const failures: { place: number; error: Error }[] = [];
+    const failures: { index: number; error: Error }[] = [];
     let timer: NodeJS.Timeout | undefined;
     let isOver = false;
 
@@ -66,20 +66,20 @@ export function raceAttempts<T>(
     };
     const startNext = (): void => {
       clearTimeout(timer);
-      const place = started.length;
-      if (isOver || place === hosts.length) return;
+      const index = started.length;
+      if (isOver || index === hosts.length) return;
       const own = new AbortController();
       started.push(own);
-      if (place + 1 < hosts.length) timer = setTimeout(startNext, delayMs);
-      attempt(hosts[place], own.signal).then(
+      if (index + 1 < hosts.length) timer = setTimeout(startNext, delayMs);
+      attempt(hosts[index], own.signal).then(
         (result) => {
           finish(own);
           resolve(result);
         },
         (error: unknown) => {
-          if (failures.push({ place, error: error as Error }) < hosts.length) return startNext();
-          const errors = failures.sort((a, b) => a.place - b.place).map((each) => each.error);
-          fail(errors.find(isTelling) ?? errors[0]);
+          if (failures.push({ index, error: error as Error }) < hosts.length) return startNext();
+          const errors = failures.sort((a, b) => a.index - b.index).map((each) => each.error);
+          fail(errors.find(isInformative) ?? errors[0]);
         },
       );
     };

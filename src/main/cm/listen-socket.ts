@@ -15,7 +15,7 @@ export class ListenSocket {
   private readonly server;
 
   constructor(
-    private readonly manager: HandshakeContext,
+    private readonly context: HandshakeContext,
     /** It is bound to a rail's address rather than the application's, and accepts only rails. */
     readonly isForRails: boolean,
     onSocket: (socket: Socket, listenSocket: ListenSocket) => void,
@@ -55,7 +55,7 @@ export class ListenSocket {
   }
 
   private openAcceptors(): void {
-    const { settings, shards } = this.manager;
+    const { settings, shards } = this.context;
     for (const device of new Set(settings.devices.map((choice) => choice.device))) {
       this.acceptors.set(device, device.listen(descriptorOf(this.server), shards.drops));
     }

@@ -16,7 +16,7 @@ import { requireOwnUser } from './peer-user.js';
 /**
  * Handshakes that have not sent a request yet. Beyond this the oldest is evicted, so idle clients cannot block others.
  */
-const MAX_STRANGERS = 4096;
+const MAX_PENDING_CLIENTS = 4096;
 const WILDCARDS = ['0.0.0.0', '::'];
 
 const LISTEN_CODES: Record<string, string | undefined> = { EADDRINUSE: 'ERR_ADDRESS_IN_USE', EACCES: 'ERR_ACCESS' };
@@ -31,16 +31,16 @@ export class SocketListener {
   private readonly railListenSockets = new Map<string, Promise<ListenSocket | undefined>>();
   private readonly handshakes = new Set<ServerHandshake>();
   /** Handshakes that have not sent a request yet, oldest first. */
-  private readonly strangers = new Set<ServerHandshake>();
-  private readonly maxStrangers = Math.min(MAX_STRANGERS, Math.floor(addon.descriptorLimit() / 2));
-  private readonly host: ListenerContext;
+  private readonly pendingClients = new Set<ServerHandshake>();
+  private readonly maxPendingClients = Math.min(MAX_PENDING_CLIENTS, Math.floor(addon.descriptorLimit() / 2));
+  private readonly listenerContext: ListenerContext;
   private readonly where: { host: string; port: number; insecure: boolean };
   /** Set until the bind has succeeded. */
   private opening: Promise<unknown> | undefined = undefined;
   private closing = false;
 
   constructor(
-    private readonly manager: HandshakeContext,
+    private readonly context: HandshakeContext,
     options: ListenOptions,
     onConnection: (connection: Connection) => void,
   ) {
@@ -55,7 +55,7 @@ export class SocketListener {
     checkFunction('onConnection', onConnection);
     this.where = { host: host.replace(/^\[(.*)\]$/, '$1'), port, insecure };
     this.listenSocket = this.createListenSocket(false);
-    this.host = {
+    this.listenerContext = {
       bonds: new Map(),
       checkUser: insecure ? () => undefined : requireOwnUser,
       decide: options.decide && bindToContext(options.decide.bind(options)),
@@ -92,7 +92,7 @@ export class SocketListener {
     const { host, port, insecure } = this.where;
     try {
       const { address } = await lookup(host);
-      if (!isLoopback(address) && !insecure && !this.manager.settings.secret) {
+      if (!isLoopback(address) && !insecure && !this.context.settings.secret) {
         const advice = 'Give the engine a "secret", or pass "insecure: true"';
         throw new ShardwireError(
           'ERR_INVALID_ARGUMENT',
@@ -125,7 +125,7 @@ export class SocketListener {
   }
 
   private createListenSocket(isForRails: boolean): ListenSocket {
-    return new ListenSocket(this.manager, isForRails, (socket, listenSocket) => this.admit(socket, listenSocket));
+    return new ListenSocket(this.context, isForRails, (socket, listenSocket) => this.admit(socket, listenSocket));
   }
 
   private async stop(): Promise<void> {
@@ -141,21 +141,25 @@ export class SocketListener {
   }
 
   private admit(socket: Socket, listenSocket: ListenSocket): void {
-    const { handshakes, strangers } = this;
-    if (strangers.size >= this.maxStrangers) {
-      const [oldest] = strangers;
-      strangers.delete(oldest);
+    const { handshakes, pendingClients } = this;
+    if (pendingClients.size >= this.maxPendingClients) {
+      const [oldest] = pendingClients;
+      pendingClients.delete(oldest);
       oldest.abort(new ShardwireError('ERR_NO_RESOURCES', 'Too many handshakes are waiting.'));
     }
     if (refuseIfShort(socket)) return;
-    const handshake: ServerHandshake = new ServerHandshake(this.manager, socket, listenSocket, this.host, () =>
-      strangers.delete(handshake),
+    const handshake: ServerHandshake = new ServerHandshake(
+      this.context,
+      socket,
+      listenSocket,
+      this.listenerContext,
+      () => pendingClients.delete(handshake),
     );
     handshakes.add(handshake);
-    strangers.add(handshake);
+    pendingClients.add(handshake);
     void handshake.finished.then(() => {
       handshakes.delete(handshake);
-      strangers.delete(handshake);
+      pendingClients.delete(handshake);
     });
   }
 }

@@ -34,18 +34,18 @@ export class PendingConnect extends ClientHandshake {
   private resolve!: (connection: Connection) => void;
   private reject!: (cause: unknown) => void;
 
-  constructor(manager: HandshakeContext, address: string, options: ConnectOptions | undefined) {
+  constructor(context: HandshakeContext, address: string, options: ConnectOptions | undefined) {
     const target = parseAddress(address);
     checkDeadline(options, CONNECT_KEYS);
     const privateData = checkPrivateData(options?.privateData);
-    super(manager, target);
+    super(context, target);
     this.connection = new Promise((resolve, reject) => {
       this.resolve = resolve;
       this.reject = reject;
     });
     publishConnect(address, this.connection);
     const deadline = withDefaultTimeout(options, CONNECT_TIMEOUT_MS);
-    this.finished = this.place(deadline, () => this.run(privateData)).catch(this.reject);
+    this.finished = this.connectAndRun(deadline, () => this.run(privateData)).catch(this.reject);
   }
 
   override abort(cause: Error): void {
@@ -55,7 +55,7 @@ export class PendingConnect extends ClientHandshake {
 
   private async run(privateData: Buffer): Promise<void> {
     const { control } = this;
-    const { settings } = this.manager;
+    const { settings } = this.context;
     await authenticateServer(control, settings.secret);
 
     this.waitingFor = 'a decision from';
@@ -85,10 +85,10 @@ export class PendingConnect extends ClientHandshake {
   private async tryDevice(choice: DeviceChoice, parameters: TransportParameters): Promise<string | undefined> {
     const { device } = choice;
     if (!parameters.deviceKinds.includes(device.kind)) return NOT_LISTED_BY_PEER;
-    const lack = await this.attempt(() => this.manager.shards.checkRoomFor(device));
+    const lack = await this.attempt(() => this.context.shards.checkRoomFor(device));
     if (typeof lack === 'string') return lack;
-    const isFirstOfKind = this.manager.settings.devices.find((other) => other.device === device) === choice;
-    if (isFirstOfKind && device.ports && this.manager.settings.rails > 1) {
+    const isFirstOfKind = this.context.settings.devices.find((other) => other.device === device) === choice;
+    if (isFirstOfKind && device.ports && this.context.settings.rails > 1) {
       const reason = await this.tryRails(device, parameters);
       if (reason === undefined) return undefined;
       this.skipped.push({ device: `${device.kind} rails`, reason });
@@ -108,24 +108,24 @@ export class PendingConnect extends ClientHandshake {
 
   /** Returns why the connection must fall back to one link, or undefined once it is established. */
   private async tryRails(device: Device, parameters: TransportParameters): Promise<string | undefined> {
-    const { manager } = this;
+    const { context } = this;
     if (parameters.rails < 2) return 'the peer has not set "rails"';
     const localAddress = this.control.socket.localAddress ?? '';
-    const own = await this.attempt(() => listPorts(manager.settings, device, localAddress));
+    const own = await this.attempt(() => listPorts(context.settings, device, localAddress));
     if (typeof own === 'string') return own;
     if (own.ports.length < 2) return 'this host has fewer than two ports that could reach the peer';
     const token = randomBytes(TOKEN_BYTES);
     const answer = await this.propose({ ...writePorts(own, localAddress), device: device.kind, token });
     if (typeof answer === 'string') return answer;
     const plan = await this.attempt(() =>
-      readPlan(device, answer, own, Math.min(manager.settings.rails, parameters.rails)),
+      readPlan(device, answer, own, Math.min(context.settings.rails, parameters.rails)),
     );
     if (typeof plan === 'string') return plan;
 
     const rails = this.openRails(device, plan, token, parameters);
-    const laid = connectRails(manager, rails, { host: this.remoteAddress, port: this.target.port });
+    const railsConnected = connectRails(context, rails, { host: this.remoteAddress, port: this.target.port });
     try {
-      await this.testRails(rails, Promise.all([rails.link.attached, laid]), parameters, this.resolve);
+      await this.testRails(rails, Promise.all([rails.link.attached, railsConnected]), parameters, this.resolve);
       return undefined;
     } catch (error) {
       if (this.isFatal(error)) throw error;
@@ -135,6 +135,6 @@ export class PendingConnect extends ClientHandshake {
 
   /** Whether the error rules out trying another device. */
   private isFatal(error: unknown): boolean {
-    return this.abortion !== undefined || !(error instanceof ShardwireError) || error.code === 'ERR_INTERNAL';
+    return this.abortCause !== undefined || !(error instanceof ShardwireError) || error.code === 'ERR_INTERNAL';
   }
 }

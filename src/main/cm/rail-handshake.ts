@@ -23,10 +23,10 @@ let nextReconnectMs = 0;
  * Connects each of a bond's rails, and reconnects it whenever it is lost. Resolves when one has joined and the others
  * that reach the peer have had a grace period, so that the connection starts with all rails that work.
  */
-export async function connectRails(manager: HandshakeContext, rails: RailSet, target: Target): Promise<void> {
+export async function connectRails(context: HandshakeContext, rails: RailSet, target: Target): Promise<void> {
   const startMs = monotonicMs();
-  const firstTries = rails.terms.plan.map((_, index) => {
-    const attempt = (): RailHandshake => new RailHandshake(manager, rails, index, target);
+  const firstTries = rails.parameters.plan.map((_, index) => {
+    const attempt = (): RailHandshake => new RailHandshake(context, rails, index, target);
     const first = attempt();
     rails.keepUntil(keepRailConnected(rails, index, first, attempt));
     return first;
@@ -78,14 +78,14 @@ class RailHandshake extends ClientHandshake {
   readonly joined: NewRail['result'];
 
   constructor(
-    manager: HandshakeContext,
+    context: HandshakeContext,
     private readonly rails: RailSet,
     private readonly index: number,
     { host, port }: Target,
   ) {
-    const { between } = rails.terms.plan[index];
-    super(manager, { host: between?.to ?? host, port, localAddress: between?.from });
-    this.joined = this.place({ timeoutMs: JOIN_TIMEOUT_MS, signal: rails.signal }, () => this.run());
+    const { between } = rails.parameters.plan[index];
+    super(context, { host: between?.to ?? host, port, localAddress: between?.from });
+    this.joined = this.connectAndRun({ timeoutMs: JOIN_TIMEOUT_MS, signal: rails.signal }, () => this.run());
   }
 
   get hasReachedPeer(): boolean {
@@ -94,7 +94,7 @@ class RailHandshake extends ClientHandshake {
 
   private async run(): NewRail['result'] {
     const { rails, index } = this;
-    const { device } = rails.terms;
+    const { device } = rails.parameters;
     await authenticateServer(this.control, rails.key, rails.id);
     const token = randomBytes(TOKEN_BYTES);
     const setup = this.railSetup(rails, index, token, this.aborter.signal);

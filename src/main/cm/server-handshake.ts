@@ -52,22 +52,22 @@ export interface ListenerContext {
 export class ServerHandshake extends Handshake {
   /** Resolves when the handshake has released everything. */
   readonly finished: Promise<void>;
-  private readonly hungUp = new Deferred<undefined>();
+  private readonly disconnected = new Deferred<undefined>();
   private timer: NodeJS.Timeout | undefined = undefined;
   private connected = false;
   /** Why each device kind that was offered failed. */
   private readonly failures = new Map<string, string>();
 
   constructor(
-    manager: HandshakeContext,
+    context: HandshakeContext,
     socket: Socket,
     private readonly listenSocket: ListenSocket,
-    private readonly host: ListenerContext,
+    private readonly listener: ListenerContext,
     private readonly onRequest: () => void,
   ) {
-    super(manager, false);
+    super(context, false);
     this.begin(socket);
-    socket.once('close', () => this.hungUp.resolve(undefined));
+    socket.once('close', () => this.disconnected.resolve(undefined));
     this.finished = this.run()
       .catch((error: unknown) => {
         publishRefusal(this.remoteAddress, asShardwireError(error));
@@ -84,14 +84,14 @@ export class ServerHandshake extends Handshake {
     return this.pathTest !== undefined;
   }
 
-  protected explainHangUp(): Error {
+  protected explainDisconnect(): Error {
     return new ShardwireError('ERR_PEER_LOST', 'The client hung up during the handshake.');
   }
 
   private readonly onConnected = (connection: Connection): void => {
     this.connected = true;
     try {
-      this.host.onConnection(connection);
+      this.listener.onConnection(connection);
     } catch (thrown) {
       throwLater(thrown);
     }
@@ -99,18 +99,18 @@ export class ServerHandshake extends Handshake {
 
   private async run(): Promise<void> {
     const { control } = this;
-    const { settings } = this.manager;
-    this.allow(CLIENT_TIMEOUT_MS);
+    const { settings } = this.context;
+    this.setTimeLimit(CLIENT_TIMEOUT_MS);
     const hello = await control.receive('hello');
     if (hello.has('bond') || this.listenSocket.isForRails) return this.admitRail(hello);
-    await authenticateClient(control, hello, settings.secret, this.host.checkUser);
+    await authenticateClient(control, hello, settings.secret, this.listener.checkUser);
     const parameters = readParameters(await control.receive('request'));
     this.onRequest();
 
-    this.allow(DECISION_TIMEOUT_MS);
-    const decision = await Promise.race([this.decide(parameters), this.hungUp.promise]);
-    if (!decision) throw this.explainHangUp();
-    this.allow(CLIENT_TIMEOUT_MS);
+    this.setTimeLimit(DECISION_TIMEOUT_MS);
+    const decision = await Promise.race([this.decide(parameters), this.disconnected.promise]);
+    if (!decision) throw this.explainDisconnect();
+    this.setTimeLimit(CLIENT_TIMEOUT_MS);
     if (decision.refusal) {
       publishRefusal(this.remoteAddress, decision.refusal);
       return control.send('reject', { privateData: decision.privateData });
@@ -130,12 +130,12 @@ export class ServerHandshake extends Handshake {
 
   private async admitRail(hello: Frame): Promise<void> {
     const { control } = this;
-    const rails = hello.has('bond') && this.host.bonds.get(hello.bytes('bond', BOND_ID_BYTES).toString('hex'));
+    const rails = hello.has('bond') && this.listener.bonds.get(hello.bytes('bond', BOND_ID_BYTES).toString('hex'));
     if (!rails) throw new ShardwireError('ERR_UNREACHABLE', 'This is no rail of a connection that is open here.');
     await authenticateClient(control, hello, rails.key);
     const offer = await control.receive('offer');
     this.onRequest();
-    const { device, plan } = rails.terms;
+    const { device, plan } = rails.parameters;
     const index = offer.integer('rail', 0, plan.length - 1);
     const token = offer.bytes('token', TOKEN_BYTES);
     const setup = this.railSetup(rails, index, token, this.giveUpOn(this.receiveLaterOffer()));
@@ -171,9 +171,11 @@ export class ServerHandshake extends Handshake {
   private async decide({
     privateData,
   }: TransportParameters): Promise<{ refusal?: ShardwireError; privateData: Buffer }> {
-    const { host, remoteAddress } = this;
+    const { listener, remoteAddress } = this;
     try {
-      const decision: Decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
+      const decision: Decision = listener.decide
+        ? await listener.decide({ remoteAddress, privateData })
+        : { accept: true };
       if (isObject(decision)) checkOptions<Decision>('decision', decision, ['accept', 'privateData']);
       if (typeof decision.accept !== 'boolean') throw invalidArgument('decision.accept', 'a boolean', decision.accept);
       const refusal = decision.accept
@@ -211,12 +213,12 @@ export class ServerHandshake extends Handshake {
   private async answerRails(offer: Frame, parameters: TransportParameters, signal: AbortSignal): Promise<void> {
     const kind = offer.text('device');
     const token = offer.bytes('token', TOKEN_BYTES);
-    const { bonds } = this.host;
+    const { bonds } = this.listener;
     let rails: RailSet;
     try {
-      const device = this.manager.settings.devices.find((choice) => choice.device.kind === kind)?.device;
+      const device = this.context.settings.devices.find((choice) => choice.device.kind === kind)?.device;
       if (!device) throw notUsed();
-      const plan = await this.planRails(device, offer, Math.min(this.manager.settings.rails, parameters.rails));
+      const plan = await this.planRails(device, offer, Math.min(this.context.settings.rails, parameters.rails));
       rails = this.openRails(device, plan, token, parameters);
       void this.control.send('answer', writePlan(plan));
     } catch (error) {
@@ -240,10 +242,10 @@ export class ServerHandshake extends Handshake {
 
   private async planRails(device: Device, offer: Frame, maxRails: number): Promise<ReturnType<typeof pairPorts>> {
     const localAddress = this.control.socket.localAddress ?? '';
-    const own = await listPorts(this.manager.settings, device, localAddress);
+    const own = await listPorts(this.context.settings, device, localAddress);
     const plan = [];
     for (const rail of pairPorts(device, own, offer, localAddress)) {
-      if (plan.length < maxRails && (!rail.between || (await this.host.listenOn(rail.between.to)))) plan.push(rail);
+      if (plan.length < maxRails && (!rail.between || (await this.listener.listenOn(rail.between.to)))) plan.push(rail);
     }
     if (plan.length < 2) throw new ShardwireError('ERR_UNSUPPORTED', 'no two pairs of ports lead to each other');
     return plan;
@@ -259,14 +261,14 @@ export class ServerHandshake extends Handshake {
     const acceptor = this.listenSocket.acceptors.get(device);
     if (!acceptor) throw notUsed();
     checkSpareDescriptors(setup.socket);
-    this.manager.shards.checkRoomFor(device);
+    this.context.shards.checkRoomFor(device);
     return acceptor.answer(setup, offer);
   }
 
   /** Answers with the first of this side's devices of that kind that works. */
   private async findAnswer(kind: string, offer: Frame, token: Buffer, signal: AbortSignal): Promise<[Device, Answer]> {
     let failure: unknown = notUsed();
-    for (const choice of this.manager.settings.devices) {
+    for (const choice of this.context.settings.devices) {
       if (choice.device.kind !== kind) continue;
       try {
         return [choice.device, await this.answerAs(choice.device, this.setup(choice, token, signal), offer)];
@@ -280,7 +282,7 @@ export class ServerHandshake extends Handshake {
   /** Records the devices that this side prefers to the one about to be tested. */
   private listSkipped(chosenKind: string, { deviceKinds }: TransportParameters): void {
     this.skipped.length = 0;
-    for (const { label, device } of this.manager.settings.devices) {
+    for (const { label, device } of this.context.settings.devices) {
       const { kind } = device;
       if (kind === chosenKind) break;
       const rank = deviceKinds.indexOf(kind);
@@ -291,7 +293,7 @@ export class ServerHandshake extends Handshake {
     }
   }
 
-  private allow(timeoutMs: number): void {
+  private setTimeLimit(timeoutMs: number): void {
     clearTimeout(this.timer);
     this.timer = setTimeout(
       () => this.abort(new ShardwireError('ERR_TIMEOUT', 'The handshake took too long.')),

@@ -66,12 +66,13 @@ export class Rounds {
   /** A binomial tree: in each round, every rank that has the data passes it to one that has not. */
   broadcast(root: number, own: Buffer): Promise<Buffer> {
     return this.orFailGroup(async () => {
-      const place = (this.rank - root + this.size) % this.size;
+      const position = (this.rank - root + this.size) % this.size;
       const sends = [];
       let data = own;
       for (let distance = 1; distance < this.size; distance *= 2) {
-        if (place >= distance && place < 2 * distance) data = await this.receive(this.rankAt(-distance));
-        else if (place < distance && place + distance < this.size) sends.push(this.send(this.rankAt(distance), [data]));
+        if (position >= distance && position < 2 * distance) data = await this.receive(this.rankAt(-distance));
+        else if (position < distance && position + distance < this.size)
+          sends.push(this.send(this.rankAt(distance), [data]));
       }
       await Promise.all(sends);
       return data;

@@ -10,7 +10,7 @@ export interface EngineMember {
 
 /** What a group needs of its engine. */
 export interface GroupContext {
-  readonly manager: HandshakeContext;
+  readonly handshakeContext: HandshakeContext;
   /** Registers it with the engine. Throws if the engine has been closed. */
   admit(group: EngineMember): void;
 }

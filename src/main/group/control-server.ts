@@ -14,8 +14,8 @@ import { connectToAny, raceAttempts } from '../cm/happy-eyeballs.js';
 import { requireOwnRank } from '../cm/peer-user.js';
 
 const BACKLOG = 4096;
-const MAX_STRANGERS = 4096;
-const GREETING_TIMEOUT_MS = 30_000;
+const MAX_PENDING_CLIENTS = 4096;
+const AUTH_TIMEOUT_MS = 30_000;
 const TCP_TIMEOUT_MS = 10_000;
 /** Room for an entry from every rank of two jobs. */
 const MAX_BOOTSTRAP_FRAME_BYTES = 2 * MAX_RANKS * 128;
@@ -28,9 +28,9 @@ const MAX_SILENCE_MS = 11_000;
 
 /** Accepts and authenticates the control sockets of other ranks. */
 export class ControlServer {
-  private readonly server = createServer((socket) => void this.greet(socket));
+  private readonly server = createServer((socket) => void this.authenticate(socket));
   /** Sockets that `onClient` has not accepted yet, oldest first. */
-  private readonly strangers = new Set<Socket>();
+  private readonly pendingClients = new Set<Socket>();
 
   /**
    * `onClient` gets clients that have proven `secret`, or without one run as this user. If it rejects, the client is
@@ -38,7 +38,7 @@ export class ControlServer {
    */
   constructor(
     private readonly secret: Buffer | undefined,
-    private readonly onCaller: (control: ControlChannel) => Promise<void>,
+    private readonly onClient: (control: ControlChannel) => Promise<void>,
   ) {}
 
   /** Listens on `host`, or without one on every address. Returns the port. */
@@ -58,28 +58,28 @@ export class ControlServer {
   /** Clients for which `onClient` has resolved stay connected. */
   close(): void {
     this.server.close();
-    for (const socket of this.strangers) socket.destroy();
+    for (const socket of this.pendingClients) socket.destroy();
   }
 
-  private async greet(socket: Socket): Promise<void> {
-    const { strangers } = this;
-    if (strangers.size >= MAX_STRANGERS) {
-      const [oldest] = strangers;
-      strangers.delete(oldest);
+  private async authenticate(socket: Socket): Promise<void> {
+    const { pendingClients } = this;
+    if (pendingClients.size >= MAX_PENDING_CLIENTS) {
+      const [oldest] = pendingClients;
+      pendingClients.delete(oldest);
       oldest.destroy();
     }
-    strangers.add(socket);
-    const timer = setTimeout(() => socket.destroy(), GREETING_TIMEOUT_MS);
+    pendingClients.add(socket);
+    const timer = setTimeout(() => socket.destroy(), AUTH_TIMEOUT_MS);
     const control = openControlChannel(socket, 'a client');
     try {
       await authenticateClient(control, await control.receive('hello'), this.secret, requireOwnRank);
-      await this.onCaller(trust(control));
+      await this.onClient(configureAuthenticated(control));
     } catch (error) {
       await control.sendError(error);
       socket.destroy();
     } finally {
       clearTimeout(timer);
-      strangers.delete(socket);
+      pendingClients.delete(socket);
     }
   }
 }
@@ -91,25 +91,25 @@ export function connectToControlServer(
   signal: AbortSignal,
 ): Promise<ControlChannel> {
   const attempt = async (host: string, lost: AbortSignal): Promise<ControlChannel> => {
-    const call = openControlChannel(await connectSocket(host, port, lost), formatAddress(host, port));
-    onAbort(lost, () => call.socket.destroy());
-    await authenticateServer(call, secret);
+    const control = openControlChannel(await connectSocket(host, port, lost), formatAddress(host, port));
+    onAbort(lost, () => control.socket.destroy());
+    await authenticateServer(control, secret);
     // Any user could have taken the port before rank 0.
-    if (!secret) requireOwnRank(call.fd);
-    return trust(call);
+    if (!secret) requireOwnRank(control.fd);
+    return configureAuthenticated(control);
   };
-  return raceAttempts(hosts, attempt, { signal, isTelling: ({ code }) => code !== 'ERR_UNREACHABLE' });
+  return raceAttempts(hosts, attempt, { signal, isInformative: ({ code }) => code !== 'ERR_UNREACHABLE' });
 }
 
 async function connectSocket(host: string, port: number, signal: AbortSignal): Promise<Socket> {
-  const dialing = new AbortController();
+  const connecting = new AbortController();
   const stopWatching = watchDeadline(
     { timeoutMs: TCP_TIMEOUT_MS, signal },
     () => host,
-    () => dialing.abort(new Error(`no answer in ${TCP_TIMEOUT_MS} ms`)),
+    () => connecting.abort(new Error(`no answer in ${TCP_TIMEOUT_MS} ms`)),
   );
   try {
-    return await connectToAny({ host, port }, dialing.signal, TCP_TIMEOUT_MS);
+    return await connectToAny({ host, port }, connecting.signal, TCP_TIMEOUT_MS);
   } catch (error) {
     throw unreachable(formatAddress(host, port), error as Error);
   } finally {
@@ -125,7 +125,7 @@ function unreachable(whom: string, error: NodeJS.ErrnoException | undefined): Sh
   return systemError('ERR_UNREACHABLE', `reach ${whom}`, error?.code ?? error?.message ?? 'it hung up', error);
 }
 
-function trust(control: ControlChannel): ControlChannel {
+function configureAuthenticated(control: ControlChannel): ControlChannel {
   control.maxFrameBytes = MAX_BOOTSTRAP_FRAME_BYTES;
   control.socket.setKeepAlive(true, KEEP_ALIVE_MS);
   if (!control.socket.destroyed) addon.limitUnacknowledged(control.fd, MAX_SILENCE_MS);
@@ -135,7 +135,7 @@ function trust(control: ControlChannel): ControlChannel {
 /**
  * Half-closes and lingers, so that the last frames reach a peer that is still writing. A plain close would reset it.
  */
-export function part({ socket }: ControlChannel, lingerMs = 250): Promise<void> {
+export function closeGracefully({ socket }: ControlChannel, lingerMs = 250): Promise<void> {
   if (socket.destroyed) return Promise.resolve();
   const timer = setTimeout(() => socket.destroy(), lingerMs);
   return new Promise((resolve) =>

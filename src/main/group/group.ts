@@ -16,7 +16,7 @@ export class MeshGroup extends MeshRanks implements Group {
   readonly rank: number;
   readonly #mesh: Mesh;
   readonly #collectives: Collectives;
-  readonly #ports: JobConnector;
+  readonly #jobConnector: JobConnector;
 
   /** `isGuarded`: the job has a secret, so `openPort` may listen beyond loopback. */
   constructor(groupContext: GroupContext, formed: Formed, isGuarded: boolean) {
@@ -24,7 +24,7 @@ export class MeshGroup extends MeshRanks implements Group {
     this.rank = formed.mesh.rankMap.own;
     this.#mesh = formed.mesh;
     this.#collectives = new Collectives(formed.mesh);
-    this.#ports = new JobConnector(groupContext, formed, this.#collectives, isGuarded);
+    this.#jobConnector = new JobConnector(groupContext, formed, this.#collectives, isGuarded);
   }
 
   async peer(rank: number, options?: Deadline): Promise<Connection> {
@@ -65,17 +65,17 @@ export class MeshGroup extends MeshRanks implements Group {
 
   async openPort(options?: Deadline): Promise<string> {
     checkDeadline(options);
-    return await this.#ports.open(options);
+    return await this.#jobConnector.open(options);
   }
 
   async accept(portName: string, options?: Deadline): Promise<Ranks> {
     checkDeadline(options);
-    return new MeshRanks(await this.#ports.meet('accept', portName, options));
+    return new MeshRanks(await this.#jobConnector.connectJobs('accept', portName, options));
   }
 
   async connect(portName: string, options?: Deadline): Promise<Ranks> {
     checkDeadline(options);
-    return new MeshRanks(await this.#ports.meet('connect', portName, options));
+    return new MeshRanks(await this.#jobConnector.connectJobs('connect', portName, options));
   }
 
   /** A collective may outlive its call, and its result includes this rank's own data. */

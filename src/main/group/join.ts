@@ -19,7 +19,7 @@ import type { Group } from './api.js';
 import { BootstrapClient } from './bootstrap/client.js';
 import { type Bootstrap, form, type Formed } from './bootstrap/form.js';
 import { BootstrapServer } from './bootstrap/server.js';
-import { LOOPBACK, ownHosts, placeOf } from './bootstrap/hosts.js';
+import { LOOPBACK, ownHosts, targetOf } from './bootstrap/hosts.js';
 import { type Launch, readLaunch } from './bootstrap/launcher.js';
 import { shareOverPmi } from './bootstrap/pmi.js';
 import { MeshGroup } from './group.js';
@@ -30,7 +30,7 @@ import { RankMap } from './rank-map.js';
 const JOIN_TIMEOUT_MS = 120_000;
 
 /** Rank 0's address from PMI. Later joins reuse it, since PMI can be used only once. */
-let pmiPort: PortName | undefined;
+let pmiPortName: PortName | undefined;
 /** This process's latest bootstrap server, by port. The next join as rank 0 needs that port. */
 const bootstrapServers = new Map<number, BootstrapServer>();
 
@@ -47,7 +47,7 @@ export async function joinGroup(engine: Engine, options?: Deadline): Promise<Gro
   return new MeshGroup(
     groupContext,
     formed,
-    launch.pmiFd !== undefined || groupContext.manager.settings.secret !== undefined,
+    launch.pmiFd !== undefined || groupContext.handshakeContext.settings.secret !== undefined,
   );
 }
 
@@ -69,7 +69,7 @@ class Join {
     private readonly groupContext: GroupContext,
     private readonly launch: Launch,
   ) {
-    this.secret = groupContext.manager.settings.secret;
+    this.secret = groupContext.handshakeContext.settings.secret;
   }
 
   async run(deadline: Deadline | undefined): Promise<Formed> {
@@ -108,21 +108,21 @@ class Join {
   private async atMaster({ host, port }: { host: string; port: number }): Promise<Bootstrap> {
     const { secret, launch } = this;
     const resolve = (): Promise<string[]> => (secret ? Promise.resolve([host]) : resolveToLoopback(host));
-    if (launch.rank > 0) return await this.attend(secret).join(async () => ({ hosts: await resolve(), port }));
+    if (launch.rank > 0) return await this.createClient(secret).join(async () => ({ hosts: await resolve(), port }));
     // A name may be loopback here and not elsewhere, and an address may be a NAT's, which this host cannot bind.
     const isWide = secret !== undefined && host !== 'localhost' && !(isIP(host) && isLoopback(host));
-    const bootstrapServer = await this.gather(secret, isWide ? undefined : (await resolve())[0], port);
+    const bootstrapServer = await this.openServer(secret, isWide ? undefined : (await resolve())[0], port);
     return await bootstrapServer.join();
   }
 
   private async overPmi(): Promise<Bootstrap> {
     if (this.launch.rank > 0) {
-      const name = (pmiPort ??= await this.share(undefined));
-      return await this.attend(deriveSecret(this.secret, name.token)).join(() => Promise.resolve(placeOf(name)));
+      const name = (pmiPortName ??= await this.share(undefined));
+      return await this.createClient(deriveSecret(this.secret, name.token)).join(() => Promise.resolve(targetOf(name)));
     }
-    const token = pmiPort?.token ?? randomBytes(PORT_TOKEN_BYTES);
-    const bootstrapServer = await this.gather(deriveSecret(this.secret, token), undefined, pmiPort?.port ?? 0);
-    pmiPort ??= await this.share(writePortName({ hosts: ownHosts(), port: this.port, token }));
+    const token = pmiPortName?.token ?? randomBytes(PORT_TOKEN_BYTES);
+    const bootstrapServer = await this.openServer(deriveSecret(this.secret, token), undefined, pmiPortName?.port ?? 0);
+    pmiPortName ??= await this.share(writePortName({ hosts: ownHosts(), port: this.port, token }));
     return await bootstrapServer.join();
   }
 
@@ -134,11 +134,15 @@ class Join {
     return name;
   }
 
-  private attend(secret: Buffer | undefined): BootstrapClient {
+  private createClient(secret: Buffer | undefined): BootstrapClient {
     return (this.side = new BootstrapClient(this.launch, secret, this.joining));
   }
 
-  private async gather(secret: Buffer | undefined, host: string | undefined, port: number): Promise<BootstrapServer> {
+  private async openServer(
+    secret: Buffer | undefined,
+    host: string | undefined,
+    port: number,
+  ): Promise<BootstrapServer> {
     const { signal } = this.joining;
     signal.throwIfAborted();
     bootstrapServers.get(port)?.server.close();

@@ -62,9 +62,9 @@ export class Mesh implements MembershipListener {
     secret: Buffer,
   ) {
     setMaxListeners(0, this.signal);
-    this.connector = new RankConnector(groupContext.manager, secret);
+    this.connector = new RankConnector(groupContext.handshakeContext, secret);
     this.membership = new Membership(rankMap, secret, this);
-    this.maxBodyBytes = groupContext.manager.settings.maxMessageBytes - ENVELOPE_BYTES;
+    this.maxBodyBytes = groupContext.handshakeContext.settings.maxMessageBytes - ENVELOPE_BYTES;
     // A lost rank has been reported to the group's own callers, and does not fail the engine's close.
     groupContext.admit({ finished: this.finished, close: (deadline) => this.leave(deadline) });
   }
@@ -88,9 +88,9 @@ export class Mesh implements MembershipListener {
     return { port, membershipPort };
   }
 
-  link(cards: readonly RankAddress[]): Promise<void> {
-    this.addresses = cards;
-    return this.membership.connect(cards.map(({ host, membershipPort }) => ({ host, port: membershipPort })));
+  link(addresses: readonly RankAddress[]): Promise<void> {
+    this.addresses = addresses;
+    return this.membership.connect(addresses.map(({ host, membershipPort }) => ({ host, port: membershipPort })));
   }
 
   checkOpen(): void {
@@ -228,10 +228,12 @@ export class Mesh implements MembershipListener {
     this.collective.close(cause);
   }
 
-  private end(parting: Promise<unknown>, cause: ShardwireError): void {
+  private end(membershipClosed: Promise<unknown>, cause: ShardwireError): void {
     this.isEnding = true;
     const drained = [...this.peers.values()].map(async ({ rankConnection }) => rankConnection?.drained);
-    void Promise.all([parting, this.connector.close(cause), ...drained]).then(() => this.ending.resolve(undefined));
+    void Promise.all([membershipClosed, this.connector.close(cause), ...drained]).then(() =>
+      this.ending.resolve(undefined),
+    );
   }
 
   /** Why no more messages can come from that rank. Within a group, a rank can always receive from itself. */
@@ -268,9 +270,9 @@ export class Mesh implements MembershipListener {
       member === rankMap.own
         ? undefined
         : new RankConnection({
-            isCaller: rankMap.own < member,
+            isInitiator: rankMap.own < member,
             onMessage,
-            call: (request) => this.connector.call(this.addresses[member], { ...request, member: rankMap.own }),
+            connect: (request) => this.connector.connect(this.addresses[member], { ...request, member: rankMap.own }),
             onLeft: () => this.onLeft(member),
             onLost: (reason) => this.onLost(member, reason),
           });

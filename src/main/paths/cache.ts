@@ -80,11 +80,11 @@ export class Paths implements PathCache {
   peek(query: PathQuery): PathRecord | undefined {
     const asked = checkQuery(query);
     const nowMs = monotonicMs();
-    const looking = this.watch.refresh(nowMs);
+    const scanning = this.watch.refresh(nowMs);
     this.counts.resolves++;
     try {
       const found = this.watch.ports && this.lookUp(asked, false, nowMs, MAX_QUERIES_FOR_A_PEEK);
-      if (!found) looking?.then(() => this.lookUp(asked, false, monotonicMs(), MAX_QUERIES_FOR_A_PEEK)).catch(ignore);
+      if (!found) scanning?.then(() => this.lookUp(asked, false, monotonicMs(), MAX_QUERIES_FOR_A_PEEK)).catch(ignore);
       else if (!isPromise(found)) return found;
     } catch {
       // `resolve` gives the cause.
@@ -188,7 +188,7 @@ export class Paths implements PathCache {
     for (const [key, { fields }] of this.queries) {
       if (!destination || mayLeadTo(fields, destination)) this.queries.delete(key);
     }
-    for (const source of this.sources) source.doubt?.(destination);
+    for (const source of this.sources) source.invalidate?.(destination);
   }
 }
 

@@ -18,8 +18,8 @@ export class ListedRoutes implements PathSource {
   readonly ports: readonly LocalPort[];
   private readonly byLid: Map<number, Section>;
   private readonly byGuid: Map<bigint, Section>;
-  private readonly doubted = new Set<Section | number>();
-  private doubtsAll = false;
+  private readonly invalidated = new Set<Section | number>();
+  private isAllInvalidated = false;
 
   static async read(file: string, ports: readonly LocalPort[]): Promise<ListedRoutes> {
     const guids = ports.filter(({ kind }) => kind === 'infiniband').map(({ gid }) => guidOf(gid));
@@ -52,8 +52,9 @@ export class ListedRoutes implements PathSource {
     const dlid = query.dlid ?? this.byGuid.get(guidOf(query.dgid ?? NO_GID))?.lid ?? 0;
     const route = own.routes.get(dlid);
     const peer = this.sectionOf(dlid, port.lmc);
-    const isDoubted = this.doubtsAll || this.doubted.has(dlid) || (peer !== undefined && this.doubted.has(peer));
-    if (!route || (isDoubted && port.kind !== 'listed')) return undefined;
+    const isInvalidated =
+      this.isAllInvalidated || this.invalidated.has(dlid) || (peer !== undefined && this.invalidated.has(peer));
+    if (!route || (isInvalidated && port.kind !== 'listed')) return undefined;
     const record = {
       ...PLAIN_RECORD,
       ...route,
@@ -67,10 +68,11 @@ export class ListedRoutes implements PathSource {
     return matches(record, query) ? record : undefined;
   }
 
-  doubt(destination: Destination | undefined): void {
+  invalidate(destination: Destination | undefined): void {
     const { dlid = 0, dgid = NO_GID } = destination ?? {};
-    this.doubtsAll ||= !destination;
-    for (const each of [dlid, this.byLid.get(dlid), this.byGuid.get(guidOf(dgid))]) if (each) this.doubted.add(each);
+    this.isAllInvalidated ||= !destination;
+    for (const each of [dlid, this.byLid.get(dlid), this.byGuid.get(guidOf(dgid))])
+      if (each) this.invalidated.add(each);
   }
 
   /** A heading without an LMC is taken to have the local port's, as a subnet has one for all adapters. */

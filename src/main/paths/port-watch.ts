@@ -12,7 +12,7 @@ export class PortWatch {
   listed: readonly LocalPort[] = [];
   private latest: PortInventory | undefined = undefined;
   private trustedUntilMs = -Infinity;
-  private looking: Promise<void> | undefined = undefined;
+  private scanning: Promise<void> | undefined = undefined;
 
   constructor(private readonly onChange: () => void) {}
 
@@ -22,7 +22,7 @@ export class PortWatch {
 
   /** Rescans the ports. Undefined if the last scan is recent enough. */
   refresh(nowMs: number): Promise<void> | undefined {
-    return nowMs < this.trustedUntilMs ? undefined : (this.looking ??= this.look());
+    return nowMs < this.trustedUntilMs ? undefined : (this.scanning ??= this.scan());
   }
 
   /** Throws if there is none. */
@@ -38,11 +38,11 @@ export class PortWatch {
     );
   }
 
-  private async look(): Promise<void> {
+  private async scan(): Promise<void> {
     const earlier = this.latest;
     this.latest = await listLocalPorts();
     this.trustedUntilMs = monotonicMs() + TRUSTED_MS;
-    this.looking = undefined;
+    this.scanning = undefined;
     if (earlier && fingerprintOf(earlier.ports) !== fingerprintOf(this.latest.ports)) this.onChange();
   }
 }

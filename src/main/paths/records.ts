@@ -3,7 +3,7 @@ import type { PathRecord } from '../../shared/wire/path-record.js';
 import type { Destination } from './source.js';
 
 const MAX_RECORDS = 65_536;
-const MADE_ROOM = 1024;
+const EVICTION_BATCH = 1024;
 
 /** Cached path records, by their queries' keys. The oldest are evicted first. */
 export class RecordStore {
@@ -29,7 +29,7 @@ export class RecordStore {
     if (this.entries.size <= MAX_RECORDS) return;
     // Evicts many at once, since finding the oldest iterates over all that were deleted before.
     for (const oldest of this.entries.keys()) {
-      if (this.entries.size === MAX_RECORDS - MADE_ROOM) break;
+      if (this.entries.size === MAX_RECORDS - EVICTION_BATCH) break;
       this.entries.delete(oldest);
     }
   }

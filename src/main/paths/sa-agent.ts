@@ -71,15 +71,15 @@ export class SaAgent {
   private async receive(agent: UmadAgent, port: UmadPort): Promise<void> {
     const { opening } = this;
     while (this.awaited.size > 0) {
-      const arrival = await umad().receive(agent, RECEIVE_MS);
+      const received = await umad().receive(agent, RECEIVE_MS);
       if (opening !== this.opening) return;
-      if (typeof arrival === 'number') {
-        if (!NOTHING_CAME.includes(arrival)) this.fail(agent, fault(port, 'receive from', arrival));
+      if (typeof received === 'number') {
+        if (!NOTHING_CAME.includes(received)) this.fail(agent, fault(port, 'receive from', received));
         continue;
       }
       // A busy administrator gets no retry until this try has timed out.
-      if (arrival.status === 0 && [SaStatus.Busy, SaStatus.NoResources].includes(statusOf(arrival.mad))) continue;
-      this.awaited.get(transactionIdOf(arrival.mad))?.(arrival.status === 0 ? arrival.mad : undefined);
+      if (received.status === 0 && [SaStatus.Busy, SaStatus.NoResources].includes(statusOf(received.mad))) continue;
+      this.awaited.get(transactionIdOf(received.mad))?.(received.status === 0 ? received.mad : undefined);
     }
     this.receiving = undefined;
   }

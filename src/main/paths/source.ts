@@ -6,7 +6,7 @@ export interface PathSource {
   /** A promise stands for a query to the fabric. Undefined leaves it to the next source. */
   find(port: LocalPort, query: PathFields, fresh: boolean): PathRecord | Promise<PathRecord> | undefined;
   /** Invalidates what it has returned for this destination, or without one for all. */
-  doubt?(destination: Destination | undefined): void;
+  invalidate?(destination: Destination | undefined): void;
   close?(): Promise<void>;
 }
 

@@ -41,7 +41,7 @@ class QueryQueue {
     if (this.inFlight < MAX_IN_FLIGHT) this.inFlight++;
     else await this.awaitTurn();
     try {
-      return read(await this.insist(port, query), query);
+      return read(await this.askWithRetries(port, query), query);
     } finally {
       const [next] = this.waiting;
       if (this.waiting.delete(next)) next.resolve(undefined);
@@ -59,7 +59,7 @@ class QueryQueue {
     if (failure) throw failure;
   }
 
-  private async insist(port: UmadPort, query: PathFields): Promise<Buffer> {
+  private async askWithRetries(port: UmadPort, query: PathFields): Promise<Buffer> {
     const { answers } = this;
     for (let tried = 0; tried < TRIES; tried++) {
       const answer = await this.agent.ask(port, query);

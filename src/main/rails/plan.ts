@@ -46,10 +46,14 @@ export function pairPorts(
   const peers = offer
     .frames('ports', MAX_PORTS)
     .map((port) => ({ addresses: port.texts('addresses').slice(0, MAX_ADDRESSES) }));
-  const route = { ownAddress, peerAddress: offer.text('localAddress'), isNamed: own.isNamed && offer.flag('isNamed') };
+  const addresses = {
+    ownAddress,
+    peerAddress: offer.text('localAddress'),
+    isNamed: own.isNamed && offer.flag('isNamed'),
+  };
   const pairs = own.ports.flatMap((port) =>
     peers.flatMap((peer, peerPort) => {
-      const match = device.ports?.match(port, peer, route);
+      const match = device.ports?.match(port, peer, addresses);
       return match ? [{ ...match, port, peerPort }] : [];
     }),
   );

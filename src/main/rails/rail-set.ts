@@ -39,7 +39,7 @@ export class RailSet {
   readonly link: NewLink;
   hasHadRail = false;
   private readonly aborter = new AbortController();
-  private readonly host: EngineShard;
+  private readonly bondShard: EngineShard;
   private readonly gauges: Gauges;
   private readonly work = new Set<Promise<unknown>>();
   /** Why each rail last failed. */
@@ -47,9 +47,9 @@ export class RailSet {
 
   constructor(
     private readonly shards: ShardSet,
-    readonly terms: RailParameters,
+    readonly parameters: RailParameters,
   ) {
-    const { device, plan, token, secret, timeouts } = terms;
+    const { device, plan, token, secret, timeouts } = parameters;
     this.id = createHash('sha256').update(token).digest().subarray(0, BOND_ID_BYTES);
     this.key = createHmac('sha256', token)
       .update('shardwire rails')
@@ -61,8 +61,8 @@ export class RailSet {
     this.gauges = openGauges(new Layout(gaugeBuffer), railCount);
     const release = (): Promise<void> => this.close();
     const endpoint: BondEndpoint = { socket: NO_SOCKET, mappings: [], railCount, gaugeBuffer, release };
-    this.host = shards.findBondShard(device);
-    this.link = this.host.addLink(endpoint, timeouts);
+    this.bondShard = shards.findBondShard(device);
+    this.link = this.bondShard.addLink(endpoint, timeouts);
   }
 
   /** Aborted when the bond is over. */
@@ -71,17 +71,17 @@ export class RailSet {
   }
 
   slotOf(index: number): RailSlot {
-    return { bondShard: this.host, index };
+    return { bondShard: this.bondShard, index };
   }
 
   /** Owns the endpoint, even if it throws. */
   addRail(index: number, endpoint: Endpoint, token: Buffer): NewRail {
-    const { device, timeouts, isConnectingSide } = this.terms;
+    const { device, timeouts, isConnectingSide } = this.parameters;
     if (this.signal.aborted) void closeEndpoint(endpoint);
     this.signal.throwIfAborted();
     this.hasHadRail = true;
-    const order = { bond: this.link.id, index, isConnectingSide, token, probeBytes: device.probeBytes };
-    const rail = this.shards.addRail({ device, slot: this.slotOf(index) }, endpoint, hastened(timeouts), order);
+    const spec = { bond: this.link.id, index, isConnectingSide, token, probeBytes: device.probeBytes };
+    const rail = this.shards.addRail({ device, slot: this.slotOf(index) }, endpoint, shortened(timeouts), spec);
     const abort = (): void => rail.abort(this.signal.reason as Error);
     this.signal.addEventListener('abort', abort);
     this.keepUntil(
@@ -101,15 +101,15 @@ export class RailSet {
 
   noteProblem(index: number, problem: string): void {
     this.problems[index] = problem;
-    if (!this.signal.aborted) debug('the rail on %s is down: %s', this.terms.plan[index].portName, problem);
+    if (!this.signal.aborted) debug('the rail on %s is down: %s', this.parameters.plan[index].portName, problem);
   }
 
   stats(): LinkStats[] {
-    const { gauges, terms } = this;
-    return terms.plan.map(({ portName }, index) => {
+    const { gauges, parameters } = this;
+    return parameters.plan.map(({ portName }, index) => {
       const up = gauges.get(index, Gauge.Up) === 1 && this.link.end.isUp;
       return {
-        device: terms.device.kind,
+        device: parameters.device.kind,
         port: portName,
         up,
         bytesSent: gauges.get(index, Gauge.BytesSent),
@@ -131,6 +131,6 @@ export class RailSet {
  * Shortens a rail's timeout: silence is counted in steps, and a bond that lost every rail must fail within
  * `peerTimeoutMs`.
  */
-function hastened(timeouts: Timeouts): Timeouts {
+function shortened(timeouts: Timeouts): Timeouts {
   return { ...timeouts, ownMs: Math.ceil(timeouts.ownMs - Math.min(timeouts.ownMs / 5, 300)) };
 }

@@ -16,7 +16,7 @@ export class RegionExposure implements Exposure {
   readonly #slot: ExposureSlot;
   readonly #guard: Guard;
   readonly #onOver: () => void;
-  #patient = true;
+  #waitsForIdle = true;
   #over: Promise<boolean> | undefined;
 
   constructor(slot: ExposureSlot, guard: Guard, onOver: () => void) {
@@ -35,7 +35,7 @@ export class RegionExposure implements Exposure {
       () => "the peer's operations on a region to end",
       (error) => {
         expiries.push(error);
-        this.#patient = false;
+        this.#waitsForIdle = false;
       },
     );
     const wasIdle = await (this.#over ??= this.#end());
@@ -45,7 +45,7 @@ export class RegionExposure implements Exposure {
 
   /** For a connection that is over, whose peer may never finish what it began. */
   async cutOff(): Promise<void> {
-    this.#patient = false;
+    this.#waitsForIdle = false;
     await (this.#over ??= this.#end());
   }
 
@@ -54,7 +54,7 @@ export class RegionExposure implements Exposure {
     this.#slot.deny();
     this.#guard.revoke();
     let isIdle = await this.#tryDrop();
-    for (let polls = 0; !isIdle && (this.#patient || polls < MIN_POLLS); polls++) {
+    for (let polls = 0; !isIdle && (this.#waitsForIdle || polls < MIN_POLLS); polls++) {
       await sleep(POLL_MS);
       isIdle = await this.#tryDrop();
     }

@@ -10,7 +10,7 @@ export interface ExposureSlot {
   /** Refuses new operations. */
   deny(): void;
   /** True once the shard has released the region. With `onlyIfIdle`, false while a transfer is under way. */
-  tryDrop(patient: boolean): Promise<boolean>;
+  tryDrop(onlyIfIdle: boolean): Promise<boolean>;
 }
 
 export interface EngineLinkControl extends LinkControl {
@@ -25,8 +25,8 @@ export class EngineLink extends LinkEnd {
     client: ShardClient,
     link: LinkId,
     endpoint: Endpoint,
-    readonly host: EngineLinkControl,
+    readonly shardControl: EngineLinkControl,
   ) {
-    super(client, link, endpoint, host);
+    super(client, link, endpoint, shardControl);
   }
 }

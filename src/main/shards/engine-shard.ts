@@ -28,9 +28,9 @@ export class EngineShard extends ShardHandle {
   private slotCount = 0;
   private crash: ShardwireError | undefined = undefined;
 
-  constructor(parts: ShardResources) {
-    const { driver, settings, isBonding } = parts;
-    super(parts, driver.doorbell);
+  constructor(resources: ShardResources) {
+    const { driver, settings, isBonding } = resources;
+    super(resources, driver.doorbell);
     const inline = { gateFd: this.plan.readerGateFd, onCrash: (error: ShardwireError) => this.onCrash(error) };
     this.client = new ShardClient(this.shard, {
       reader: ThreadRole.Engine,
@@ -44,7 +44,7 @@ export class EngineShard extends ShardHandle {
   addLink(endpoint: Endpoint, timeouts: Timeouts, bundleName?: string): NewLink {
     const id = this.nextLinkId();
     // With HCA contexts, a device can have several shards even where shardsPerDevice is 1.
-    const bundle = bundleName && !this.parts.hca ? this.bundles.add(id, bundleName) : undefined;
+    const bundle = bundleName && !this.resources.hca ? this.bundles.add(id, bundleName) : undefined;
     const peerTimeoutMs = timeouts.ownMs;
     const end = new EngineLink(this.client, id, endpoint, {
       peerTimeoutMs,
@@ -67,7 +67,7 @@ export class EngineShard extends ShardHandle {
 
   protected async abandon(death: ShardwireError): Promise<void> {
     this.client.close(this.crash ?? death);
-    await Promise.all([...this.dependents].map((host) => host.stop()));
+    await Promise.all([...this.dependents].map((shard) => shard.stop()));
   }
 
   private onCrash(error: ShardwireError): void {
@@ -86,10 +86,10 @@ export class EngineShard extends ShardHandle {
     return {
       key: new Uint8Array(key.buffer),
       deny: () => exposures.deny(slot),
-      tryDrop: async (patient) => {
+      tryDrop: async (onlyIfIdle) => {
         // A shard without a worker runs no more rounds.
         const dropped = await this.thread
-          .call((control) => control.tryDropExposure(slot, patient))
+          .call((control) => control.tryDropExposure(slot, onlyIfIdle))
           .catch(() => this.finished.then(() => true));
         if (!dropped) return false;
         exposures.forget(slot);

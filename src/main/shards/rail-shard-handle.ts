@@ -28,11 +28,11 @@ export class RailShardHandle extends ShardHandle {
   private readonly bondThread: EngineShard['thread'];
 
   constructor(
-    parts: ShardResources,
+    resources: ShardResources,
     readonly slot: RailSlot,
   ) {
     const { bondShard } = slot;
-    super(parts, bondShard.workerDoorbell);
+    super(resources, bondShard.workerDoorbell);
     this.bondThread = bondShard.thread;
     bondShard.dependents.add(this);
     void this.finished.then(() => bondShard.dependents.delete(this));
@@ -40,21 +40,21 @@ export class RailShardHandle extends ShardHandle {
   }
 
   /** Owns the endpoint if it returns. */
-  addRail(endpoint: Endpoint, timeouts: Timeouts, order: Omit<RailSpec, 'endpoint' | 'peerTimeoutMs'>): NewRail {
+  addRail(endpoint: Endpoint, timeouts: Timeouts, spec: Omit<RailSpec, 'endpoint' | 'peerTimeoutMs'>): NewRail {
     const { bondThread } = this;
-    const rail = { owner: this.parts.owner, link: this.nextLinkId() };
+    const rail = { owner: this.resources.owner, link: this.nextLinkId() };
     const attached = this.attach(rail.link, endpoint, timeouts, ThreadRole.Nobody);
-    let abortion: Error | undefined;
+    let abortCause: Error | undefined;
     const proven = attached.then(async () => {
-      if (abortion) throw abortion;
-      const full = { ...order, endpoint: handlesOf(endpoint), peerTimeoutMs: timeouts.ownMs };
+      if (abortCause) throw abortCause;
+      const full = { ...spec, endpoint: handlesOf(endpoint), peerTimeoutMs: timeouts.ownMs };
       const failure = await bondThread.call((control) => control.proveRail(rail, full));
       if (failure) throw errorOf(failure);
     });
     let isOver = false;
     const closed = proven
       .then(() => bondThread.call((control) => control.awaitRailEnd(rail)))
-      .then(errorOf, (error: unknown) => asShardwireError(abortion ?? error))
+      .then(errorOf, (error: unknown) => asShardwireError(abortCause ?? error))
       .then(async (cause) => {
         isOver = true;
         await this.dropLink(rail.link, endpoint);
@@ -65,7 +65,7 @@ export class RailShardHandle extends ShardHandle {
       async () => Promise.reject(await closed),
     );
     const abort = (cause: Error): void => {
-      abortion ??= cause;
+      abortCause ??= cause;
       // Afterwards the link's id may have been reused.
       if (!isOver) void bondThread.tell((control) => control.abortProof(rail));
     };
@@ -73,11 +73,11 @@ export class RailShardHandle extends ShardHandle {
   }
 
   protected forget(link: LinkId): Promise<void> {
-    return this.bondThread.tell((control) => control.forgetRail({ owner: this.parts.owner, link }));
+    return this.bondThread.tell((control) => control.forgetRail({ owner: this.resources.owner, link }));
   }
 
   protected abandon({ code, message }: ShardwireError): Promise<void> {
-    return this.bondThread.tell((control) => control.closeRailShard(this.parts.owner, { code, message }));
+    return this.bondThread.tell((control) => control.closeRailShard(this.resources.owner, { code, message }));
   }
 }
 

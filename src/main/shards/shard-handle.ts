@@ -54,10 +54,10 @@ export abstract class ShardHandle {
 
   /** `readerDoorbell` is that of the thread that uses its links. */
   constructor(
-    readonly parts: ShardResources,
+    readonly resources: ShardResources,
     readerDoorbell: Doorbell,
   ) {
-    const { device, isBonding, carriesRails, settings, pool, poolBuffer, drops, owner } = parts;
+    const { device, isBonding, carriesRails, settings, pool, poolBuffer, drops, owner } = resources;
     requireRoomForShard(device.kind);
     const descriptors: number[] = [];
     const own = (result: number, what: string): number => descriptors[descriptors.push(checked(result, what)) - 1];
@@ -67,11 +67,11 @@ export abstract class ShardHandle {
       checked(addon.addToPoller(poller, timer, TIMER_TOKEN, false), 'poll a timer');
       const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
       const createGate = (): number => fitGate(own(addon.createPoller(), 'create a poller'), poller);
-      const info = { owner, poller, timer, hca: parts.hca?.info, spinUs: settings.spinUs, carriesRails };
+      const info = { owner, poller, timer, hca: resources.hca?.info, spinUs: settings.spinUs, carriesRails };
       const dataPath = isBonding ? bondOf(device) : device;
-      const shardParts = { ...info, device: dataPath, pool, drops, readerDoorbell, thread: ThreadRole.Engine };
-      const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));
-      this.shard = new Shard(new Layout(shardBuffer), shardParts);
+      const shardOptions = { ...info, device: dataPath, pool, drops, readerDoorbell, thread: ThreadRole.Engine };
+      const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardOptions));
+      this.shard = new Shard(new Layout(shardBuffer), shardOptions);
       this.workerDoorbell = new Doorbell(workerDoorbellFd, this.shard.workerArmed);
       this.plan = {
         ...info,
@@ -98,7 +98,7 @@ export abstract class ShardHandle {
   stats(): ShardStats {
     const { busyRounds } = this.shard;
     return {
-      device: this.parts.device.kind,
+      device: this.resources.device.kind,
       links: this.linkCount,
       inlineRounds: busyRounds[ThreadRole.Engine],
       workerRounds: busyRounds[ThreadRole.Worker],
@@ -128,7 +128,7 @@ export abstract class ShardHandle {
   protected async attach(link: LinkId, endpoint: Endpoint, timeouts: Timeouts, reader: ThreadRole): Promise<void> {
     this.freeIds.pop();
     this.linkCount++;
-    this.parts.driver.hold(1);
+    this.resources.driver.hold(1);
     const result = await this.thread.call((control) => control.addLink(link, handlesOf(endpoint), timeouts, reader));
     if (result < 0) throw systemError('ERR_INTERNAL', 'poll a link', errorName(result));
   }
@@ -139,21 +139,21 @@ export abstract class ShardHandle {
     // The link counts until it is closed: memory bound to a window of its queue pair cannot be deregistered.
     await closeEndpoint(endpoint);
     this.freeIds.push(link);
-    this.parts.driver.hold(-1);
-    if (--this.linkCount === 0) this.parts.onIdle();
+    this.resources.driver.hold(-1);
+    if (--this.linkCount === 0) this.resources.onIdle();
   }
 
   private async dismantle(death: ShardwireError, descriptors: readonly number[]): Promise<void> {
     debug(
       '%s shard %d has stopped%s',
-      this.parts.device.kind,
-      this.parts.owner,
+      this.resources.device.kind,
+      this.resources.owner,
       this.isStopping ? '' : `: ${death.message}`,
     );
     this.isStopping = true;
     await this.abandon(death);
-    await this.parts.hca?.close();
-    this.parts.pool.reclaim(this.parts.owner);
+    await this.resources.hca?.close();
+    this.resources.pool.reclaim(this.resources.owner);
     for (const fd of descriptors) addon.close(fd);
   }
 }

@@ -32,7 +32,7 @@ export class ShardSet {
   private memory: Pick<ShardResources, 'pool' | 'poolBuffer'> | undefined = openPool();
   private fragmentsLeft = 0;
   private readonly driver = Driver.acquire();
-  private readonly hosts = new Set<ShardHandle>();
+  private readonly shards = new Set<ShardHandle>();
   /** HCA lookups run one at a time, so that concurrent handshakes share a new context. */
   private latestSearch: Promise<unknown> = Promise.resolve();
   private trimTimer: NodeJS.Timeout | undefined = undefined;
@@ -41,8 +41,8 @@ export class ShardSet {
 
   /** A bonding shard has no device of its own. */
   stats(): ShardStats[] {
-    const running = [...this.hosts].filter(({ isStopping, parts }) => !isStopping && !parts.isBonding);
-    return running.map((host) => host.stats());
+    const running = [...this.shards].filter(({ isStopping, resources }) => !isStopping && !resources.isBonding);
+    return running.map((shard) => shard.stats());
   }
 
   get fragmentsInUse(): number {
@@ -53,7 +53,7 @@ export class ShardSet {
    * Throws if a new link of that device would find no shard or fragment, or would starve the open links of fragments.
    */
   checkRoomFor(device: Device): void {
-    if (![...this.hosts].some(({ parts, isStopping }) => parts.device === device && !isStopping))
+    if (![...this.shards].some(({ resources, isStopping }) => resources.device === device && !isStopping))
       requireRoomForShard(device.kind);
     if (device.openMemory || !this.memory?.pool.isNearlyExhausted) return;
     const problem = 'Cannot take another connection: the fragments are held by thousands whose peers do not read.';
@@ -62,11 +62,11 @@ export class ShardSet {
 
   findHca<S extends HcaContext>(purpose: Purpose, name: string, open: () => Promise<S>): Promise<S> {
     const search = this.latestSearch.then(async () => {
-      const known = this.reusableHost(purpose, name)?.parts.hca;
+      const known = this.reusableShard(purpose, name)?.resources.hca;
       if (known) return known as S;
       const hca = await open();
       try {
-        this.startHost(purpose, hca);
+        this.startShard(purpose, hca);
       } catch (error) {
         await hca.close();
         throw error;
@@ -79,23 +79,23 @@ export class ShardSet {
 
   /** This and `addRail` own the endpoint, even if they throw. */
   addLink(device: Device, ...link: Parameters<EngineShard['addLink']>): NewLink {
-    return this.place({ device }, link[0], (host) => ofClass(EngineShard, host).addLink(...link));
+    return this.place({ device }, link[0], (shard) => ofClass(EngineShard, shard).addLink(...link));
   }
 
   addRail(
     purpose: Required<Pick<Purpose, 'device' | 'slot'>>,
     ...rail: Parameters<RailShardHandle['addRail']>
   ): NewRail {
-    return this.place(purpose, rail[0], (host) => ofClass(RailShardHandle, host).addRail(...rail));
+    return this.place(purpose, rail[0], (shard) => ofClass(RailShardHandle, shard).addRail(...rail));
   }
 
   /** For a new bond. */
   findBondShard(device: Device): EngineShard {
-    return ofClass(EngineShard, this.hostFor({ device, isBonding: true }, undefined));
+    return ofClass(EngineShard, this.shardFor({ device, isBonding: true }, undefined));
   }
 
   async stop(): Promise<void> {
-    await Promise.all([...this.hosts].map((host) => host.stop()));
+    await Promise.all([...this.shards].map((shard) => shard.stop()));
     clearTimeout(this.trimTimer);
     this.fragmentsLeft = this.fragmentsInUse;
     this.memory?.pool.trim();
@@ -110,44 +110,44 @@ export class ShardSet {
 
   /** Without links no thread touches the pool, so the pages that traffic has touched can go back. */
   private trimIfIdle(): void {
-    if ([...this.hosts].some((host) => host.linkCount > 0 || host.isStopping)) return;
-    for (const host of this.hosts) host.parts.hca?.letGoOfPool();
+    if ([...this.shards].some((shard) => shard.linkCount > 0 || shard.isStopping)) return;
+    for (const shard of this.shards) shard.resources.hca?.letGoOfPool();
     this.memory?.pool.trim();
   }
 
-  private place<T>(purpose: Purpose, endpoint: Endpoint, add: (host: ShardHandle) => T): T {
+  private place<T>(purpose: Purpose, endpoint: Endpoint, add: (shard: ShardHandle) => T): T {
     try {
-      return add(this.hostFor(purpose, endpoint.hca));
+      return add(this.shardFor(purpose, endpoint.hca));
     } catch (error) {
       void closeEndpoint(endpoint);
       throw error;
     }
   }
 
-  private hostFor(purpose: Purpose, hca: number | undefined): ShardHandle {
-    if (hca === undefined) return this.reusableHost(purpose) ?? this.startHost(purpose);
-    const host = [...this.hosts].find(({ parts, isStopping }) => parts.hca?.info.id === hca && !isStopping);
-    if (host) return host;
+  private shardFor(purpose: Purpose, hca: number | undefined): ShardHandle {
+    if (hca === undefined) return this.reusableShard(purpose) ?? this.startShard(purpose);
+    const shard = [...this.shards].find(({ resources, isStopping }) => resources.hca?.info.id === hca && !isStopping);
+    if (shard) return shard;
     throw shardHasStopped(purpose);
   }
 
   /** Undefined if a new shard should be started. */
-  private reusableHost(purpose: Purpose, hcaName?: string): ShardHandle | undefined {
-    const alike = [...this.hosts].filter((host) => serves(host, purpose) && host.parts.hca?.name === hcaName);
+  private reusableShard(purpose: Purpose, hcaName?: string): ShardHandle | undefined {
+    const alike = [...this.shards].filter((shard) => serves(shard, purpose) && shard.resources.hca?.name === hcaName);
     // A broken HCA context has broken all its links.
-    for (const host of alike) if (host.parts.hca?.info.isBroken[0] && !host.isStopping) void host.stop();
-    const running = alike.filter((host) => !host.isStopping);
+    for (const shard of alike) if (shard.resources.hca?.info.isBroken[0] && !shard.isStopping) void shard.stop();
+    const running = alike.filter((shard) => !shard.isStopping);
     const leastLoaded = running.sort((a, b) => a.linkCount - b.linkCount).at(0);
     // Rails are spread by their bonds, since each bonding shard has rail shards of its own.
-    const maxHosts = purpose.slot ? 1 : this.settings.shardsPerDevice;
-    return leastLoaded?.linkCount === 0 || running.length >= maxHosts ? leastLoaded : undefined;
+    const maxShards = purpose.slot ? 1 : this.settings.shardsPerDevice;
+    return leastLoaded?.linkCount === 0 || running.length >= maxShards ? leastLoaded : undefined;
   }
 
-  private startHost(purpose: Purpose, hca?: HcaContext): ShardHandle {
+  private startShard(purpose: Purpose, hca?: HcaContext): ShardHandle {
     const { device, isBonding = false, slot } = purpose;
     const { settings, driver, memory, drops } = this;
     if (!memory || slot?.bondShard.isStopping) throw shardHasStopped(purpose);
-    const parts: ShardResources = {
+    const resources: ShardResources = {
       device,
       isBonding,
       carriesRails: slot !== undefined,
@@ -159,17 +159,17 @@ export class ShardSet {
       owner: this.nextOwner(),
       onIdle: () => this.trimLater(),
     };
-    const host = slot ? new RailShardHandle(parts, slot) : new EngineShard(parts);
-    this.hosts.add(host);
-    void host.finished.then(() => {
-      this.hosts.delete(host);
+    const shard = slot ? new RailShardHandle(resources, slot) : new EngineShard(resources);
+    this.shards.add(shard);
+    void shard.finished.then(() => {
+      this.shards.delete(shard);
       this.trimLater();
     });
-    return host;
+    return shard;
   }
 
   private nextOwner(): number {
-    const taken = new Set([...this.hosts].map((host) => host.parts.owner));
+    const taken = new Set([...this.shards].map((shard) => shard.resources.owner));
     let owner = 1;
     while (taken.has(owner)) owner++;
     return owner;
@@ -181,17 +181,17 @@ function openPool(): Pick<ShardResources, 'pool' | 'poolBuffer'> {
   return { poolBuffer, pool: new FragmentPool(new Layout(poolBuffer)) };
 }
 
-function serves(host: ShardHandle, { device, isBonding = false, slot }: Purpose): boolean {
-  const taken = host instanceof RailShardHandle ? host.slot : undefined;
+function serves(shard: ShardHandle, { device, isBonding = false, slot }: Purpose): boolean {
+  const taken = shard instanceof RailShardHandle ? shard.slot : undefined;
   const isInSlot = taken?.bondShard === slot?.bondShard && taken?.index === slot?.index;
-  return host.parts.device === device && host.parts.isBonding === isBonding && isInSlot;
+  return shard.resources.device === device && shard.resources.isBonding === isBonding && isInSlot;
 }
 
 function shardHasStopped({ device }: Purpose): ShardwireError {
   return new ShardwireError('ERR_UNREACHABLE', `The ${device.kind} shard has stopped.`);
 }
 
-function ofClass<H extends ShardHandle>(Host: new (...parts: never[]) => H, host: ShardHandle): H {
-  if (host instanceof Host) return host;
+function ofClass<H extends ShardHandle>(Class: new (...resources: never[]) => H, shard: ShardHandle): H {
+  if (shard instanceof Class) return shard;
   throw new Error('A link has come to the wrong kind of shard.');
 }

@@ -19,7 +19,7 @@ export class ShardThread {
   /** Resolves when the thread has exited, for whatever reason. */
   readonly exited: Promise<ShardwireError>;
   private readonly pool: Piscina;
-  private readonly port: MessagePort;
+  private readonly messagePort: MessagePort;
   private readonly control: Remote<ShardControl>;
   /** comlink's own promises never settle once the thread is gone. */
   private readonly pending = new Set<(error: ShardwireError) => void>();
@@ -27,7 +27,7 @@ export class ShardThread {
 
   constructor(task: ShardPlan) {
     const { port1, port2 } = new MessageChannel();
-    this.port = port1;
+    this.messagePort = port1;
     this.control = wrap<ShardControl>(port1);
     port1.unref();
     // With no minimum, piscina does not replace a thread that dies. The program's own flags may not suit a worker.
@@ -76,11 +76,11 @@ export class ShardThread {
     return new Promise((resolve, reject) => {
       if (this.death) return reject(this.death);
       this.pending.add(reject);
-      this.port.ref();
+      this.messagePort.ref();
       invoke(this.control).then(
         (result) => {
           this.pending.delete(reject);
-          if (this.pending.size === 0) this.port.unref();
+          if (this.pending.size === 0) this.messagePort.unref();
           resolve(result);
         },
         () => void this.stop(),

@@ -118,7 +118,11 @@ export class Sharing {
     this.hasMoved = true;
     if (!handover) return link.resume();
     this.hasHub = true;
-    link.host.startHub(link.position, { invitation, handover, engineMember: describeRoom(channel.room).member });
+    link.shardControl.startHub(link.position, {
+      invitation,
+      handover,
+      engineMember: describeRoom(channel.room).member,
+    });
     void channel.closed.then((cause) => direct.finishWith(cause));
   }
 

@@ -9,7 +9,7 @@ import { createEngine } from '../../engine.js';
 import { readSecret } from '../../secret.js';
 import { parseInteger, parseList, parseSeconds } from '../values.js';
 import { type Flow, PerfClient, type Progress, type RoundTrips } from './client.js';
-import { GREETING, MAX_PERF_MESSAGE_BYTES } from './protocol.js';
+import { PROTOCOL_ID, MAX_PERF_MESSAGE_BYTES } from './protocol.js';
 import { listenForPerf } from './server.js';
 
 const SMALL_BYTES = 64;
@@ -93,8 +93,8 @@ async function measure(address: string, { device, rails, seconds, size, json }: 
 
   const engine = await createEngine({ devices: device, rails });
   try {
-    const connection = await engine.connect(address, { privateData: GREETING });
-    if (!connection.privateData.equals(GREETING))
+    const connection = await engine.connect(address, { privateData: PROTOCOL_ID });
+    if (!connection.privateData.equals(PROTOCOL_ID))
       throw new ShardwireError('ERR_REJECTED', `What listens on ${address} is not "shardwire perf serve".`);
     const { skipped } = connection;
     for (const skip of skipped) say(`Passed over ${skip.device}: ${skip.reason}`);

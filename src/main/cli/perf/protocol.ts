@@ -1,5 +1,5 @@
 /** Each side's private data. */
-export const GREETING = Buffer.from('shardwire perf 1');
+export const PROTOCOL_ID = Buffer.from('shardwire perf 1');
 export const MAX_PERF_MESSAGE_BYTES = 64 * 2 ** 20;
 
 export const enum PerfStream {

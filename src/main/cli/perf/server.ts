@@ -1,6 +1,6 @@
 import type { Stream } from '../../../shared/channel/api.js';
 import type { Connection, Engine, Listener, ListenOptions } from '../../api.js';
-import { GREETING, PerfStream } from './protocol.js';
+import { PROTOCOL_ID, PerfStream } from './protocol.js';
 
 export function listenForPerf(
   engine: Engine,
@@ -8,8 +8,8 @@ export function listenForPerf(
   onClient: (connection: Connection) => void,
 ): Promise<Listener> {
   const decide: ListenOptions['decide'] = ({ privateData }) => ({
-    accept: privateData.equals(GREETING),
-    privateData: GREETING,
+    accept: privateData.equals(PROTOCOL_ID),
+    privateData: PROTOCOL_ID,
   });
   return engine.listen({ ...options, decide }, (connection) => {
     const echo = connection.stream(PerfStream.Echo);

@@ -6,7 +6,7 @@ import { sleep } from '../../../shared/base/timers.js';
 import type { Frame } from '../../../shared/wire/handshake.js';
 import { PORT_TOKEN_BYTES } from '../../../shared/wire/port-name.js';
 import { type ControlChannel, MAX_REASON_LENGTH } from '../../cm/control-channel.js';
-import { connectToControlServer, part } from '../control-server.js';
+import { connectToControlServer, closeGracefully } from '../control-server.js';
 import { deriveSecret } from '../context.js';
 import { RankMap } from '../rank-map.js';
 import { readFailure, writeFailure } from './failure.js';
@@ -38,11 +38,11 @@ export class BootstrapClient {
   }
 
   /** Rank 0 may not have started yet, so this retries until the join is aborted. */
-  async join(findPlace: () => Promise<{ hosts: string[]; port: number }>): Promise<Bootstrap> {
+  async join(findTarget: () => Promise<{ hosts: string[]; port: number }>): Promise<Bootstrap> {
     const { signal } = this.joining;
     for (let pauseMs = 1; ; pauseMs = Math.min(2 * pauseMs, MAX_PAUSE_MS)) {
       try {
-        const control = (this.control = await connectToControlServer(await findPlace(), this.secret, signal));
+        const control = (this.control = await connectToControlServer(await findTarget(), this.secret, signal));
         const welcome = await unlessAborted(signal, this.arrive(control));
         if (welcome) return this.bootstrapOf(control, welcome);
       } catch (error) {
@@ -56,7 +56,7 @@ export class BootstrapClient {
   }
 
   close(): void {
-    if (this.control) void part(this.control);
+    if (this.control) void closeGracefully(this.control);
     this.control = undefined;
   }
 
@@ -93,12 +93,12 @@ export class BootstrapClient {
       ownHost: readHost(welcome, 'host'),
       signal,
       locate: (_, host) => firstRemote(host, rootHost),
-      exchange: async (card) => {
+      exchange: async (entry) => {
         signal.throwIfAborted();
-        void control.send('card', card);
-        const cards = (await unlessAborted(signal, this.reply.promise)).frames('cards', size);
-        if (cards.length < size) throw protocolError('it left out some ranks');
-        return cards;
+        void control.send('card', entry);
+        const entries = (await unlessAborted(signal, this.reply.promise)).frames('cards', size);
+        if (entries.length < size) throw protocolError('it left out some ranks');
+        return entries;
       },
     };
     this.follow(control).catch((error: unknown) => this.joining.abort(error));
@@ -108,8 +108,8 @@ export class BootstrapClient {
   /** Reads between exchanges too, so that a failure elsewhere ends whatever this rank is waiting for. */
   private async follow(control: ControlChannel): Promise<void> {
     for (let count = 0; count < EXCHANGES; count++) {
-      const cards = await this.next(control, 'cards');
-      this.reply.resolve(cards);
+      const entries = await this.next(control, 'cards');
+      this.reply.resolve(entries);
       this.reply = new Deferred();
     }
   }

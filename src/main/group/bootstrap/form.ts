@@ -20,7 +20,7 @@ export interface Bootstrap {
   /** The address by which this member reaches the `host` that `member` advertised. */
   locate(member: number, host: string): string;
   /** An all-gather: every member contributes one entry, and gets all of them in member order. */
-  exchange(card: FieldValues): Promise<Frame[]>;
+  exchange(entry: FieldValues): Promise<Frame[]>;
 }
 
 export interface Formed {
@@ -39,17 +39,17 @@ export async function form(groupContext: GroupContext, bootstrap: Bootstrap): Pr
   const { rankMap, listenHost, ownHost } = bootstrap;
   let mesh: Mesh | undefined;
   try {
-    const cards = await agree(bootstrap, async () => {
+    const entries = await agree(bootstrap, async () => {
       mesh = new Mesh(groupContext, rankMap, bootstrap.secret);
       return { host: ownHost, ...(await mesh.listen(listenHost)) };
     });
     const formed = mesh as Mesh;
     await agree(bootstrap, async () => {
       await formed.link(
-        cards.map((card, member) => ({
-          host: bootstrap.locate(member, readHost(card, 'host')),
-          port: card.integer('port', 1, LAST_PORT),
-          membershipPort: card.integer('membershipPort', 1, LAST_PORT),
+        entries.map((entry, member) => ({
+          host: bootstrap.locate(member, readHost(entry, 'host')),
+          port: entry.integer('port', 1, LAST_PORT),
+          membershipPort: entry.integer('membershipPort', 1, LAST_PORT),
         })),
       );
       return {};
@@ -63,6 +63,6 @@ export async function form(groupContext: GroupContext, bootstrap: Bootstrap): Pr
 
 /** Runs a step on every member. If it fails on one, it fails on all, with that one's error. */
 async function agree(bootstrap: Bootstrap, step: () => Promise<FieldValues>): Promise<Frame[]> {
-  const card = await unlessAborted(bootstrap.signal, step()).catch(writeFailure);
-  return (await bootstrap.exchange(card)).map(unlessFailure);
+  const entry = await unlessAborted(bootstrap.signal, step()).catch(writeFailure);
+  return (await bootstrap.exchange(entry)).map(unlessFailure);
 }

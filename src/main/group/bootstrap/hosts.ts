@@ -41,7 +41,7 @@ export function ownHosts(): string[] {
 /**
  * Drops addresses that this host has too, such as docker0's, since they lead back here. If none is left, uses loopback.
  */
-export function placeOf({ hosts, port }: PortName): { hosts: string[]; port: number } {
+export function targetOf({ hosts, port }: PortName): { hosts: string[]; port: number } {
   const own = allOwnHosts();
   const foreign = hosts.filter((host) => !own.includes(host));
   return { hosts: foreign.length > 0 ? foreign : [LOOPBACK], port };

@@ -6,13 +6,13 @@ import { encodeFrame, type FieldValues, type Frame } from '../../../shared/wire/
 import { PORT_TOKEN_BYTES, type PortName, readPortName } from '../../../shared/wire/port-name.js';
 import type { ControlChannel } from '../../cm/control-channel.js';
 import type { Collectives, Rounds } from '../collectives.js';
-import { connectToControlServer, part } from '../control-server.js';
+import { connectToControlServer, closeGracefully } from '../control-server.js';
 import type { Mesh } from '../mesh.js';
 import { deriveSecret, type GroupContext } from '../context.js';
 import { RankMap } from '../rank-map.js';
 import { readWhole, unlessFailure, writeFailure } from './failure.js';
 import { form, type Formed } from './form.js';
-import { firstRemote, hostOfPeer, listenHostFor, LOOPBACK, placeOf, readHost } from './hosts.js';
+import { firstRemote, hostOfPeer, listenHostFor, LOOPBACK, targetOf, readHost } from './hosts.js';
 import { JobListener } from './job-listener.js';
 
 const MAX_OPEN_PORTS = 64;
@@ -24,7 +24,7 @@ const DERIVED_TOKEN_BYTES = 32;
  */
 export class JobConnector {
   /** At rank 0, by token in hex. They stay open as long as the group does. */
-  private readonly opened = new Map<string, JobListener>();
+  private readonly listeners = new Map<string, JobListener>();
   private readonly secret: Buffer | undefined;
 
   constructor(
@@ -33,7 +33,7 @@ export class JobConnector {
     private readonly collectives: Collectives,
     private readonly facesNetwork: boolean,
   ) {
-    this.secret = groupContext.manager.settings.secret;
+    this.secret = groupContext.handshakeContext.settings.secret;
     home.mesh.signal.addEventListener('abort', () => this.closeAll());
   }
 
@@ -43,20 +43,20 @@ export class JobConnector {
     });
   }
 
-  async meet(role: 'accept' | 'connect', portName: unknown, deadline: Deadline | undefined): Promise<Mesh> {
-    const meeting = new AbortController();
+  async connectJobs(role: 'accept' | 'connect', portName: unknown, deadline: Deadline | undefined): Promise<Mesh> {
+    const connecting = new AbortController();
     const { signal } = this.home.mesh;
-    const giveUp = (): void => meeting.abort(signal.reason);
+    const giveUp = (): void => connecting.abort(signal.reason);
     signal.addEventListener('abort', giveUp);
     try {
       return await this.collectives.run(role, 0, deadline, async (rounds) => {
-        const mesh = await this.formWithOther(rounds, role === 'accept', portName, meeting.signal);
+        const mesh = await this.formWithOther(rounds, role === 'accept', portName, connecting.signal);
         // Its caller has stopped waiting.
-        if (meeting.signal.aborted) mesh.onLost(mesh.rankMap.own, 'it gave up connecting to the other job.');
+        if (connecting.signal.aborted) mesh.onLost(mesh.rankMap.own, 'it gave up connecting to the other job.');
         return mesh;
       });
     } catch (error) {
-      meeting.abort(error);
+      connecting.abort(error);
       throw error;
     } finally {
       signal.removeEventListener('abort', giveUp);
@@ -72,79 +72,79 @@ export class JobConnector {
     const { mesh, ownHost, rootHost } = this.home;
     let otherRoot: ControlChannel | undefined;
     try {
-      const terms = await this.fromRoot(rounds, () => {
+      const parameters = await this.fromRoot(rounds, () => {
         const name = checkPortName(portName);
         const keep = (control: ControlChannel): ControlChannel => (otherRoot = control);
         return isAccepting ? this.acceptAtRoot(name, keep, signal) : this.connectAtRoot(name, keep, signal);
       });
-      const otherSize = terms.integer('size', 1, MAX_RANKS);
-      const otherHost = readHost(terms, 'host');
+      const otherSize = parameters.integer('size', 1, MAX_RANKS);
+      const otherHost = readHost(parameters, 'host');
       const rankMap = RankMap.ofTwoJobs(mesh.rankMap.own, mesh.rankMap.size, otherSize, isAccepting);
       return await form(this.groupContext, {
         rankMap,
-        secret: deriveSecret(this.secret, terms.bytes('token', DERIVED_TOKEN_BYTES)),
-        listenHost: readHost(terms, 'listenHost'),
+        secret: deriveSecret(this.secret, parameters.bytes('token', DERIVED_TOKEN_BYTES)),
+        listenHost: readHost(parameters, 'listenHost'),
         ownHost,
         signal,
         locate: (member, host) => firstRemote(host, rankMap.isAddressable(member) ? otherHost : LOOPBACK, rootHost),
-        exchange: async (card) => {
-          const own = (await rounds.allGather(encodeFrame('card', card))).map(readWhole);
-          const heard = await this.fromRoot(rounds, async () => {
+        exchange: async (entry) => {
+          const own = (await rounds.allGather(encodeFrame('card', entry))).map(readWhole);
+          const received = await this.fromRoot(rounds, async () => {
             void otherRoot?.send('cards', { cards: own });
-            return { cards: (await hearCards(otherRoot as ControlChannel, signal)).frames('cards', otherSize) };
+            return { cards: (await receiveEntries(otherRoot as ControlChannel, signal)).frames('cards', otherSize) };
           });
-          const others = heard.frames('cards', otherSize);
+          const others = received.frames('cards', otherSize);
           if (others.length < otherSize) throw protocolError('it left out some ranks');
           return isAccepting ? own.concat(others) : others.concat(own);
         },
       });
     } finally {
-      if (otherRoot) void part(otherRoot);
+      if (otherRoot) void closeGracefully(otherRoot);
     }
   }
 
   private async acceptAtRoot(name: PortName, keep: Keep, signal: AbortSignal): Promise<FieldValues> {
-    const port = this.opened.get(name.token.toString('hex'));
-    if (!port) throw new ShardwireError('ERR_INVALID_ARGUMENT', '"portName" is not a port that this group opened.');
-    const [control, arrival] = await port.nextCaller(signal);
+    const listener = this.listeners.get(name.token.toString('hex'));
+    if (!listener) throw new ShardwireError('ERR_INVALID_ARGUMENT', '"portName" is not a port that this group opened.');
+    const [control, arriveFrame] = await listener.nextClient(signal);
     const nonce = randomBytes(PORT_TOKEN_BYTES);
-    void keep(control).send('welcome', { ...this.introduction, nonce });
-    return this.termsWith(control, arrival, deriveSecret(name.token, nonce));
+    void keep(control).send('welcome', { ...this.ownParameters, nonce });
+    return this.parametersWith(control, arriveFrame, deriveSecret(name.token, nonce));
   }
 
   private async connectAtRoot(name: PortName, keep: Keep, signal: AbortSignal): Promise<FieldValues> {
-    const control = keep(await connectToControlServer(placeOf(name), deriveSecret(this.secret, name.token), signal));
-    void control.send('arrive', this.introduction);
+    const control = keep(await connectToControlServer(targetOf(name), deriveSecret(this.secret, name.token), signal));
+    void control.send('arrive', this.ownParameters);
     const welcome = await unlessAborted(signal, control.receive('welcome'));
-    return this.termsWith(control, welcome, deriveSecret(name.token, welcome.bytes('nonce', PORT_TOKEN_BYTES)));
+    return this.parametersWith(control, welcome, deriveSecret(name.token, welcome.bytes('nonce', PORT_TOKEN_BYTES)));
   }
 
-  private get introduction(): FieldValues {
+  private get ownParameters(): FieldValues {
     return { size: this.home.mesh.rankMap.size, listenHost: this.home.listenHost };
   }
 
-  private termsWith({ socket }: ControlChannel, other: Frame, token: Buffer): FieldValues {
+  private parametersWith({ socket }: ControlChannel, other: Frame, token: Buffer): FieldValues {
     const host = hostOfPeer(socket);
     const listenHost = listenHostFor([host, this.home.listenHost, readHost(other, 'listenHost')]);
     return { size: other.integer('size', 1, MAX_RANKS), host, listenHost, token };
   }
 
   private async openAtRoot(): Promise<string> {
-    if (this.opened.size >= MAX_OPEN_PORTS)
+    if (this.listeners.size >= MAX_OPEN_PORTS)
       throw new ShardwireError(
         'ERR_NO_RESOURCES',
         `A group opens at most ${MAX_OPEN_PORTS} ports. One can accept many jobs.`,
       );
-    const port = new JobListener(this.secret);
-    const name = await port.open(this.facesNetwork);
-    this.opened.set(port.token.toString('hex'), port);
+    const listener = new JobListener(this.secret);
+    const name = await listener.open(this.facesNetwork);
+    this.listeners.set(listener.token.toString('hex'), listener);
     if (this.home.mesh.signal.aborted) this.closeAll();
     return name;
   }
 
   private closeAll(): void {
-    for (const port of this.opened.values()) port.close();
-    this.opened.clear();
+    for (const listener of this.listeners.values()) listener.close();
+    this.listeners.clear();
   }
 
   /** Rank 0 runs `step`, and every rank gets its result or its error. */
@@ -166,9 +166,11 @@ function checkPortName(portName: unknown): PortName {
   return name;
 }
 
-function hearCards(control: ControlChannel, signal: AbortSignal): Promise<Frame> {
-  const heard = control.receive('cards').catch((cause: unknown) => {
-    throw new ShardwireError('ERR_PEER_LOST', 'The other job gave up, or was lost, while the two connected.', { cause });
+function receiveEntries(control: ControlChannel, signal: AbortSignal): Promise<Frame> {
+  const received = control.receive('cards').catch((cause: unknown) => {
+    throw new ShardwireError('ERR_PEER_LOST', 'The other job gave up, or was lost, while the two connected.', {
+      cause,
+    });
   });
-  return unlessAborted(signal, heard);
+  return unlessAborted(signal, received);
 }

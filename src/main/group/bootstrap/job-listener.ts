@@ -15,7 +15,7 @@ export class JobListener {
   readonly token = randomBytes(PORT_TOKEN_BYTES);
   private readonly server: ControlServer;
   /** Oldest first, each with its `arrive` frame. */
-  private readonly callers = new Map<ControlChannel, Frame>();
+  private readonly clients = new Map<ControlChannel, Frame>();
   private readonly waiters = new Waiters();
 
   constructor(secret: Buffer | undefined) {
@@ -28,25 +28,25 @@ export class JobListener {
     return writePortName({ hosts: facesNetwork ? ownHosts() : [LOOPBACK], port, token: this.token });
   }
 
-  async nextCaller(signal: AbortSignal): Promise<[ControlChannel, Frame]> {
-    while (this.callers.size === 0) await unlessAborted(signal, this.waiters.wait({ signal }));
-    const [caller] = this.callers;
-    this.callers.delete(caller[0]);
-    return caller;
+  async nextClient(signal: AbortSignal): Promise<[ControlChannel, Frame]> {
+    while (this.clients.size === 0) await unlessAborted(signal, this.waiters.wait({ signal }));
+    const [client] = this.clients;
+    this.clients.delete(client[0]);
+    return client;
   }
 
   close(): void {
     this.server.close();
-    for (const { socket } of this.callers.keys()) socket.destroy();
+    for (const { socket } of this.clients.keys()) socket.destroy();
   }
 
   private async admit(control: ControlChannel): Promise<void> {
-    const arrival = await control.receive('arrive');
+    const arriveFrame = await control.receive('arrive');
     control.checkOpen();
-    if (this.callers.size >= MAX_WAITING_JOBS)
+    if (this.clients.size >= MAX_WAITING_JOBS)
       throw new ShardwireError('ERR_NO_RESOURCES', `${MAX_WAITING_JOBS} jobs wait at this port already.`);
-    this.callers.set(control, arrival);
-    control.socket.once('close', () => this.callers.delete(control));
+    this.clients.set(control, arriveFrame);
+    control.socket.once('close', () => this.clients.delete(control));
     this.waiters.settle();
   }
 }

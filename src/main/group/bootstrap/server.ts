@@ -7,7 +7,7 @@ import { MAX_RANKS } from '../../../shared/wire/group.js';
 import { encodeFrame, type FieldValues, type Frame } from '../../../shared/wire/handshake.js';
 import { PORT_TOKEN_BYTES } from '../../../shared/wire/port-name.js';
 import type { ControlChannel } from '../../cm/control-channel.js';
-import { ControlServer, part } from '../control-server.js';
+import { ControlServer, closeGracefully } from '../control-server.js';
 import { deriveSecret } from '../context.js';
 import { RankMap } from '../rank-map.js';
 import { readFailure, readWhole, writeFailure } from './failure.js';
@@ -36,7 +36,7 @@ export class BootstrapServer {
   isOver = false;
   private readonly joined = new Map<number, JoinedRank>();
   /** The current round's entries, by rank. In the first round, a rank's entry is its `arrive` frame. */
-  private cards = new Map<number, Frame>();
+  private entries = new Map<number, Frame>();
   private round = new Deferred<Frame[]>();
   private hasStarted = false;
   private reporter: NodeJS.Timeout | undefined = undefined;
@@ -53,7 +53,7 @@ export class BootstrapServer {
   /** Completes the sentence "Timed out waiting for ...". */
   get waitingFor(): string {
     const missing = [];
-    for (let rank = 1; rank < this.size; rank++) if (!this.cards.has(rank)) missing.push(rank);
+    for (let rank = 1; rank < this.size; rank++) if (!this.entries.has(rank)) missing.push(rank);
     if (missing.length === 0) return 'rank 0 to reach its neighbours';
     const more = missing.length > MAX_RANKS_NAMED ? ` and ${missing.length - MAX_RANKS_NAMED} more` : '';
     const ranks = `${missing.length === 1 ? 'rank' : 'ranks'} ${missing.slice(0, MAX_RANKS_NAMED).join(', ')}${more}`;
@@ -75,11 +75,11 @@ export class BootstrapServer {
       ownHost: LOOPBACK,
       signal: this.joining.signal,
       locate: (_, host) => host,
-      exchange: async (card) => {
-        const cards = await this.collect(card);
-        const frame = encodeFrame('cards', { cards });
+      exchange: async (entry) => {
+        const entries = await this.collect(entry);
+        const frame = encodeFrame('cards', { cards: entries });
         for (const { control } of this.joined.values()) control.socket.write(frame);
-        return cards;
+        return entries;
       },
     };
   }
@@ -91,7 +91,7 @@ export class BootstrapServer {
     if (failure) this.server.close();
     for (const { control } of this.joined.values()) {
       if (failure) void control.send('failure', failure);
-      void part(control);
+      void closeGracefully(control);
     }
   }
 
@@ -101,13 +101,13 @@ export class BootstrapServer {
     return unlessAborted(this.joining.signal, promise);
   }
 
-  private note(rank: number, card: Frame): void {
-    const { cards, round } = this;
-    cards.set(rank, card);
-    if (cards.size < this.size) return this.reportSoon();
-    this.cards = new Map();
+  private note(rank: number, entry: Frame): void {
+    const { entries, round } = this;
+    entries.set(rank, entry);
+    if (entries.size < this.size) return this.reportSoon();
+    this.entries = new Map();
     this.round = new Deferred();
-    round.resolve([...cards].sort(([a], [b]) => a - b).map(([, each]) => each));
+    round.resolve([...entries].sort(([a], [b]) => a - b).map(([, each]) => each));
   }
 
   private reportSoon(): void {
@@ -120,23 +120,23 @@ export class BootstrapServer {
   }
 
   private async admit(control: ControlChannel): Promise<void> {
-    const arrival = await control.receive('arrive');
-    const size = arrival.integer('size', 2, MAX_RANKS);
-    const rank = arrival.integer('rank', 1, size - 1);
-    const joiner = { control, host: hostOfPeer(control.socket), processToken: arrival.text('process') };
-    const objection = this.objectTo(rank, size, joiner.host);
-    if (!objection && !this.isOver) {
+    const arriveFrame = await control.receive('arrive');
+    const size = arriveFrame.integer('size', 2, MAX_RANKS);
+    const rank = arriveFrame.integer('rank', 1, size - 1);
+    const joiner = { control, host: hostOfPeer(control.socket), processToken: arriveFrame.text('process') };
+    const conflict = this.findConflict(rank, size, joiner.host);
+    if (!conflict && !this.isOver) {
       this.joined.set(rank, joiner);
-      this.note(rank, arrival);
+      this.note(rank, arriveFrame);
       return void this.follow(rank, control);
     }
     const isEarly = this.isOver && this.joined.get(rank)?.processToken === joiner.processToken;
-    void control.send(isEarly ? 'later' : 'failure', writeFailure(objection));
-    void part(control);
-    if (!this.isOver) this.joining.abort(objection);
+    void control.send(isEarly ? 'later' : 'failure', writeFailure(conflict));
+    void closeGracefully(control);
+    if (!this.isOver) this.joining.abort(conflict);
   }
 
-  private objectTo(rank: number, size: number, host: string): ShardwireError | undefined {
+  private findConflict(rank: number, size: number, host: string): ShardwireError | undefined {
     const holder = this.joined.get(rank);
     let problem;
     if (size !== this.size) problem = `says that the group's size is ${size}, but rank 0 says ${this.size}`;
@@ -156,7 +156,7 @@ export class BootstrapServer {
             cause = new ShardwireError(cause.code, `Rank ${rank} timed out waiting for ${this.waitingFor}.`);
           break;
         }
-        if (this.cards.has(rank)) throw protocolError('it spoke out of turn');
+        if (this.entries.has(rank)) throw protocolError('it spoke out of turn');
         this.note(rank, frame);
       }
     } catch (error) {

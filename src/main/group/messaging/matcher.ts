@@ -17,12 +17,12 @@ class Receive extends ListItem {
 }
 
 /** An unmatched message's entry in the queue of one pattern. */
-class Place extends ListItem {
+class UnmatchedEntry extends ListItem {
   constructor(
     readonly key: number,
     readonly message: TaggedMessage,
     /** The message's entries in all four queues, this one included. */
-    readonly siblings: readonly Place[],
+    readonly siblings: readonly UnmatchedEntry[],
   ) {
     super();
   }
@@ -55,7 +55,7 @@ class Queues<T extends ListItem> extends Map<number, List<T>> {
  */
 export class Matcher {
   private readonly receives = new Queues<Receive>();
-  private readonly unmatched = new Queues<Place>();
+  private readonly unmatched = new Queues<UnmatchedEntry>();
   private receiveCount = 0;
   private isClosed = false;
 
@@ -74,17 +74,17 @@ export class Matcher {
       oldest?.settle(message);
       return this.onTaken(message);
     }
-    const places: Place[] = [];
-    for (const key of keys) places.push(new Place(key, message, places));
-    for (const place of places) this.unmatched.push(place.key, place);
+    const entries: UnmatchedEntry[] = [];
+    for (const key of keys) entries.push(new UnmatchedEntry(key, message, entries));
+    for (const entry of entries) this.unmatched.push(entry.key, entry);
   }
 
   take(from: number, tag: number): TaggedMessage | undefined {
-    const place = this.unmatched.get(keyOf(from, tag))?.first;
-    if (!place) return undefined;
-    for (const sibling of place.siblings) this.unmatched.remove(sibling.key, sibling);
-    this.onTaken(place.message);
-    return place.message;
+    const entry = this.unmatched.get(keyOf(from, tag))?.first;
+    if (!entry) return undefined;
+    for (const sibling of entry.siblings) this.unmatched.remove(sibling.key, sibling);
+    this.onTaken(entry.message);
+    return entry.message;
   }
 
   /** Posts a receive. Call it when `take` has found nothing. */

@@ -19,9 +19,9 @@ const MAX_UNCLAIMED = 64;
 
 export interface RankConnectionContext {
   /** Whether this member, the lower of the two, initiates their connections. */
-  readonly isCaller: boolean;
+  readonly isInitiator: boolean;
   readonly onMessage: OnMessage;
-  call(request: FieldValues): Promise<EngineConnection | Frame>;
+  connect(request: FieldValues): Promise<EngineConnection | Frame>;
   onLeft(): void;
   onLost(reason: string): void;
 }
@@ -45,7 +45,7 @@ export class RankConnection implements RankTransport {
   /** Of the latest connection. The initiator numbers connections by its attempts. */
   private generation = 0;
   private attempts = 0;
-  private isMaking = false;
+  private isConnecting = false;
   /** The latest connection ended badly, and may have lost messages. */
   private isInDoubt = false;
   /** The closing connection has nothing left to deliver, and waits only for the peer's event loop. */
@@ -56,7 +56,7 @@ export class RankConnection implements RankTransport {
   /** Why no more connections are made. */
   private refusal: Error | undefined = undefined;
 
-  constructor(private readonly host: RankConnectionContext) {}
+  constructor(private readonly context: RankConnectionContext) {}
 
   get isOpen(): boolean {
     return this.current !== undefined && !this.refusal && !EngineConnection.isEnding(this.current);
@@ -65,7 +65,7 @@ export class RankConnection implements RankTransport {
   async open(): Promise<void> {
     if (this.refusal) throw this.refusal;
     if (this.isOpen) return;
-    if (!this.isMaking) void this.make();
+    if (!this.isConnecting) void this.establish();
     await this.waiters.wait();
   }
 
@@ -95,13 +95,13 @@ export class RankConnection implements RankTransport {
 
   /** Resolves to undefined to accept the request, or to the frame that rejects it. */
   async decide(request: Frame): Promise<Buffer | undefined> {
-    const { host } = this;
+    const { context } = this;
     // The peer has seen the end of that connection, which may still look open from here.
     if (request.integer('generation', 0) >= this.generation) await this.drained;
     try {
-      if (host.isCaller) await this.open();
+      if (context.isInitiator) await this.open();
       else this.checkRequest(request);
-      return host.isCaller ? encodeFrame('answer', {}) : undefined;
+      return context.isInitiator ? encodeFrame('answer', {}) : undefined;
     } catch (error) {
       if (!this.refusal) return encodeFrame('failure', writeFailure(error));
       await this.drained;
@@ -113,11 +113,11 @@ export class RankConnection implements RankTransport {
     if (this.refusal) return void connection[Symbol.asyncDispose]();
     if (this.current) {
       connection.destroy();
-      return this.host.onLost('it made a second connection while the first was open.');
+      return this.context.onLost('it made a second connection while the first was open.');
     }
     this.current = connection;
     this.generation = generation;
-    this.isClaimed = this.isMaking = this.isInDoubt = this.isHeldByPeer = false;
+    this.isClaimed = this.isConnecting = this.isInDoubt = this.isHeldByPeer = false;
     this.drained = this.follow(connection);
     this.waiters.settle();
   }
@@ -139,7 +139,7 @@ export class RankConnection implements RankTransport {
       if (this.current) await this.closeCurrent(this.current);
       else
         await this.open().catch((error: unknown) => {
-          if (!this.refusal) this.host.onLost(messageOf(error));
+          if (!this.refusal) this.context.onLost(messageOf(error));
         });
     }
     this.refuse(cause);
@@ -163,12 +163,12 @@ export class RankConnection implements RankTransport {
   }
 
   private async follow(connection: EngineConnection): Promise<void> {
-    const { host, receivedCount } = this;
+    const { context, receivedCount } = this;
     this.streams = Array.from({ length: GROUP_STREAMS }, (_, index) => {
       const stream = EngineConnection.innerStream(connection, index);
       stream.onMessage((message) => {
         this.receivedCount++;
-        host.onMessage(index, message);
+        context.onMessage(index, message);
       });
       return stream;
     });
@@ -179,32 +179,32 @@ export class RankConnection implements RankTransport {
     if (hasOtherMessages && !this.isClaimed) this.unclaimed.push(connection);
     if (!cause || this.refusal) return;
     this.isInDoubt = true;
-    if (isSilence(cause) || cause.code === 'ERR_PROTOCOL') host.onLost(`its connection failed. ${cause.message}`);
+    if (isSilence(cause) || cause.code === 'ERR_PROTOCOL') context.onLost(`its connection failed. ${cause.message}`);
     // Either side may have destroyed it. The next connection shows whether the rank is alive, and whether messages were
     // lost.
     else this.open().catch(() => undefined);
   }
 
-  private async make(): Promise<void> {
+  private async establish(): Promise<void> {
     const { generation } = this;
     const isWanted = (): boolean => this.generation === generation && !this.refusal;
-    this.isMaking = true;
+    this.isConnecting = true;
     await this.drained;
     for (let strikes = 0; isWanted();) {
       const startMs = monotonicMs();
       try {
-        await this.call();
+        await this.connect();
         return;
       } catch (error) {
         if (!isWanted()) return;
         if (asShardwireError(error).code === 'ERR_NO_RESOURCES') {
-          this.isMaking = false;
+          this.isConnecting = false;
           this.waiters.settle(error as Error);
           return;
         }
         strikes += monotonicMs() - startMs < SLOW_ATTEMPT_MS ? SLOW_ATTEMPTS / ATTEMPTS : 1;
         if (strikes >= SLOW_ATTEMPTS) {
-          this.host.onLost(`it cannot be connected to. ${messageOf(error)}`);
+          this.context.onLost(`it cannot be connected to. ${messageOf(error)}`);
           return;
         }
       }
@@ -212,20 +212,20 @@ export class RankConnection implements RankTransport {
     }
   }
 
-  private async call(): Promise<void> {
-    const { host, sentCount, receivedCount } = this;
+  private async connect(): Promise<void> {
+    const { context, sentCount, receivedCount } = this;
     this.checkRoom();
-    const generation = host.isCaller ? ++this.attempts : this.generation;
-    const result = await host.call({ generation, sentCount, receivedCount });
+    const generation = context.isInitiator ? ++this.attempts : this.generation;
+    const result = await context.connect({ generation, sentCount, receivedCount });
     if (!(result instanceof Frame)) this.adopt(result, generation);
-    else if (result.type === 'left') host.onLeft();
+    else if (result.type === 'left') context.onLeft();
     else if (result.type !== 'answer') throw readFailure(result);
   }
 
   private checkRequest(request: Frame): void {
     const isWhole =
       request.integer('sentCount', 0) === this.receivedCount && request.integer('receivedCount', 0) === this.sentCount;
-    if (!isWhole) this.host.onLost('a connection to it was destroyed while it carried messages of the group.');
+    if (!isWhole) this.context.onLost('a connection to it was destroyed while it carried messages of the group.');
     if (this.refusal) throw this.refusal;
     this.checkRoom();
   }

@@ -20,12 +20,12 @@ export interface ConnectorHandlers {
  * out.
  */
 export class RankConnector {
-  private readonly manager: HandshakeContext;
+  private readonly context: HandshakeContext;
   private readonly pendingConnects = new Set<PendingConnect>();
   private listener: SocketListener | undefined = undefined;
 
-  constructor(manager: HandshakeContext, secret: Buffer) {
-    this.manager = { ...manager, settings: { ...manager.settings, secret } };
+  constructor(context: HandshakeContext, secret: Buffer) {
+    this.context = { ...context, settings: { ...context.settings, secret } };
   }
 
   /** Returns the port. */
@@ -36,7 +36,7 @@ export class RankConnector {
     };
     const onConnection = (connection: Connection): void =>
       handlers.onConnection(EngineConnection.of(connection), readWhole(connection.privateData));
-    this.listener = new SocketListener(this.manager, { host, decide }, onConnection);
+    this.listener = new SocketListener(this.context, { host, decide }, onConnection);
     return (await this.listener.open()).port;
   }
 
@@ -44,9 +44,9 @@ export class RankConnector {
    * Returns the connection, or the rejection's frame. It has no deadline: the rank answers when its event loop next
    * turns.
    */
-  async call({ host, port }: Address, request: FieldValues): Promise<EngineConnection | Frame> {
+  async connect({ host, port }: Address, request: FieldValues): Promise<EngineConnection | Frame> {
     const options = { privateData: encodeFrame('request', request), timeoutMs: Infinity };
-    const attempt = new PendingConnect(this.manager, formatAddress(host, port), options);
+    const attempt = new PendingConnect(this.context, formatAddress(host, port), options);
     this.pendingConnects.add(attempt);
     void attempt.finished.then(() => this.pendingConnects.delete(attempt));
     try {

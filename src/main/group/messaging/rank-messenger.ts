@@ -24,7 +24,7 @@ const GRANT_THRESHOLD_BYTES = UNMATCHED_WINDOW_BYTES / 4;
  */
 export class RankMessenger {
   /** By stream, as are the next two. */
-  private readonly lines = new Map<number, RankSendQueue>();
+  private readonly sendQueues = new Map<number, RankSendQueue>();
   /** What the sending rank counts as outstanding. */
   private readonly chargedBytes = new Float64Array(GRANT_STREAM);
   /** How much of that has been matched, and not yet returned as credit. */
@@ -36,12 +36,12 @@ export class RankMessenger {
   ) {}
 
   get idle(): Promise<unknown> {
-    return Promise.all([...this.lines.values()].map((line) => line.idle));
+    return Promise.all([...this.sendQueues.values()].map((queue) => queue.idle));
   }
 
   send(stream: number, tag: number, body: readonly Uint8Array[], deadline?: Deadline): Promise<void> {
     const chargeBytes = stream === GRANT_STREAM ? 0 : chargeFor(byteLengthOf(body));
-    return this.lineOf(stream).send([writeEnvelope(tag), ...body], chargeBytes, deadline);
+    return this.sendQueueOf(stream).send([writeEnvelope(tag), ...body], chargeBytes, deadline);
   }
 
   /** Decodes and charges a received message. Undefined if it was a credit grant. */
@@ -49,7 +49,7 @@ export class RankMessenger {
     const { tag, body } = readEnvelope(message);
     if (stream === GRANT_STREAM) {
       if (tag >= GRANT_STREAM) throw protocolError(`it returned credit for the unknown stream ${tag}`);
-      this.lineOf(tag).grant(readGrant(body));
+      this.sendQueueOf(tag).grant(readGrant(body));
       return undefined;
     }
     if (stream !== COLLECTIVE_STREAM && stream !== streamOfTag(tag)) throw protocolError(`it misrouted tag ${tag}`);
@@ -68,12 +68,12 @@ export class RankMessenger {
   }
 
   rejectWaiting(cause: Error): void {
-    for (const line of this.lines.values()) line.rejectWaiting(cause);
+    for (const queue of this.sendQueues.values()) queue.rejectWaiting(cause);
   }
 
-  private lineOf(stream: number): RankSendQueue {
-    let line = this.lines.get(stream);
-    if (!line) this.lines.set(stream, (line = new RankSendQueue(this.rank, stream, this.transport)));
-    return line;
+  private sendQueueOf(stream: number): RankSendQueue {
+    let queue = this.sendQueues.get(stream);
+    if (!queue) this.sendQueues.set(stream, (queue = new RankSendQueue(this.rank, stream, this.transport)));
+    return queue;
   }
 }
