@@ -10,19 +10,19 @@ import { readReason } from './control-channel.js';
 import { Handshake } from './handshake.js';
 import { connectToAny, type Target } from './happy-eyeballs.js';
 
-/** The connecting side of a handshake. */
+/** The client side of a handshake: the TCP connect, its deadline, and the offer/answer exchange for a link. */
 export abstract class ClientHandshake extends Handshake {
   protected readonly address: string;
   protected readonly aborter = new AbortController();
   protected waitingFor = 'a TCP connection to';
-  /** Something that it tried failed for lack of resources, on either side. */
+  /** Some attempt failed for lack of resources, on either side. */
   protected shortage = false;
 
   constructor(
-    manager: HandshakeContext,
+    context: HandshakeContext,
     protected readonly target: Target,
   ) {
-    super(manager, true);
+    super(context, true);
     this.address = formatAddress(target.host, target.port);
   }
 
@@ -31,8 +31,8 @@ export abstract class ClientHandshake extends Handshake {
     super.abort(cause);
   }
 
-  /** Settles as `converse` does, when the handshake holds nothing any more. */
-  protected async place<T>(deadline: Deadline, converse: () => Promise<T>): Promise<T> {
+  /** Connects and runs `exchange`. Settles as that does, once the handshake has released everything. */
+  protected async connectAndRun<T>(deadline: Deadline, exchange: () => Promise<T>): Promise<T> {
     const stopWatching = watchDeadline(
       deadline,
       () => `${this.waitingFor} ${this.address}`,
@@ -41,19 +41,19 @@ export abstract class ClientHandshake extends Handshake {
     let socket: Socket | undefined;
     try {
       socket = await connectToAny(this.target, this.aborter.signal, deadline.timeoutMs).catch((error: unknown) => {
-        throw this.abortion ?? this.explainHangUp(error as Error);
+        throw this.abortCause ?? this.explainDisconnect(error as Error);
       });
-      if (this.abortion) throw this.abortion;
+      if (this.abortCause) throw this.abortCause;
       this.begin(socket);
       this.waitingFor = 'an answer from';
-      return await converse();
+      return await exchange();
     } finally {
       stopWatching();
       socket?.destroy();
     }
   }
 
-  protected explainHangUp(error: NodeJS.ErrnoException | undefined): Error {
+  protected explainDisconnect(error: NodeJS.ErrnoException | undefined): Error {
     const what = `connect to ${this.address}`;
     if (error) return systemError('ERR_UNREACHABLE', what, error.code ?? error.message, error);
     return new ShardwireError('ERR_UNREACHABLE', `Cannot ${what}: it hung up during the handshake.`);
@@ -66,7 +66,7 @@ export abstract class ClientHandshake extends Handshake {
     try {
       const answer = await this.propose({ ...offer.fields, ...more, device: device.kind, token: setup.token });
       if (typeof answer === 'string') return answer;
-      // The offer remembers the descriptor's number, which is anyone's once node:net has closed it.
+      // The offer holds the descriptor's number, which may be reused once node:net has closed it.
       this.control.checkOpen();
       const complete = async (): Promise<Endpoint> => offer.complete(answer, () => this.ping());
       return await (device.takesSocket ? complete() : this.attempt(complete));

@@ -1,16 +1,16 @@
-// Happy Eyeballs (RFC 8305). node:net's own gives an address up when it tries the next, so a far host or a busy event
-// loop makes it miss the only one that answers.
+// Happy Eyeballs (RFC 8305). node:net's version abandons an address when it tries the next, so a distant host or a busy
+// event loop makes it miss the only one that answers.
 import dns from 'node:dns';
 import { connect, isIP, isIPv6, type Socket } from 'node:net';
 import { onAbort } from '../../shared/base/abort.js';
 import { unlessAborted } from '../../shared/base/deadline.js';
 import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
 
-/** The RFC's Connection Attempt Delay, and the least that it allows. */
+/** The RFC's Connection Attempt Delay, and its minimum. */
 const ATTEMPT_DELAY_MS = 250;
 const MIN_ATTEMPT_DELAY_MS = 10;
 const MAX_ADDRESSES = 64;
-/** What an address of a family that this host cannot use fails with. */
+/** The errors for an address of a family that this host cannot use. */
 const NO_ROUTE: readonly unknown[] = ['ENETUNREACH', 'EADDRNOTAVAIL', 'EAFNOSUPPORT'];
 
 export interface Target {
@@ -27,14 +27,14 @@ export async function connectToAny(target: Target, signal: AbortSignal, timeoutM
   const hosts = isIP(target.host) ? [target.host] : interleave(await unlessAborted(signal, lookUp(target.host)));
   const delayMs = Math.max(Math.min(ATTEMPT_DELAY_MS, timeoutMs / 2 / hosts.length), MIN_ATTEMPT_DELAY_MS);
   const attempt = (host: string, lost: AbortSignal): Promise<Socket> => connectTo({ ...target, host }, lost);
-  return await raceAttempts(hosts, attempt, { signal, delayMs, isTelling: ({ code }) => !NO_ROUTE.includes(code) });
+  return await raceAttempts(hosts, attempt, { signal, delayMs, isInformative: ({ code }) => !NO_ROUTE.includes(code) });
 }
 
 interface RaceOptions {
   readonly signal: AbortSignal;
   readonly delayMs?: number;
-  /** If all attempts fail, the race does with the first error that passes this, or else with the first. */
-  readonly isTelling: (error: NodeJS.ErrnoException) => boolean;
+  /** If all attempts fail, the race rejects with the first error that passes this, or else with the first error. */
+  readonly isInformative: (error: NodeJS.ErrnoException) => boolean;
 }
 
 /**
@@ -44,12 +44,12 @@ interface RaceOptions {
 export function raceAttempts<T>(
   hosts: readonly string[],
   attempt: (host: string, lost: AbortSignal) => Promise<T>,
-  { signal, delayMs = ATTEMPT_DELAY_MS, isTelling }: RaceOptions,
+  { signal, delayMs = ATTEMPT_DELAY_MS, isInformative }: RaceOptions,
 ): Promise<T> {
   return new Promise((resolve, reject) => {
     signal.throwIfAborted();
     const started: AbortController[] = [];
-    const failures: { place: number; error: Error }[] = [];
+    const failures: { index: number; error: Error }[] = [];
     let timer: NodeJS.Timeout | undefined;
     let isOver = false;
 
@@ -66,20 +66,20 @@ export function raceAttempts<T>(
     };
     const startNext = (): void => {
       clearTimeout(timer);
-      const place = started.length;
-      if (isOver || place === hosts.length) return;
+      const index = started.length;
+      if (isOver || index === hosts.length) return;
       const own = new AbortController();
       started.push(own);
-      if (place + 1 < hosts.length) timer = setTimeout(startNext, delayMs);
-      attempt(hosts[place], own.signal).then(
+      if (index + 1 < hosts.length) timer = setTimeout(startNext, delayMs);
+      attempt(hosts[index], own.signal).then(
         (result) => {
           finish(own);
           resolve(result);
         },
         (error: unknown) => {
-          if (failures.push({ place, error: error as Error }) < hosts.length) return startNext();
-          const errors = failures.sort((a, b) => a.place - b.place).map((each) => each.error);
-          fail(errors.find(isTelling) ?? errors[0]);
+          if (failures.push({ index, error: error as Error }) < hosts.length) return startNext();
+          const errors = failures.sort((a, b) => a.index - b.index).map((each) => each.error);
+          fail(errors.find(isInformative) ?? errors[0]);
         },
       );
     };
@@ -88,7 +88,7 @@ export function raceAttempts<T>(
   });
 }
 
-/** As node:net does it, so that what hooks `dns.lookup` for other sockets serves these too. */
+/** Calls `dns.lookup` as node:net does, so that hooks on it apply to these sockets too. */
 function lookUp(name: string): Promise<string[]> {
   return new Promise((resolve, reject) => {
     dns.lookup(name, { all: true, hints: dns.ADDRCONFIG }, (error, found) => {
@@ -98,7 +98,7 @@ function lookUp(name: string): Promise<string[]> {
   });
 }
 
-/** The families take turns, starting with the one that the resolver prefers. */
+/** Alternates the address families, starting with the one that the resolver prefers. */
 function interleave(addresses: readonly string[]): string[] {
   const distinct = [...new Set(addresses)];
   const preferred = distinct.filter((address) => isIPv6(address) === isIPv6(distinct[0]));
@@ -112,7 +112,7 @@ function interleave(addresses: readonly string[]): string[] {
 function connectTo(target: Target, lost: AbortSignal): Promise<Socket> {
   return new Promise((resolve, reject) => {
     const socket = connect(target, () => {
-      // Who keeps calling a free port of this host may be given that very port, and reach itself.
+      // TCP self-connect: retrying a free local port may get that same port as the source port.
       if (socket.localPort !== target.port || socket.localAddress !== socket.remoteAddress) return resolve(socket);
       socket.resetAndDestroy();
       reject(systemFailure('ECONNREFUSED'));

@@ -10,23 +10,23 @@ import { authenticateServer } from './authentication.js';
 import type { Target } from './happy-eyeballs.js';
 
 const JOIN_TIMEOUT_MS = 5000;
-/** Between tries it waits an eighth of the time that the rail has been missing, within these bounds. */
+/** Reconnect backoff: an eighth of the time that the rail has been down, within these bounds. */
 const MIN_PAUSE_MS = 50;
 const MAX_PAUSE_MS = 30_000;
-/** Between any two of this thread's tries, since one cut cable can cost thousands of connections a rail. */
+/** Between any two reconnects of this thread, since one cut cable can cost thousands of connections a rail. */
 const RECONNECT_SPACING_MS = 10;
 const MIN_GRACE_MS = 500;
 
 let nextReconnectMs = 0;
 
 /**
- * Dials each of a bond's rails, and again whenever it is lost. Resolves when one has joined and the others that reach
- * the peer have had a while to, so that the connection starts with all rails that work.
+ * Connects each of a bond's rails, and reconnects it whenever it is lost. Resolves when one has joined and the others
+ * that reach the peer have had a grace period, so that the connection starts with all rails that work.
  */
-export async function connectRails(manager: HandshakeContext, rails: RailSet, target: Target): Promise<void> {
+export async function connectRails(context: HandshakeContext, rails: RailSet, target: Target): Promise<void> {
   const startMs = monotonicMs();
-  const firstTries = rails.terms.plan.map((_, index) => {
-    const attempt = (): RailHandshake => new RailHandshake(manager, rails, index, target);
+  const firstTries = rails.parameters.plan.map((_, index) => {
+    const attempt = (): RailHandshake => new RailHandshake(context, rails, index, target);
     const first = attempt();
     rails.keepUntil(keepRailConnected(rails, index, first, attempt));
     return first;
@@ -65,7 +65,7 @@ async function keepRailConnected(
   }
 }
 
-/** Returns how long to wait for it. */
+/** Reserves the next reconnect slot, and returns the milliseconds until it. */
 function takeReconnectTurn(): number {
   const nowMs = monotonicMs();
   const waitMs = Math.max(nextReconnectMs - nowMs, 0);
@@ -73,19 +73,19 @@ function takeReconnectTurn(): number {
   return waitMs;
 }
 
-/** One try at joining a rail to its bond. */
+/** The client handshake for one attempt to join a rail to its bond. */
 class RailHandshake extends ClientHandshake {
   readonly joined: NewRail['result'];
 
   constructor(
-    manager: HandshakeContext,
+    context: HandshakeContext,
     private readonly rails: RailSet,
     private readonly index: number,
     { host, port }: Target,
   ) {
-    const { between } = rails.terms.plan[index];
-    super(manager, { host: between?.to ?? host, port, localAddress: between?.from });
-    this.joined = this.place({ timeoutMs: JOIN_TIMEOUT_MS, signal: rails.signal }, () => this.run());
+    const { between } = rails.parameters.plan[index];
+    super(context, { host: between?.to ?? host, port, localAddress: between?.from });
+    this.joined = this.connectAndRun({ timeoutMs: JOIN_TIMEOUT_MS, signal: rails.signal }, () => this.run());
   }
 
   get hasReachedPeer(): boolean {
@@ -94,7 +94,7 @@ class RailHandshake extends ClientHandshake {
 
   private async run(): NewRail['result'] {
     const { rails, index } = this;
-    const { device } = rails.terms;
+    const { device } = rails.parameters;
     await authenticateServer(this.control, rails.key, rails.id);
     const token = randomBytes(TOKEN_BYTES);
     const setup = this.railSetup(rails, index, token, this.aborter.signal);

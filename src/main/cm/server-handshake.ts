@@ -28,42 +28,46 @@ import type { ListenSocket } from './listen-socket.js';
 import { authenticateClient } from './authentication.js';
 import { Handshake, NOT_LISTED_BY_PEER } from './handshake.js';
 
-/** For the client to get as far as its request, and again for all that follows the decision. */
+/** Applies once until the client's request, and again to all that follows the decision. */
 const CLIENT_TIMEOUT_MS = 10_000;
 const DECISION_TIMEOUT_MS = 120_000;
 const MAX_OFFERS = 32;
 
+/** What a server handshake needs of its listener. */
 export interface ListenerContext {
-  /** Those of its connections, by id in hex. */
+  /** The bonds of the listener's connections, by id in hex. */
   readonly bonds: Map<string, RailSet>;
-  /** Stands in for the secret, if there is none. */
+  /** Authenticates the client if there is no secret. */
   readonly checkUser: (fd: number) => void;
   readonly decide: ListenOptions['decide'];
   readonly onConnection: (connection: Connection) => void;
-  /** Has its port take rails on that address too. False if it cannot. */
+  /** Accepts rails on that address too, at the listener's port. False if it cannot. */
   readonly listenOn: (address: string) => Promise<boolean>;
 }
 
-/** The listening side of a handshake. Whatever goes wrong in it costs its socket and nothing else. */
+/**
+ * The server side of a handshake: it authenticates the client, asks `decide`, answers offers and tests the link. A
+ * failure costs only this handshake's socket.
+ */
 export class ServerHandshake extends Handshake {
-  /** Resolves when the handshake holds nothing any more. */
+  /** Resolves when the handshake has released everything. */
   readonly finished: Promise<void>;
-  private readonly hungUp = new Deferred<undefined>();
+  private readonly disconnected = new Deferred<undefined>();
   private timer: NodeJS.Timeout | undefined = undefined;
   private connected = false;
-  /** Why each kind that was offered could not serve. */
+  /** Why each device kind that was offered failed. */
   private readonly failures = new Map<string, string>();
 
   constructor(
-    manager: HandshakeContext,
+    context: HandshakeContext,
     socket: Socket,
     private readonly listenSocket: ListenSocket,
-    private readonly host: ListenerContext,
+    private readonly listener: ListenerContext,
     private readonly onRequest: () => void,
   ) {
-    super(manager, false);
+    super(context, false);
     this.begin(socket);
-    socket.once('close', () => this.hungUp.resolve(undefined));
+    socket.once('close', () => this.disconnected.resolve(undefined));
     this.finished = this.run()
       .catch((error: unknown) => {
         publishRefusal(this.remoteAddress, asShardwireError(error));
@@ -75,19 +79,19 @@ export class ServerHandshake extends Handshake {
       });
   }
 
-  /** The client may take itself for connected already. */
+  /** During the path test the client may already consider itself connected. */
   get isTestingPath(): boolean {
     return this.pathTest !== undefined;
   }
 
-  protected explainHangUp(): Error {
+  protected explainDisconnect(): Error {
     return new ShardwireError('ERR_PEER_LOST', 'The client hung up during the handshake.');
   }
 
   private readonly onConnected = (connection: Connection): void => {
     this.connected = true;
     try {
-      this.host.onConnection(connection);
+      this.listener.onConnection(connection);
     } catch (thrown) {
       throwLater(thrown);
     }
@@ -95,18 +99,18 @@ export class ServerHandshake extends Handshake {
 
   private async run(): Promise<void> {
     const { control } = this;
-    const { settings } = this.manager;
-    this.allow(CLIENT_TIMEOUT_MS);
+    const { settings } = this.context;
+    this.setTimeLimit(CLIENT_TIMEOUT_MS);
     const hello = await control.receive('hello');
     if (hello.has('bond') || this.listenSocket.isForRails) return this.admitRail(hello);
-    await authenticateClient(control, hello, settings.secret, this.host.checkUser);
+    await authenticateClient(control, hello, settings.secret, this.listener.checkUser);
     const parameters = readParameters(await control.receive('request'));
     this.onRequest();
 
-    this.allow(DECISION_TIMEOUT_MS);
-    const decision = await Promise.race([this.decide(parameters), this.hungUp.promise]);
-    if (!decision) throw this.explainHangUp();
-    this.allow(CLIENT_TIMEOUT_MS);
+    this.setTimeLimit(DECISION_TIMEOUT_MS);
+    const decision = await Promise.race([this.decide(parameters), this.disconnected.promise]);
+    if (!decision) throw this.explainDisconnect();
+    this.setTimeLimit(CLIENT_TIMEOUT_MS);
     if (decision.refusal) {
       publishRefusal(this.remoteAddress, decision.refusal);
       return control.send('reject', { privateData: decision.privateData });
@@ -126,12 +130,12 @@ export class ServerHandshake extends Handshake {
 
   private async admitRail(hello: Frame): Promise<void> {
     const { control } = this;
-    const rails = hello.has('bond') && this.host.bonds.get(hello.bytes('bond', BOND_ID_BYTES).toString('hex'));
+    const rails = hello.has('bond') && this.listener.bonds.get(hello.bytes('bond', BOND_ID_BYTES).toString('hex'));
     if (!rails) throw new ShardwireError('ERR_UNREACHABLE', 'This is no rail of a connection that is open here.');
     await authenticateClient(control, hello, rails.key);
     const offer = await control.receive('offer');
     this.onRequest();
-    const { device, plan } = rails.terms;
+    const { device, plan } = rails.parameters;
     const index = offer.integer('rail', 0, plan.length - 1);
     const token = offer.bytes('token', TOKEN_BYTES);
     const setup = this.railSetup(rails, index, token, this.giveUpOn(this.receiveLaterOffer()));
@@ -140,7 +144,9 @@ export class ServerHandshake extends Handshake {
     await this.testRail(rails, index, await answer.complete(), token);
   }
 
-  /** Another offer means that the client has given up on this one. A hang-up may overtake its Ready. */
+  /**
+   * Another offer means that the client gave up on this one. A disconnect may overtake its Ready, so the test goes on.
+   */
   private giveUpOn(nextOffer: Promise<Frame>): AbortSignal {
     const aborter = new AbortController();
     nextOffer.then(
@@ -165,9 +171,11 @@ export class ServerHandshake extends Handshake {
   private async decide({
     privateData,
   }: TransportParameters): Promise<{ refusal?: ShardwireError; privateData: Buffer }> {
-    const { host, remoteAddress } = this;
+    const { listener, remoteAddress } = this;
     try {
-      const decision: Decision = host.decide ? await host.decide({ remoteAddress, privateData }) : { accept: true };
+      const decision: Decision = listener.decide
+        ? await listener.decide({ remoteAddress, privateData })
+        : { accept: true };
       if (isObject(decision)) checkOptions<Decision>('decision', decision, ['accept', 'privateData']);
       if (typeof decision.accept !== 'boolean') throw invalidArgument('decision.accept', 'a boolean', decision.accept);
       const refusal = decision.accept
@@ -205,12 +213,12 @@ export class ServerHandshake extends Handshake {
   private async answerRails(offer: Frame, parameters: TransportParameters, signal: AbortSignal): Promise<void> {
     const kind = offer.text('device');
     const token = offer.bytes('token', TOKEN_BYTES);
-    const { bonds } = this.host;
+    const { bonds } = this.listener;
     let rails: RailSet;
     try {
-      const device = this.manager.settings.devices.find((choice) => choice.device.kind === kind)?.device;
+      const device = this.context.settings.devices.find((choice) => choice.device.kind === kind)?.device;
       if (!device) throw notUsed();
-      const plan = await this.planRails(device, offer, Math.min(this.manager.settings.rails, parameters.rails));
+      const plan = await this.planRails(device, offer, Math.min(this.context.settings.rails, parameters.rails));
       rails = this.openRails(device, plan, token, parameters);
       void this.control.send('answer', writePlan(plan));
     } catch (error) {
@@ -223,7 +231,7 @@ export class ServerHandshake extends Handshake {
     }
     this.listSkipped(kind, parameters);
     const tested = this.testRails(rails, rails.link.attached, parameters, this.onConnected);
-    // A bond without rails has no socket or heartbeat by which it would notice that the client has gone.
+    // A bond without rails has no socket or heartbeat to detect that the client has gone.
     const giveUp = (): void => (rails.hasHadRail ? undefined : this.pathTest?.abort(signal.reason as Error));
     if (signal.aborted) giveUp();
     signal.addEventListener('abort', giveUp);
@@ -234,10 +242,10 @@ export class ServerHandshake extends Handshake {
 
   private async planRails(device: Device, offer: Frame, maxRails: number): Promise<ReturnType<typeof pairPorts>> {
     const localAddress = this.control.socket.localAddress ?? '';
-    const own = await listPorts(this.manager.settings, device, localAddress);
+    const own = await listPorts(this.context.settings, device, localAddress);
     const plan = [];
     for (const rail of pairPorts(device, own, offer, localAddress)) {
-      if (plan.length < maxRails && (!rail.between || (await this.host.listenOn(rail.between.to)))) plan.push(rail);
+      if (plan.length < maxRails && (!rail.between || (await this.listener.listenOn(rail.between.to)))) plan.push(rail);
     }
     if (plan.length < 2) throw new ShardwireError('ERR_UNSUPPORTED', 'no two pairs of ports lead to each other');
     return plan;
@@ -253,14 +261,14 @@ export class ServerHandshake extends Handshake {
     const acceptor = this.listenSocket.acceptors.get(device);
     if (!acceptor) throw notUsed();
     checkSpareDescriptors(setup.socket);
-    this.manager.shards.checkRoomFor(device);
+    this.context.shards.checkRoomFor(device);
     return acceptor.answer(setup, offer);
   }
 
-  /** From the first of this side's devices of that kind that can serve. */
+  /** Answers with the first of this side's devices of that kind that works. */
   private async findAnswer(kind: string, offer: Frame, token: Buffer, signal: AbortSignal): Promise<[Device, Answer]> {
     let failure: unknown = notUsed();
-    for (const choice of this.manager.settings.devices) {
+    for (const choice of this.context.settings.devices) {
       if (choice.device.kind !== kind) continue;
       try {
         return [choice.device, await this.answerAs(choice.device, this.setup(choice, token, signal), offer)];
@@ -271,10 +279,10 @@ export class ServerHandshake extends Handshake {
     throw failure;
   }
 
-  /** The devices that this side prefers to the one about to be tested. */
+  /** Records the devices that this side prefers to the one about to be tested. */
   private listSkipped(chosenKind: string, { deviceKinds }: TransportParameters): void {
     this.skipped.length = 0;
-    for (const { label, device } of this.manager.settings.devices) {
+    for (const { label, device } of this.context.settings.devices) {
       const { kind } = device;
       if (kind === chosenKind) break;
       const rank = deviceKinds.indexOf(kind);
@@ -285,7 +293,7 @@ export class ServerHandshake extends Handshake {
     }
   }
 
-  private allow(timeoutMs: number): void {
+  private setTimeLimit(timeoutMs: number): void {
     clearTimeout(this.timer);
     this.timer = setTimeout(
       () => this.abort(new ShardwireError('ERR_TIMEOUT', 'The handshake took too long.')),

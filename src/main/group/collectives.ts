@@ -12,8 +12,8 @@ import type { Mesh } from './mesh.js';
 import { ANY } from './messaging/matcher.js';
 
 /**
- * Runs a group's collectives one after another. Then the next message from a rank is always the one that is due, and
- * its tag shows if the ranks disagree about what they are doing.
+ * Runs a group's collectives one after another. The next message from a rank is then always the expected one, and its
+ * tag reveals ranks that called different collectives.
  */
 export class Collectives {
   private count = 0;
@@ -22,7 +22,7 @@ export class Collectives {
 
   constructor(private readonly mesh: Mesh) {}
 
-  /** The work goes on past the deadline, since the other ranks count on it. */
+  /** The work continues past the deadline, since the other ranks depend on it. */
   run<T>(
     kind: Collective,
     root: number,
@@ -56,7 +56,7 @@ export class Rounds {
     this.size = mesh.rankMap.size;
   }
 
-  /** Dissemination: after each round a rank has heard, through others, from twice as many. */
+  /** A dissemination barrier: each round doubles the number of ranks that a rank knows to have arrived. */
   barrier(): Promise<void> {
     return this.orFailGroup(async () => {
       for (let distance = 1; distance < this.size; distance *= 2) await this.shift(distance, []);
@@ -66,19 +66,20 @@ export class Rounds {
   /** A binomial tree: in each round, every rank that has the data passes it to one that has not. */
   broadcast(root: number, own: Buffer): Promise<Buffer> {
     return this.orFailGroup(async () => {
-      const place = (this.rank - root + this.size) % this.size;
+      const position = (this.rank - root + this.size) % this.size;
       const sends = [];
       let data = own;
       for (let distance = 1; distance < this.size; distance *= 2) {
-        if (place >= distance && place < 2 * distance) data = await this.receive(this.rankAt(-distance));
-        else if (place < distance && place + distance < this.size) sends.push(this.send(this.rankAt(distance), [data]));
+        if (position >= distance && position < 2 * distance) data = await this.receive(this.rankAt(-distance));
+        else if (position < distance && position + distance < this.size)
+          sends.push(this.send(this.rankAt(distance), [data]));
       }
       await Promise.all(sends);
       return data;
     });
   }
 
-  /** Bruck's: a rank holds the blocks from its own onwards, and each round doubles that run. */
+  /** Bruck's algorithm: a rank holds the blocks from its own onwards, and each round doubles that run. */
   allGather(own: Buffer): Promise<Buffer[]> {
     return this.orFailGroup(async () => {
       const { rank, size } = this;
@@ -91,7 +92,7 @@ export class Rounds {
     });
   }
 
-  /** Sends to the rank so far behind, and receives from the one so far ahead. */
+  /** Sends to the rank `distance` behind, and receives from the one `distance` ahead. */
   private async shift(distance: number, body: readonly Uint8Array[]): Promise<Buffer> {
     const [, data] = await Promise.all([this.send(this.rankAt(-distance), body), this.receive(this.rankAt(distance))]);
     return data;
@@ -114,7 +115,7 @@ export class Rounds {
     throw this.mesh.rankMap.blame('ERR_PROTOCOL', from, `called ${theirs}, where rank ${this.rank} called ${ours}.`);
   }
 
-  /** The others would wait for ever for a rank that stops halfway. */
+  /** Fails the group if the steps fail: the others would wait forever for a rank that stops halfway. */
   private async orFailGroup<T>(steps: () => Promise<T>): Promise<T> {
     const { mesh } = this;
     try {

@@ -1,4 +1,4 @@
-// Plain sockets on which ranks meet and watch each other. They carry a few frames, and none of the application's data.
+// Authenticated TCP sockets for bootstrap and membership. They carry a few control frames, and no application data.
 import { once } from 'node:events';
 import { type AddressInfo, createServer, type Socket } from 'node:net';
 import { onAbort } from '../../shared/base/abort.js';
@@ -14,28 +14,34 @@ import { connectToAny, raceAttempts } from '../cm/happy-eyeballs.js';
 import { requireOwnRank } from '../cm/peer-user.js';
 
 const BACKLOG = 4096;
-const MAX_STRANGERS = 4096;
-const GREETING_TIMEOUT_MS = 30_000;
+const MAX_PENDING_CLIENTS = 4096;
+const AUTH_TIMEOUT_MS = 30_000;
 const TCP_TIMEOUT_MS = 10_000;
-/** Room for a card from every rank of two jobs. */
+/** Room for an entry from every rank of two jobs. */
 const MAX_BOOTSTRAP_FRAME_BYTES = 2 * MAX_RANKS * 128;
-/** Node then probes ten times, a second apart. The kernel answers, so a rank that computes is not taken for lost. */
+/**
+ * TCP keepalive: Node then probes ten times, a second apart. The kernel answers, so a busy rank does not count as lost.
+ */
 const KEEP_ALIVE_MS = 1000;
-/** The kernel does not probe while something is unacknowledged, and would then try for a quarter of an hour. */
+/** The kernel sends no keepalive while data is unacknowledged, and would retransmit for a quarter of an hour. */
 const MAX_SILENCE_MS = 11_000;
 
+/** Accepts and authenticates the control sockets of other ranks. */
 export class ControlServer {
-  private readonly server = createServer((socket) => void this.greet(socket));
-  /** Oldest first. */
-  private readonly strangers = new Set<Socket>();
+  private readonly server = createServer((socket) => void this.authenticate(socket));
+  /** Sockets that `onClient` has not accepted yet, oldest first. */
+  private readonly pendingClients = new Set<Socket>();
 
-  /** `onCaller` gets those who have proven `secret`, or without one are this user. If it rejects, they are told why and dropped. */
+  /**
+   * `onClient` gets clients that have proven `secret`, or without one run as this user. If it rejects, the client is
+   * told why and dropped.
+   */
   constructor(
     private readonly secret: Buffer | undefined,
-    private readonly onCaller: (control: ControlChannel) => Promise<void>,
+    private readonly onClient: (control: ControlChannel) => Promise<void>,
   ) {}
 
-  /** Without a host, on every address. Returns the port. */
+  /** Listens on `host`, or without one on every address. Returns the port. */
   async open(host: string | undefined, port: number): Promise<number> {
     try {
       await once(this.server.listen({ host, port, backlog: BACKLOG, exclusive: true }), 'listening');
@@ -44,36 +50,36 @@ export class ControlServer {
       const code = name === 'EADDRINUSE' ? 'ERR_ADDRESS_IN_USE' : 'ERR_INVALID_ARGUMENT';
       throw systemError(code, `listen on port ${port}`, name, error);
     }
-    // A failed accept concerns that caller alone.
+    // A failed accept affects only that client.
     this.server.on('error', () => undefined);
     return (this.server.address() as AddressInfo).port;
   }
 
-  /** Callers for whom `onCaller` has resolved stay. */
+  /** Clients for which `onClient` has resolved stay connected. */
   close(): void {
     this.server.close();
-    for (const socket of this.strangers) socket.destroy();
+    for (const socket of this.pendingClients) socket.destroy();
   }
 
-  private async greet(socket: Socket): Promise<void> {
-    const { strangers } = this;
-    if (strangers.size >= MAX_STRANGERS) {
-      const [oldest] = strangers;
-      strangers.delete(oldest);
+  private async authenticate(socket: Socket): Promise<void> {
+    const { pendingClients } = this;
+    if (pendingClients.size >= MAX_PENDING_CLIENTS) {
+      const [oldest] = pendingClients;
+      pendingClients.delete(oldest);
       oldest.destroy();
     }
-    strangers.add(socket);
-    const timer = setTimeout(() => socket.destroy(), GREETING_TIMEOUT_MS);
-    const control = openControlChannel(socket, 'a caller');
+    pendingClients.add(socket);
+    const timer = setTimeout(() => socket.destroy(), AUTH_TIMEOUT_MS);
+    const control = openControlChannel(socket, 'a client');
     try {
       await authenticateClient(control, await control.receive('hello'), this.secret, requireOwnRank);
-      await this.onCaller(trust(control));
+      await this.onClient(configureAuthenticated(control));
     } catch (error) {
       await control.sendError(error);
       socket.destroy();
     } finally {
       clearTimeout(timer);
-      strangers.delete(socket);
+      pendingClients.delete(socket);
     }
   }
 }
@@ -85,25 +91,25 @@ export function connectToControlServer(
   signal: AbortSignal,
 ): Promise<ControlChannel> {
   const attempt = async (host: string, lost: AbortSignal): Promise<ControlChannel> => {
-    const call = openControlChannel(await connectSocket(host, port, lost), formatAddress(host, port));
-    onAbort(lost, () => call.socket.destroy());
-    await authenticateServer(call, secret);
+    const control = openControlChannel(await connectSocket(host, port, lost), formatAddress(host, port));
+    onAbort(lost, () => control.socket.destroy());
+    await authenticateServer(control, secret);
     // Any user could have taken the port before rank 0.
-    if (!secret) requireOwnRank(call.fd);
-    return trust(call);
+    if (!secret) requireOwnRank(control.fd);
+    return configureAuthenticated(control);
   };
-  return raceAttempts(hosts, attempt, { signal, isTelling: ({ code }) => code !== 'ERR_UNREACHABLE' });
+  return raceAttempts(hosts, attempt, { signal, isInformative: ({ code }) => code !== 'ERR_UNREACHABLE' });
 }
 
 async function connectSocket(host: string, port: number, signal: AbortSignal): Promise<Socket> {
-  const dialing = new AbortController();
+  const connecting = new AbortController();
   const stopWatching = watchDeadline(
     { timeoutMs: TCP_TIMEOUT_MS, signal },
     () => host,
-    () => dialing.abort(new Error(`no answer in ${TCP_TIMEOUT_MS} ms`)),
+    () => connecting.abort(new Error(`no answer in ${TCP_TIMEOUT_MS} ms`)),
   );
   try {
-    return await connectToAny({ host, port }, dialing.signal, TCP_TIMEOUT_MS);
+    return await connectToAny({ host, port }, connecting.signal, TCP_TIMEOUT_MS);
   } catch (error) {
     throw unreachable(formatAddress(host, port), error as Error);
   } finally {
@@ -119,15 +125,17 @@ function unreachable(whom: string, error: NodeJS.ErrnoException | undefined): Sh
   return systemError('ERR_UNREACHABLE', `reach ${whom}`, error?.code ?? error?.message ?? 'it hung up', error);
 }
 
-function trust(control: ControlChannel): ControlChannel {
+function configureAuthenticated(control: ControlChannel): ControlChannel {
   control.maxFrameBytes = MAX_BOOTSTRAP_FRAME_BYTES;
   control.socket.setKeepAlive(true, KEEP_ALIVE_MS);
   if (!control.socket.destroyed) addon.limitUnacknowledged(control.fd, MAX_SILENCE_MS);
   return control;
 }
 
-/** Lets the last frames reach a peer that is still writing, which a plain close would answer with a reset. */
-export function part({ socket }: ControlChannel, lingerMs = 250): Promise<void> {
+/**
+ * Half-closes and lingers, so that the last frames reach a peer that is still writing. A plain close would reset it.
+ */
+export function closeGracefully({ socket }: ControlChannel, lingerMs = 250): Promise<void> {
   if (socket.destroyed) return Promise.resolve();
   const timer = setTimeout(() => socket.destroy(), lingerMs);
   return new Promise((resolve) =>

@@ -3,16 +3,16 @@ import { monotonicMs } from '../../shared/base/timers.js';
 import { fingerprintOf, type LocalPort } from './local-port.js';
 import { type PortInventory, listLocalPorts } from './port-inventory.js';
 
-/** Ports are looked at again when a lookup finds the last look older than this, so an idle engine does nothing. */
+/** Ports are rescanned when a lookup finds the last scan older than this, so an idle engine does nothing. */
 const TRUSTED_MS = 1000;
 
-/** What is known of this host's ports. */
+/** Caches the inventory of this host's adapter ports, and reports when it changes. */
 export class PortWatch {
-  /** They stand in on a host without InfiniBand. */
+  /** The route file's ports, used on a host without InfiniBand. */
   listed: readonly LocalPort[] = [];
   private latest: PortInventory | undefined = undefined;
   private trustedUntilMs = -Infinity;
-  private looking: Promise<void> | undefined = undefined;
+  private scanning: Promise<void> | undefined = undefined;
 
   constructor(private readonly onChange: () => void) {}
 
@@ -20,9 +20,9 @@ export class PortWatch {
     return this.latest?.ports;
   }
 
-  /** Undefined if there is no need. */
+  /** Rescans the ports. Undefined if the last scan is recent enough. */
   refresh(nowMs: number): Promise<void> | undefined {
-    return nowMs < this.trustedUntilMs ? undefined : (this.looking ??= this.look());
+    return nowMs < this.trustedUntilMs ? undefined : (this.scanning ??= this.scan());
   }
 
   /** Throws if there is none. */
@@ -38,11 +38,11 @@ export class PortWatch {
     );
   }
 
-  private async look(): Promise<void> {
+  private async scan(): Promise<void> {
     const earlier = this.latest;
     this.latest = await listLocalPorts();
     this.trustedUntilMs = monotonicMs() + TRUSTED_MS;
-    this.looking = undefined;
+    this.scanning = undefined;
     if (earlier && fingerprintOf(earlier.ports) !== fingerprintOf(this.latest.ports)) this.onChange();
   }
 }

@@ -14,7 +14,7 @@ const NOTHING_CAME = [-constants.errno.ETIMEDOUT, -constants.errno.EINTR, WOULD_
 
 type Settle = (outcome: Buffer | ShardwireError | undefined) => void;
 
-/** One port's exchanges with its subnet administrator. It opens the port when needed, and anew after a fault. */
+/** Sends one port's queries to its subnet administrator. It opens the port on demand, and again after a fault. */
 export class SaAgent {
   private readonly awaited = new Map<number, Settle>();
   private opening: Promise<UmadAgent> | undefined = undefined;
@@ -71,15 +71,15 @@ export class SaAgent {
   private async receive(agent: UmadAgent, port: UmadPort): Promise<void> {
     const { opening } = this;
     while (this.awaited.size > 0) {
-      const arrival = await umad().receive(agent, RECEIVE_MS);
+      const received = await umad().receive(agent, RECEIVE_MS);
       if (opening !== this.opening) return;
-      if (typeof arrival === 'number') {
-        if (!NOTHING_CAME.includes(arrival)) this.fail(agent, fault(port, 'hear from', arrival));
+      if (typeof received === 'number') {
+        if (!NOTHING_CAME.includes(received)) this.fail(agent, fault(port, 'receive from', received));
         continue;
       }
-      // An administrator that is swamped is left alone for the rest of the try.
-      if (arrival.status === 0 && [SaStatus.Busy, SaStatus.NoResources].includes(statusOf(arrival.mad))) continue;
-      this.awaited.get(transactionIdOf(arrival.mad))?.(arrival.status === 0 ? arrival.mad : undefined);
+      // A busy administrator gets no retry until this try has timed out.
+      if (received.status === 0 && [SaStatus.Busy, SaStatus.NoResources].includes(statusOf(received.mad))) continue;
+      this.awaited.get(transactionIdOf(received.mad))?.(received.status === 0 ? received.mad : undefined);
     }
     this.receiving = undefined;
   }

@@ -23,7 +23,7 @@ export const BOND_ID_BYTES = 16;
 export interface RailParameters {
   readonly device: Device;
   readonly plan: readonly PlannedRail[];
-  /** Of the offer. */
+  /** The token of the offer that created the bond. */
   readonly token: Buffer;
   readonly secret: Buffer | undefined;
   /** For each rail. */
@@ -39,7 +39,7 @@ export class RailSet {
   readonly link: NewLink;
   hasHadRail = false;
   private readonly aborter = new AbortController();
-  private readonly host: EngineShard;
+  private readonly bondShard: EngineShard;
   private readonly gauges: Gauges;
   private readonly work = new Set<Promise<unknown>>();
   /** Why each rail last failed. */
@@ -47,9 +47,9 @@ export class RailSet {
 
   constructor(
     private readonly shards: ShardSet,
-    readonly terms: RailParameters,
+    readonly parameters: RailParameters,
   ) {
-    const { device, plan, token, secret, timeouts } = terms;
+    const { device, plan, token, secret, timeouts } = parameters;
     this.id = createHash('sha256').update(token).digest().subarray(0, BOND_ID_BYTES);
     this.key = createHmac('sha256', token)
       .update('shardwire rails')
@@ -61,8 +61,8 @@ export class RailSet {
     this.gauges = openGauges(new Layout(gaugeBuffer), railCount);
     const release = (): Promise<void> => this.close();
     const endpoint: BondEndpoint = { socket: NO_SOCKET, mappings: [], railCount, gaugeBuffer, release };
-    this.host = shards.findBondShard(device);
-    this.link = this.host.addLink(endpoint, timeouts);
+    this.bondShard = shards.findBondShard(device);
+    this.link = this.bondShard.addLink(endpoint, timeouts);
   }
 
   /** Aborted when the bond is over. */
@@ -71,17 +71,17 @@ export class RailSet {
   }
 
   slotOf(index: number): RailSlot {
-    return { bondShard: this.host, index };
+    return { bondShard: this.bondShard, index };
   }
 
-  /** Owns the endpoint, also if it throws. */
+  /** Owns the endpoint, even if it throws. */
   addRail(index: number, endpoint: Endpoint, token: Buffer): NewRail {
-    const { device, timeouts, isConnectingSide } = this.terms;
+    const { device, timeouts, isConnectingSide } = this.parameters;
     if (this.signal.aborted) void closeEndpoint(endpoint);
     this.signal.throwIfAborted();
     this.hasHadRail = true;
-    const order = { bond: this.link.id, index, isConnectingSide, token, probeBytes: device.probeBytes };
-    const rail = this.shards.addRail({ device, slot: this.slotOf(index) }, endpoint, hastened(timeouts), order);
+    const spec = { bond: this.link.id, index, isConnectingSide, token, probeBytes: device.probeBytes };
+    const rail = this.shards.addRail({ device, slot: this.slotOf(index) }, endpoint, shortened(timeouts), spec);
     const abort = (): void => rail.abort(this.signal.reason as Error);
     this.signal.addEventListener('abort', abort);
     this.keepUntil(
@@ -93,7 +93,7 @@ export class RailSet {
     return rail;
   }
 
-  /** The connection has not closed before this has. It must not reject. */
+  /** Delays the connection's close until `done` resolves. It must not reject. */
   keepUntil(done: Promise<unknown>): void {
     this.work.add(done);
     void done.then(() => this.work.delete(done));
@@ -101,15 +101,15 @@ export class RailSet {
 
   noteProblem(index: number, problem: string): void {
     this.problems[index] = problem;
-    if (!this.signal.aborted) debug('the rail on %s is down: %s', this.terms.plan[index].portName, problem);
+    if (!this.signal.aborted) debug('the rail on %s is down: %s', this.parameters.plan[index].portName, problem);
   }
 
   stats(): LinkStats[] {
-    const { gauges, terms } = this;
-    return terms.plan.map(({ portName }, index) => {
+    const { gauges, parameters } = this;
+    return parameters.plan.map(({ portName }, index) => {
       const up = gauges.get(index, Gauge.Up) === 1 && this.link.end.isUp;
       return {
-        device: terms.device.kind,
+        device: parameters.device.kind,
         port: portName,
         up,
         bytesSent: gauges.get(index, Gauge.BytesSent),
@@ -127,7 +127,10 @@ export class RailSet {
   }
 }
 
-/** Silence is counted in steps, and a bond that has lost every rail is to say so before `peerTimeoutMs` is over. */
-function hastened(timeouts: Timeouts): Timeouts {
+/**
+ * Shortens a rail's timeout: silence is counted in steps, and a bond that lost every rail must fail within
+ * `peerTimeoutMs`.
+ */
+function shortened(timeouts: Timeouts): Timeouts {
   return { ...timeouts, ownMs: Math.ceil(timeouts.ownMs - Math.min(timeouts.ownMs / 5, 300)) };
 }

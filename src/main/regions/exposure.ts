@@ -5,18 +5,18 @@ import type { Exposure } from '../api.js';
 import type { ExposureSlot } from '../shards/engine-link.js';
 
 const REVOKE_TIMEOUT_MS = 30_000;
-/** Operations in flight are in another process, or under the shard's lock, and tell nobody when they end. */
+/** Operations in flight run in another process, or under the shard's lock, and do not signal their end. */
 const POLL_MS = 1;
-/** However short the deadline, a copy that a running peer has begun gets the time to land. */
+/** However short the deadline, a copy that a running peer has begun gets time to complete. */
 const MIN_POLLS = 10;
 
-/** One peer's access to a region: a slot in its shard for calls, and a guard for when it has mapped the region. */
+/** One peer's access to a region: a slot in its shard's exposure table for requests, and a guard for mapped access. */
 export class RegionExposure implements Exposure {
   readonly key: Uint8Array;
   readonly #slot: ExposureSlot;
   readonly #guard: Guard;
   readonly #onOver: () => void;
-  #patient = true;
+  #waitsForIdle = true;
   #over: Promise<boolean> | undefined;
 
   constructor(slot: ExposureSlot, guard: Guard, onOver: () => void) {
@@ -35,7 +35,7 @@ export class RegionExposure implements Exposure {
       () => "the peer's operations on a region to end",
       (error) => {
         expiries.push(error);
-        this.#patient = false;
+        this.#waitsForIdle = false;
       },
     );
     const wasIdle = await (this.#over ??= this.#end());
@@ -45,7 +45,7 @@ export class RegionExposure implements Exposure {
 
   /** For a connection that is over, whose peer may never finish what it began. */
   async cutOff(): Promise<void> {
-    this.#patient = false;
+    this.#waitsForIdle = false;
     await (this.#over ??= this.#end());
   }
 
@@ -54,7 +54,7 @@ export class RegionExposure implements Exposure {
     this.#slot.deny();
     this.#guard.revoke();
     let isIdle = await this.#tryDrop();
-    for (let polls = 0; !isIdle && (this.#patient || polls < MIN_POLLS); polls++) {
+    for (let polls = 0; !isIdle && (this.#waitsForIdle || polls < MIN_POLLS); polls++) {
       await sleep(POLL_MS);
       isIdle = await this.#tryDrop();
     }

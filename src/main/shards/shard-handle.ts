@@ -22,7 +22,7 @@ import { ShardThread } from './shard-thread.js';
 
 export interface ShardResources {
   readonly device: Device;
-  /** Its links are bonds of the device's. */
+  /** Its links are bonds, whose rails use `device`. */
   readonly isBonding: boolean;
   readonly carriesRails: boolean;
   readonly settings: Settings;
@@ -30,14 +30,16 @@ export interface ShardResources {
   readonly pool: FragmentPool;
   readonly poolBuffer: SharedArrayBuffer;
   readonly drops: Drops;
-  /** The host owns it, once it has been made. */
+  /** The shard's handle owns it once its constructor has returned. */
   readonly hca: HcaContext | undefined;
   readonly owner: number;
   /** Called when its last link has gone. */
   readonly onIdle: () => void;
 }
 
-/** A shard's life on the engine thread: its memory, descriptors and worker, and the numbers of its links. */
+/**
+ * The engine thread's handle on a shard: it owns the shard's memory, descriptors and worker, and allocates link ids.
+ */
 export abstract class ShardHandle {
   /** Resolves when the worker has exited and all of the shard has been freed. */
   readonly finished: Promise<void>;
@@ -52,10 +54,10 @@ export abstract class ShardHandle {
 
   /** `readerDoorbell` is that of the thread that uses its links. */
   constructor(
-    readonly parts: ShardResources,
+    readonly resources: ShardResources,
     readerDoorbell: Doorbell,
   ) {
-    const { device, isBonding, carriesRails, settings, pool, poolBuffer, drops, owner } = parts;
+    const { device, isBonding, carriesRails, settings, pool, poolBuffer, drops, owner } = resources;
     requireRoomForShard(device.kind);
     const descriptors: number[] = [];
     const own = (result: number, what: string): number => descriptors[descriptors.push(checked(result, what)) - 1];
@@ -65,11 +67,11 @@ export abstract class ShardHandle {
       checked(addon.addToPoller(poller, timer, TIMER_TOKEN, false), 'poll a timer');
       const workerDoorbellFd = own(addon.createDoorbell(), 'create a doorbell');
       const createGate = (): number => fitGate(own(addon.createPoller(), 'create a poller'), poller);
-      const info = { owner, poller, timer, hca: parts.hca?.info, spinUs: settings.spinUs, carriesRails };
+      const info = { owner, poller, timer, hca: resources.hca?.info, spinUs: settings.spinUs, carriesRails };
       const dataPath = isBonding ? bondOf(device) : device;
-      const shardParts = { ...info, device: dataPath, pool, drops, readerDoorbell, thread: ThreadRole.Engine };
-      const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardParts));
-      this.shard = new Shard(new Layout(shardBuffer), shardParts);
+      const shardOptions = { ...info, device: dataPath, pool, drops, readerDoorbell, thread: ThreadRole.Engine };
+      const shardBuffer = Layout.allocate((layout) => new Shard(layout, shardOptions));
+      this.shard = new Shard(new Layout(shardBuffer), shardOptions);
       this.workerDoorbell = new Doorbell(workerDoorbellFd, this.shard.workerArmed);
       this.plan = {
         ...info,
@@ -96,7 +98,7 @@ export abstract class ShardHandle {
   stats(): ShardStats {
     const { busyRounds } = this.shard;
     return {
-      device: this.parts.device.kind,
+      device: this.resources.device.kind,
       links: this.linkCount,
       inlineRounds: busyRounds[ThreadRole.Engine],
       workerRounds: busyRounds[ThreadRole.Worker],
@@ -110,23 +112,23 @@ export abstract class ShardHandle {
     await this.finished;
   }
 
-  /** For a link that the worker has dropped, or can drop no more: the thread that used it lets go. */
+  /** Makes the thread that used a link release it, once the worker has dropped it or has exited. */
   protected abstract forget(link: LinkId): void | Promise<void>;
 
   /** The worker has exited. Afterwards no thread touches the shard or rings its doorbell. */
   protected abstract abandon(death: ShardwireError): void | Promise<void>;
 
-  /** The number that `attach` will take. */
+  /** The id that `attach` will take. */
   protected nextLinkId(): LinkId {
     if (this.linkCount < MAX_LINKS) return this.freeIds.at(-1) ?? this.linkCount;
     throw new ShardwireError('ERR_NO_RESOURCES', `A shard holds ${MAX_LINKS} links. Raise shardsPerDevice.`);
   }
 
-  /** The link counts from this call on, whatever comes of it, until `dropLink`. */
+  /** The link counts from this call until `dropLink`, even if this fails. */
   protected async attach(link: LinkId, endpoint: Endpoint, timeouts: Timeouts, reader: ThreadRole): Promise<void> {
     this.freeIds.pop();
     this.linkCount++;
-    this.parts.driver.hold(1);
+    this.resources.driver.hold(1);
     const result = await this.thread.call((control) => control.addLink(link, handlesOf(endpoint), timeouts, reader));
     if (result < 0) throw systemError('ERR_INTERNAL', 'poll a link', errorName(result));
   }
@@ -134,29 +136,29 @@ export abstract class ShardHandle {
   protected async dropLink(link: LinkId, endpoint: Endpoint): Promise<void> {
     await this.thread.call((control) => control.dropLink(link)).catch(() => this.finished);
     await this.forget(link);
-    // It counts until then: memory that a window of its queue pair is bound to cannot be deregistered.
+    // The link counts until it is closed: memory bound to a window of its queue pair cannot be deregistered.
     await closeEndpoint(endpoint);
     this.freeIds.push(link);
-    this.parts.driver.hold(-1);
-    if (--this.linkCount === 0) this.parts.onIdle();
+    this.resources.driver.hold(-1);
+    if (--this.linkCount === 0) this.resources.onIdle();
   }
 
   private async dismantle(death: ShardwireError, descriptors: readonly number[]): Promise<void> {
     debug(
       '%s shard %d has stopped%s',
-      this.parts.device.kind,
-      this.parts.owner,
+      this.resources.device.kind,
+      this.resources.owner,
       this.isStopping ? '' : `: ${death.message}`,
     );
     this.isStopping = true;
     await this.abandon(death);
-    await this.parts.hca?.close();
-    this.parts.pool.reclaim(this.parts.owner);
+    await this.resources.hca?.close();
+    this.resources.pool.reclaim(this.resources.owner);
     for (const fd of descriptors) addon.close(fd);
   }
 }
 
-/** The part of it that another thread can be sent. */
+/** The endpoint without its functions, so that it can be sent to another thread. */
 export function handlesOf(endpoint: Endpoint): Endpoint {
   return { ...endpoint, release: undefined };
 }

@@ -9,7 +9,7 @@ import { createEngine } from '../../engine.js';
 import { readSecret } from '../../secret.js';
 import { parseInteger, parseList, parseSeconds } from '../values.js';
 import { type Flow, PerfClient, type Progress, type RoundTrips } from './client.js';
-import { GREETING, MAX_PERF_MESSAGE_BYTES } from './protocol.js';
+import { PROTOCOL_ID, MAX_PERF_MESSAGE_BYTES } from './protocol.js';
 import { listenForPerf } from './server.js';
 
 const SMALL_BYTES = 64;
@@ -26,7 +26,7 @@ type MeasureOptions = CommonOptions & { seconds: number; size: number };
 
 export function addPerfCommands(program: Command): void {
   const secretHelp = '\nSet SHARDWIRE_SECRET to the same value on both hosts.';
-  // The two share option names, and each is to get its own.
+  // "perf" and "perf serve" share option names, so each must parse only its own.
   const perf = program.enablePositionalOptions().command('perf').enablePositionalOptions();
   perf
     .description('measure message rate, bandwidth and round trip to a host that runs "shardwire perf serve"')
@@ -93,8 +93,8 @@ async function measure(address: string, { device, rails, seconds, size, json }: 
 
   const engine = await createEngine({ devices: device, rails });
   try {
-    const connection = await engine.connect(address, { privateData: GREETING });
-    if (!connection.privateData.equals(GREETING))
+    const connection = await engine.connect(address, { privateData: PROTOCOL_ID });
+    if (!connection.privateData.equals(PROTOCOL_ID))
       throw new ShardwireError('ERR_REJECTED', `What listens on ${address} is not "shardwire perf serve".`);
     const { skipped } = connection;
     for (const skip of skipped) say(`Passed over ${skip.device}: ${skip.reason}`);

@@ -6,7 +6,7 @@ import { sleep } from '../../../shared/base/timers.js';
 import type { Frame } from '../../../shared/wire/handshake.js';
 import { PORT_TOKEN_BYTES } from '../../../shared/wire/port-name.js';
 import { type ControlChannel, MAX_REASON_LENGTH } from '../../cm/control-channel.js';
-import { connectToControlServer, part } from '../control-server.js';
+import { connectToControlServer, closeGracefully } from '../control-server.js';
 import { deriveSecret } from '../context.js';
 import { RankMap } from '../rank-map.js';
 import { readFailure, writeFailure } from './failure.js';
@@ -15,11 +15,11 @@ import { firstRemote, hostOfPeer, readHost } from './hosts.js';
 import type { RankInfo } from './launcher.js';
 
 const MAX_PAUSE_MS = 250;
-/** For the cards, and for everyone's lifelines. */
+/** One to exchange addresses, and one to confirm that all membership sockets are connected. */
 const EXCHANGES = 2;
 const processToken = randomUUID();
 
-/** Any other rank's side of a join. */
+/** The bootstrap of every rank but 0: it connects to rank 0's BootstrapServer, and exchanges addresses through it. */
 export class BootstrapClient {
   /** Completes the sentence "Timed out waiting for ...". */
   waitingFor = 'rank 0 to answer';
@@ -37,12 +37,12 @@ export class BootstrapClient {
     });
   }
 
-  /** Rank 0 may not have started yet, so it calls until the join is given up. */
-  async join(findPlace: () => Promise<{ hosts: string[]; port: number }>): Promise<Bootstrap> {
+  /** Rank 0 may not have started yet, so this retries until the join is aborted. */
+  async join(findTarget: () => Promise<{ hosts: string[]; port: number }>): Promise<Bootstrap> {
     const { signal } = this.joining;
     for (let pauseMs = 1; ; pauseMs = Math.min(2 * pauseMs, MAX_PAUSE_MS)) {
       try {
-        const control = (this.control = await connectToControlServer(await findPlace(), this.secret, signal));
+        const control = (this.control = await connectToControlServer(await findTarget(), this.secret, signal));
         const welcome = await unlessAborted(signal, this.arrive(control));
         if (welcome) return this.bootstrapOf(control, welcome);
       } catch (error) {
@@ -56,11 +56,11 @@ export class BootstrapClient {
   }
 
   close(): void {
-    if (this.control) void part(this.control);
+    if (this.control) void closeGracefully(this.control);
     this.control = undefined;
   }
 
-  /** Undefined if rank 0 is still in its last group. A hang-up before any answer may mean the same. */
+  /** Undefined if rank 0 is still in its previous group. A disconnect before any answer may mean the same. */
   private async arrive(control: ControlChannel): Promise<Frame | undefined> {
     void control.send('arrive', { rank: this.rankInfo.rank, size: this.rankInfo.size, process: processToken });
     this.waitingFor = 'the other ranks to arrive';
@@ -93,12 +93,12 @@ export class BootstrapClient {
       ownHost: readHost(welcome, 'host'),
       signal,
       locate: (_, host) => firstRemote(host, rootHost),
-      exchange: async (card) => {
+      exchange: async (entry) => {
         signal.throwIfAborted();
-        void control.send('card', card);
-        const cards = (await unlessAborted(signal, this.reply.promise)).frames('cards', size);
-        if (cards.length < size) throw protocolError('it left out some ranks');
-        return cards;
+        void control.send('card', entry);
+        const entries = (await unlessAborted(signal, this.reply.promise)).frames('cards', size);
+        if (entries.length < size) throw protocolError('it left out some ranks');
+        return entries;
       },
     };
     this.follow(control).catch((error: unknown) => this.joining.abort(error));
@@ -108,8 +108,8 @@ export class BootstrapClient {
   /** Reads between exchanges too, so that a failure elsewhere ends whatever this rank is waiting for. */
   private async follow(control: ControlChannel): Promise<void> {
     for (let count = 0; count < EXCHANGES; count++) {
-      const cards = await this.next(control, 'cards');
-      this.reply.resolve(cards);
+      const entries = await this.next(control, 'cards');
+      this.reply.resolve(entries);
       this.reply = new Deferred();
     }
   }

@@ -8,19 +8,19 @@ import type { RankMap } from '../rank-map.js';
 import { unlessFailure, writeFailure } from './failure.js';
 import { readHost } from './hosts.js';
 
-/** Members that have found each other, and can talk until their mesh stands. */
+/** The out-of-band channel over which members exchange addresses until their mesh is connected. */
 export interface Bootstrap {
   readonly rankMap: RankMap;
   readonly secret: Buffer;
   readonly listenHost: string;
   /** This member's address, as its rank 0 sees it. */
   readonly ownHost: string;
-  /** Aborts when the members can no longer agree. */
+  /** Aborts when the bootstrap has failed. */
   readonly signal: AbortSignal;
-  /** How this member reaches a host that is on `member`'s card. */
+  /** The address by which this member reaches the `host` that `member` advertised. */
   locate(member: number, host: string): string;
-  /** Every member gives a card, and gets them all. */
-  exchange(card: FieldValues): Promise<Frame[]>;
+  /** An all-gather: every member contributes one entry, and gets all of them in member order. */
+  exchange(entry: FieldValues): Promise<Frame[]>;
 }
 
 export interface Formed {
@@ -31,22 +31,25 @@ export interface Formed {
   readonly rootHost: string;
 }
 
-/** After this, a member needs no other's event loop until it sends to it. */
+/**
+ * Exchanges addresses and connects the membership sockets. Afterwards a member needs another's event loop only to send
+ * to it.
+ */
 export async function form(groupContext: GroupContext, bootstrap: Bootstrap): Promise<Mesh> {
   const { rankMap, listenHost, ownHost } = bootstrap;
   let mesh: Mesh | undefined;
   try {
-    const cards = await agree(bootstrap, async () => {
+    const entries = await agree(bootstrap, async () => {
       mesh = new Mesh(groupContext, rankMap, bootstrap.secret);
       return { host: ownHost, ...(await mesh.listen(listenHost)) };
     });
     const formed = mesh as Mesh;
     await agree(bootstrap, async () => {
       await formed.link(
-        cards.map((card, member) => ({
-          host: bootstrap.locate(member, readHost(card, 'host')),
-          port: card.integer('port', 1, LAST_PORT),
-          membershipPort: card.integer('membershipPort', 1, LAST_PORT),
+        entries.map((entry, member) => ({
+          host: bootstrap.locate(member, readHost(entry, 'host')),
+          port: entry.integer('port', 1, LAST_PORT),
+          membershipPort: entry.integer('membershipPort', 1, LAST_PORT),
         })),
       );
       return {};
@@ -60,6 +63,6 @@ export async function form(groupContext: GroupContext, bootstrap: Bootstrap): Pr
 
 /** Runs a step on every member. If it fails on one, it fails on all, with that one's error. */
 async function agree(bootstrap: Bootstrap, step: () => Promise<FieldValues>): Promise<Frame[]> {
-  const card = await unlessAborted(bootstrap.signal, step()).catch(writeFailure);
-  return (await bootstrap.exchange(card)).map(unlessFailure);
+  const entry = await unlessAborted(bootstrap.signal, step()).catch(writeFailure);
+  return (await bootstrap.exchange(entry)).map(unlessFailure);
 }

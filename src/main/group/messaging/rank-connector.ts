@@ -10,19 +10,22 @@ import { readWhole } from '../bootstrap/failure.js';
 import type { Address } from '../membership.js';
 
 export interface ConnectorHandlers {
-  /** Resolves to nothing to accept, or to the frame that goes back with a refusal. */
+  /** Resolves to undefined to accept, or to the frame that goes back with the rejection. */
   decide(request: Frame): Promise<Buffer | undefined>;
   onConnection(connection: EngineConnection, request: Frame): void;
 }
 
-/** A mesh's listener and its calls. They are the engine's in all but the secret, which keeps other jobs out. */
+/**
+ * A mesh's listener and outgoing connects. They use the engine's settings with the job's secret, which keeps other jobs
+ * out.
+ */
 export class RankConnector {
-  private readonly manager: HandshakeContext;
+  private readonly context: HandshakeContext;
   private readonly pendingConnects = new Set<PendingConnect>();
   private listener: SocketListener | undefined = undefined;
 
-  constructor(manager: HandshakeContext, secret: Buffer) {
-    this.manager = { ...manager, settings: { ...manager.settings, secret } };
+  constructor(context: HandshakeContext, secret: Buffer) {
+    this.context = { ...context, settings: { ...context.settings, secret } };
   }
 
   /** Returns the port. */
@@ -33,14 +36,17 @@ export class RankConnector {
     };
     const onConnection = (connection: Connection): void =>
       handlers.onConnection(EngineConnection.of(connection), readWhole(connection.privateData));
-    this.listener = new SocketListener(this.manager, { host, decide }, onConnection);
+    this.listener = new SocketListener(this.context, { host, decide }, onConnection);
     return (await this.listener.open()).port;
   }
 
-  /** Returns the connection, or the refusal. It has no deadline: the rank answers when its event loop next turns. */
-  async call({ host, port }: Address, request: FieldValues): Promise<EngineConnection | Frame> {
+  /**
+   * Returns the connection, or the rejection's frame. It has no deadline: the rank answers when its event loop next
+   * turns.
+   */
+  async connect({ host, port }: Address, request: FieldValues): Promise<EngineConnection | Frame> {
     const options = { privateData: encodeFrame('request', request), timeoutMs: Infinity };
-    const attempt = new PendingConnect(this.manager, formatAddress(host, port), options);
+    const attempt = new PendingConnect(this.context, formatAddress(host, port), options);
     this.pendingConnects.add(attempt);
     void attempt.finished.then(() => this.pendingConnects.delete(attempt));
     try {
