@@ -247,21 +247,21 @@ Napi::Value CreateQueuePair(const Napi::CallbackInfo& info) {
   });
 }
 
-ibv_ah_attr ReadRoute(const Arguments& args, Napi::Value route) {
+ibv_ah_attr ReadAddressVector(const Arguments& args, Napi::Value address_vector) {
   ibv_ah_attr result{};
-  const auto dgid = route.As<Napi::Object>().Get("dgid").As<Napi::Uint8Array>();
+  const auto dgid = address_vector.As<Napi::Object>().Get("dgid").As<Napi::Uint8Array>();
   args.Require(dgid.ByteLength() == sizeof result.grh.dgid, "not a GID");
   std::memcpy(result.grh.dgid.raw, dgid.Data(), sizeof result.grh.dgid);
-  result.grh.sgid_index = Field(route, "gidIndex");
-  result.grh.flow_label = Field(route, "flowLabel");
-  result.grh.hop_limit = Field(route, "hopLimit");
-  result.grh.traffic_class = Field(route, "trafficClass");
-  result.is_global = Field(route, "isGlobal");
-  result.dlid = Field(route, "dlid");
-  result.sl = Field(route, "sl");
-  result.src_path_bits = Field(route, "pathBits");
-  result.static_rate = Field(route, "rate");
-  result.port_num = Field(route, "port");
+  result.grh.sgid_index = Field(address_vector, "gidIndex");
+  result.grh.flow_label = Field(address_vector, "flowLabel");
+  result.grh.hop_limit = Field(address_vector, "hopLimit");
+  result.grh.traffic_class = Field(address_vector, "trafficClass");
+  result.is_global = Field(address_vector, "isGlobal");
+  result.dlid = Field(address_vector, "dlid");
+  result.sl = Field(address_vector, "sl");
+  result.src_path_bits = Field(address_vector, "pathBits");
+  result.static_rate = Field(address_vector, "rate");
+  result.port_num = Field(address_vector, "port");
   return result;
 }
 
@@ -292,8 +292,8 @@ Napi::Value ModifyQueuePair(const Napi::CallbackInfo& info) {
   take("rnrRetries", IBV_QP_RNR_RETRY, wanted.rnr_retry);
   take("timeout", IBV_QP_TIMEOUT, wanted.timeout);
   take("retries", IBV_QP_RETRY_CNT, wanted.retry_cnt);
-  if (given.Has("route")) {
-    wanted.ah_attr = ReadRoute(args, given.Get("route"));
+  if (given.Has("addressVector")) {
+    wanted.ah_attr = ReadAddressVector(args, given.Get("addressVector"));
     mask |= IBV_QP_AV;
   }
   const auto modify = [target, wanted, mask]() mutable {
@@ -307,10 +307,10 @@ Napi::Value ModifyQueuePair(const Napi::CallbackInfo& info) {
 Napi::Value CreateAddress(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const auto build = [hca = Handles::Find<HcaContext>(args, args.Index(0)),
-                      route = ReadRoute(args, info[1])]() mutable {
+                      address_vector = ReadAddressVector(args, info[1])]() mutable {
     Made<Address> made;
     made.object->hca = hca;
-    made.object->handle.reset(ibv_create_ah(hca->domain.get(), &route));
+    made.object->handle.reset(ibv_create_ah(hca->domain.get(), &address_vector));
     return made.object->handle ? made : made.Failed("make an address handle");
   };
   return Make(info.Env(), build, [](Napi::Object result, const auto& address) {

@@ -13,7 +13,7 @@ constexpr size_t kMaxAtOnce = 64;
 
 // As src/shared/native/verbs.ts lays them out.
 struct Request {
-  double id, opcode, flags, piece, offset, length, remote, key, target, peer_number;
+  double id, opcode, flags, registration, offset, length, remote, key, target, peer_number;
 };
 struct Completion {
   int32_t id, status, length, pair, flags, key;
@@ -33,7 +33,7 @@ Napi::Value ViewSlots(const Napi::CallbackInfo& info) {
                                 [slots](Napi::Env, void*) {});
 }
 
-Napi::Value RegisterPiece(const Napi::CallbackInfo& info) {
+Napi::Value RegisterFragment(const Napi::CallbackInfo& info) {
   Arguments args(info);
   const auto hca = HcaOf(args);
   const Span<uint8_t> pool = args.Bytes(1);
@@ -41,18 +41,18 @@ Napi::Value RegisterPiece(const Napi::CallbackInfo& info) {
   uint8_t* start = args.Within(pool, args.Size(2), length);
   const auto address = reinterpret_cast<uintptr_t>(start);
   std::lock_guard lock(hca->mutex);
-  if (!hca->pieces.count(address) && hca->pieces.size() < args.Size(4)) {
+  if (!hca->registrations.count(address) && hca->registrations.size() < args.Size(4)) {
     const size_t lead = address % page, rounded = (lead + length + page - 1) / page * page;
-    auto piece = hca->Register(args.Within(pool, args.Size(2) - lead, rounded), rounded);
-    if (piece) hca->pieces[address] = std::move(piece);
+    auto registration = hca->Register(args.Within(pool, args.Size(2) - lead, rounded), rounded);
+    if (registration) hca->registrations[address] = std::move(registration);
   }
-  return Napi::Number::New(info.Env(), hca->pieces.count(address) ? address : 0);
+  return Napi::Number::New(info.Env(), hca->registrations.count(address) ? address : 0);
 }
 
-void ForgetPieces(const Napi::CallbackInfo& info) {
+void DeregisterFragments(const Napi::CallbackInfo& info) {
   const auto hca = HcaOf(Arguments(info));
   std::lock_guard lock(hca->mutex);
-  hca->pieces.clear();
+  hca->registrations.clear();
 }
 
 uint64_t Whole(const Arguments& args, double value) {
@@ -60,16 +60,16 @@ uint64_t Whole(const Arguments& args, double value) {
   return static_cast<uint64_t>(value);
 }
 
-// `piece` is the address of a registered piece of the pool, or 0 for the HCA context's slots.
+// `registration` is the address of a registered pool fragment, or 0 for the HCA context's slots.
 ibv_mr* Locate(const Arguments& args, HcaContext& hca, const Request& given, ibv_sge& part) {
   ibv_mr* memory = hca.own_memory.get();
   size_t offset = Whole(args, given.offset);
-  if (const uintptr_t piece = Whole(args, given.piece)) {
+  if (const uintptr_t registration = Whole(args, given.registration)) {
     std::lock_guard lock(hca.mutex);
-    const auto found = hca.pieces.find(piece);
-    args.Require(found != hca.pieces.end(), "not registered");
+    const auto found = hca.registrations.find(registration);
+    args.Require(found != hca.registrations.end(), "not registered");
     memory = found->second.get();
-    offset += piece - reinterpret_cast<uintptr_t>(memory->addr);
+    offset += registration - reinterpret_cast<uintptr_t>(memory->addr);
   }
   const size_t length = Whole(args, given.length);
   uint8_t* start =
@@ -201,8 +201,8 @@ Napi::Value Stop(const Napi::CallbackInfo& info) {
 
 void ExportVerbsData(Napi::Object exports) {
   Export<ViewSlots>(exports, "viewSlots");
-  Export<RegisterPiece>(exports, "registerPiece");
-  Export<ForgetPieces>(exports, "forgetPieces");
+  Export<RegisterFragment>(exports, "registerFragment");
+  Export<DeregisterFragments>(exports, "deregisterFragments");
   Export<Post>(exports, "post");
   Export<PostReceive>(exports, "postReceive");
   Export<Poll>(exports, "poll");

@@ -54,8 +54,8 @@ Registration HcaContext::Register(uint8_t* start, size_t length) const {
 
 int HcaContext::PostReceive(size_t slot) const {
   const auto address = reinterpret_cast<uintptr_t>(slots->bytes.data + slot * slot_bytes);
-  ibv_sge piece{address, static_cast<uint32_t>(slot_bytes), own_memory->lkey};
-  ibv_recv_wr request{slot, nullptr, &piece, 1}, *bad;
+  ibv_sge buffer{address, static_cast<uint32_t>(slot_bytes), own_memory->lkey};
+  ibv_recv_wr request{slot, nullptr, &buffer, 1}, *bad;
   return ibv_post_srq_recv(receives.get(), &request, &bad);
 }
 

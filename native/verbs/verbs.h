@@ -53,8 +53,8 @@ struct HcaContext {
   Own<ibv_srq, ibv_destroy_srq> receives;
 
   std::mutex mutex;
-  // Pieces of the pool, by their addresses.
-  std::unordered_map<uintptr_t, Registration> pieces;
+  // Registered pool fragments, by their addresses.
+  std::unordered_map<uintptr_t, Registration> registrations;
 };
 
 struct QueuePair {

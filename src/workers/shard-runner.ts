@@ -33,7 +33,7 @@ export class ShardRunner implements Driven {
   }
 
   get spinUs(): number {
-    return this.driving ? this.shard.parts.spinUs : 0;
+    return this.driving ? this.shard.options.spinUs : 0;
   }
 
   /** Makes a change to the shard, and sees to the work that it causes. */

@@ -13,7 +13,7 @@ import { ShardRunner } from './shard-runner.js';
 /** piscina's one task. It returns at once, since a pending task would keep the process alive. */
 export default function startShard(task: ShardTask): void {
   const shard = openShard(task);
-  if (!shard.parts.device.openMemory) addon.enableFencing();
+  if (!shard.options.device.openMemory) addon.enableFencing();
   const driver = new Driver(new Doorbell(task.workerDoorbellFd, shard.workerArmed));
   const runner = new ShardRunner(shard, driver, new Gate(task.workerGateFd, task.poller, driver.cycle));
   const hubs = new Hubs(shard, driver);

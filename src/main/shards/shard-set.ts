@@ -111,7 +111,7 @@ export class ShardSet {
   /** Without links no thread touches the pool, so the pages that traffic has touched can go back. */
   private trimIfIdle(): void {
     if ([...this.shards].some((shard) => shard.linkCount > 0 || shard.isStopping)) return;
-    for (const shard of this.shards) shard.resources.hca?.letGoOfPool();
+    for (const shard of this.shards) shard.resources.hca?.deregisterPool();
     this.memory?.pool.trim();
   }
 

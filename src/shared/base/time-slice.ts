@@ -48,7 +48,7 @@ export function isSliceOver(): boolean {
 }
 
 /** Nothing overtakes the rest of a fragment, so a slice changes no order, and a slow handler holds its sender back. */
-export function mayTakeArrivals(): boolean {
+export function mayReadInbox(): boolean {
   return slice.unfinishedCount === 0;
 }
 

@@ -102,7 +102,7 @@ export interface HcaContext {
   readonly name: string;
   readonly info: HcaInfo;
   /** Deregisters the pool's memory. Called while there is no link, before the pool's pages go back to the system. */
-  letGoOfPool(): void;
+  deregisterPool(): void;
   /** Afterwards the device touches none of the pool. */
   close(): Promise<void>;
 }

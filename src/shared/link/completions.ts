@@ -18,7 +18,7 @@ export interface Completions {
   /** Something has arrived that shows the peer to be alive. */
   heard(link: LinkId): void;
   /** Something has left that counts as a heartbeat. Only for a device that retransmits until the peer has heard it. */
-  spoke(link: LinkId): void;
+  onTransmitted(link: LinkId): void;
   /** The peer has asked for a heartbeat. */
   heartbeatDue(link: LinkId): void;
   /** The peer's shard holds everything up to the flush request with this id. */

@@ -16,7 +16,7 @@ export interface Timeouts {
 
 export interface HeartbeatActions {
   heartbeatDue(link: LinkId): void;
-  fellSilent(link: LinkId, wasEverHeard: boolean): void;
+  onPeerTimeout(link: LinkId, wasEverHeard: boolean): void;
 }
 
 const HEARTBEATS_PER_TIMEOUT = 4;
@@ -127,7 +127,7 @@ export class HeartbeatMonitor {
   }
 
   /** Something has left that the peer will count as a heartbeat. */
-  spoke(link: LinkId): void {
+  onTransmitted(link: LinkId): void {
     this.table.set(link, Field.SinceHeartbeatMs, 0);
   }
 
@@ -152,7 +152,7 @@ export class HeartbeatMonitor {
       const wasEverHeard = table.get(link, Field.Hearing) !== Hearing.Never;
       const timeoutMs = table.get(link, wasEverHeard ? Field.TimeoutMs : Field.FirstTimeoutMs);
       if (timeoutMs > 0 && this.hasTimedOut(link, listenedMs, timeoutMs)) {
-        actions.fellSilent(link, wasEverHeard);
+        actions.onPeerTimeout(link, wasEverHeard);
         continue;
       }
       nextPeriodMs = Math.min(nextPeriodMs, table.get(link, Field.WantedPeriodMs));

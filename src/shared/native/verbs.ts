@@ -56,8 +56,8 @@ export const enum RequestField {
   Id,
   Opcode,
   Flags,
-  /** From `registerPiece`, or 0 for the HCA context's slots. The offset is within that. */
-  Piece,
+  /** From `registerFragment`, or 0 for the HCA context's slots. The offset is within that. */
+  Registration,
   Offset,
   Length,
   /** The peer's address; in a bind, the `Access`; in a datagram, the queue key. */
@@ -134,7 +134,7 @@ type PairNumbers =
   | 'rnrRetries'
   | 'timeout'
   | 'retries';
-export type PairChange = { readonly state: PairState; readonly route?: AddressVector } & Partial<
+export type PairChange = { readonly state: PairState; readonly addressVector?: AddressVector } & Partial<
   Record<PairNumbers, number>
 >;
 
@@ -170,16 +170,16 @@ interface Verbs {
     windows: number,
   ): Made<QueuePair>;
   modifyQueuePair(pair: number, change: PairChange): Made<object>;
-  createAddress(hca: number, route: AddressVector): Made<{ handle: number }>;
+  createAddress(hca: number, addressVector: AddressVector): Made<{ handle: number }>;
   /** An HCA context lasts until its queue pairs and address handles have been destroyed too. */
   destroy(handle: number): Promise<void>;
 
   // The rest never waits for another process. A number that is negative is -errno.
 
   viewSlots(hca: number): ArrayBuffer;
-  /** Returns the bytes' address, or 0 if they cannot be registered or `maxPieces` have been. */
-  registerPiece(hca: number, pool: Uint8Array, offset: number, length: number, maxPieces: number): number;
-  forgetPieces(hca: number): void;
+  /** Returns the bytes' address, or 0 if they cannot be registered or `maxRegistrations` have been. */
+  registerFragment(hca: number, pool: Uint8Array, offset: number, length: number, maxRegistrations: number): number;
+  deregisterFragments(hca: number): void;
   post(pair: number, requests: Float64Array, count: number): number;
   postReceive(hca: number, slot: number): number;
   poll(hca: number, completions: Int32Array): number;

@@ -35,7 +35,7 @@ export class LinkEnd implements Transport, InboxReader {
   /** With headers. */
   bytesSent = 0;
   /** What the shard has reported, and what the listener was told. */
-  loss = LinkFailure.None;
+  failureCode = LinkFailure.None;
   failure: ShardwireError | undefined = undefined;
   readonly peerMemory: PeerMemory | undefined;
   readonly maxOvertaking: number;
@@ -53,7 +53,7 @@ export class LinkEnd implements Transport, InboxReader {
     private readonly control: LinkControl,
     position?: LinkPosition,
   ) {
-    const { parts, outbox, heartbeatRequests } = client.shard;
+    const { options, outbox, heartbeatRequests } = client.shard;
     const requests: ShardRequests = {
       wantRoom: () => outbox.wantRoom(link),
       wantHeartbeat() {
@@ -63,9 +63,9 @@ export class LinkEnd implements Transport, InboxReader {
       },
     };
     const memory: LinkMemory =
-      parts.device.openMemory?.(endpoint, requests, position) ??
+      options.device.openMemory?.(endpoint, requests, position) ??
       new PoolMemory(client, link, () => this.notices(link, Notice.Room, 0, LinkFailure.None));
-    this.maxOvertaking = parts.device.maxOvertaking;
+    this.maxOvertaking = options.device.maxOvertaking;
     this.memory = memory;
     this.txQueue = memory.txQueue;
     this.rxQueue = memory.rxQueue;
@@ -155,11 +155,17 @@ export class LinkEnd implements Transport, InboxReader {
     if (length > 0) this.rxQueue.release(fragment, offset + length);
   }
 
-  notices(_link: LinkId, notices: number, flushId: number, loss: LinkFailure): void {
+  notices(_link: LinkId, notices: number, flushId: number, failureCode: LinkFailure): void {
     try {
       if (notices & Notice.Acknowledged) this.listener.onAcknowledged(flushId);
       if (notices & Notice.Lost)
-        this.fail(explainFailure((this.loss = loss), this.client.shard.parts.device, this.control.peerTimeoutMs));
+        this.fail(
+          explainFailure(
+            (this.failureCode = failureCode),
+            this.client.shard.options.device,
+            this.control.peerTimeoutMs,
+          ),
+        );
       else if (notices & Notice.Room) this.listener.onRoom();
     } catch (error) {
       this.fail(error);

@@ -31,7 +31,7 @@ export class PoolMemory implements LinkMemory, TxQueue, RxQueue {
     private readonly link: LinkId,
     private readonly onRoom: () => void,
   ) {
-    this.pool = client.shard.parts.pool;
+    this.pool = client.shard.options.pool;
     this.outbox = client.shard.outbox;
   }
 

@@ -1,5 +1,5 @@
 import { asShardwireError, type ShardwireError } from '../base/errors.js';
-import { beginSlice, isSliceOver, mayTakeArrivals } from '../base/time-slice.js';
+import { beginSlice, isSliceOver, mayReadInbox } from '../base/time-slice.js';
 import type { LinkId } from '../link/link.js';
 import type { Doorbell } from '../memory/doorbell.js';
 import type { FragmentId } from '../memory/pool.js';
@@ -58,16 +58,16 @@ export class ShardClient implements Driven, InboxReader {
     this.reader = options.reader;
     this.driver = options.driver;
     this.inbox = shard.inboxes[options.reader];
-    this.gate = options.inline && new Gate(options.inline.gateFd, shard.parts.poller, this.driver.cycle);
+    this.gate = options.inline && new Gate(options.inline.gateFd, shard.options.poller, this.driver.cycle);
     this.mayDrive = this.isInline = this.gate !== undefined;
-    this.shape = new TrafficShape(shard.parts.device.offloadsBulk);
+    this.shape = new TrafficShape(shard.options.device.offloadsBulk);
     shard.lease.workerDrives = !this.isInline;
     this.driver.add(this);
     this.followLease();
   }
 
   get spinUs(): number {
-    return this.driving ? this.shard.parts.spinUs : 0;
+    return this.driving ? this.shard.options.spinUs : 0;
   }
 
   beginTurn(readable: number): void {
@@ -87,7 +87,7 @@ export class ShardClient implements Driven, InboxReader {
       this.observeServing();
     }
     const delivered = this.deliverSome();
-    if (delivered > 0 && this.readers.length > 1 && this.inbox.length > 0 && mayTakeArrivals()) {
+    if (delivered > 0 && this.readers.length > 1 && this.inbox.length > 0 && mayReadInbox()) {
       beginSlice();
       work += this.inbox.readQuiet(this, mayGoOn);
     }
@@ -209,7 +209,7 @@ export class ShardClient implements Driven, InboxReader {
   private deliverSome(): number {
     const { inbox } = this;
     const { length } = inbox;
-    if (length === 0 || !mayTakeArrivals()) return 0;
+    if (length === 0 || !mayReadInbox()) return 0;
     beginSlice();
     let count = 0;
     for (let bytes = 0; count < length && mayGoOn(count, bytes); count++) bytes += inbox.readOne(this);

@@ -89,9 +89,9 @@ export class Shard implements Completions, HeartbeatActions {
 
   constructor(
     layout: Layout,
-    readonly parts: ShardParts,
+    readonly options: ShardParts,
   ) {
-    const { device, pool, owner, poller, timer, drops, hca, spinUs } = parts;
+    const { device, pool, owner, poller, timer, drops, hca, spinUs } = options;
     this.inboxes = [ThreadRole.Engine, ThreadRole.Worker].map(() => new Inbox(layout));
     this.outbox = new Outbox(layout);
     this.headroom = new Headroom(layout, pool, owner);
@@ -108,8 +108,8 @@ export class Shard implements Completions, HeartbeatActions {
     const linger = new Linger(layout, Math.min(4 * spinUs, MAX_LINGER_US));
     // A bond paces its rails itself, and a rail's socket must have room for the Fin just before it is dropped.
     const isOffloaded = (link: LinkId): boolean =>
-      parts.thread === ThreadRole.Worker &&
-      !parts.carriesRails &&
+      options.thread === ThreadRole.Worker &&
+      !options.carriesRails &&
       this.links.get(link, Field.Thread) === ThreadRole.Engine;
     const context = { poller, timer, drops, hca, pool, owner, linger, completions: this, isOffloaded };
     this.queue = device.createQueue(layout, context);
@@ -231,7 +231,7 @@ export class Shard implements Completions, HeartbeatActions {
     if (this.starvedAnew) work++;
     this.starvedAnew = false;
     if (work === 0) return 0;
-    const { thread, readerDoorbell } = this.parts;
+    const { thread, readerDoorbell } = this.options;
     this.busyRounds[thread]++;
     if (thread !== ThreadRole.Engine && this.inboxes[ThreadRole.Engine].length > 0) readerDoorbell.ring();
     return work;
@@ -248,7 +248,7 @@ export class Shard implements Completions, HeartbeatActions {
   private relievePressure(now: number): number {
     const { queue } = this;
     this.pressureCheckUs = now;
-    return queue.releaseStalled && this.parts.pool.isUnderPressure(Reserve.Receive) ? queue.releaseStalled() : 0;
+    return queue.releaseStalled && this.options.pool.isUnderPressure(Reserve.Receive) ? queue.releaseStalled() : 0;
   }
 
   private sendHeartbeats(): void {
@@ -285,7 +285,7 @@ export class Shard implements Completions, HeartbeatActions {
     const slot = this.exposures.find(link, block.words, at >> 2);
     const name = new Uint8Array(operandsAt(block, at).slice().buffer);
     const grant = slot === NO_EXPOSURE ? undefined : this.exposures.grantOf(slot);
-    this.parts.device.passRegion?.(name, block.bytes.slice(at, at + KEY_BYTES), grant);
+    this.options.device.passRegion?.(name, block.bytes.slice(at, at + KEY_BYTES), grant);
     return true;
   }
 
@@ -327,7 +327,7 @@ export class Shard implements Completions, HeartbeatActions {
     if (this.links.get(link, Field.Up)) this.heartbeatDue(link);
   }
 
-  fellSilent(link: LinkId, wasEverHeard: boolean): void {
+  onPeerTimeout(link: LinkId, wasEverHeard: boolean): void {
     this.lost(link, wasEverHeard ? LinkFailure.Silent : LinkFailure.Unanswered);
   }
 
@@ -347,7 +347,7 @@ export class Shard implements Completions, HeartbeatActions {
       const block = this.queue.blockOf(link, fragment, offset + length);
       if (this.regionServer) {
         const isSound = this.regionServer.serve(link, kind, subject, block, offset, length);
-        this.parts.pool.release(fragment);
+        this.options.pool.release(fragment);
         return isSound;
       }
       if (kind !== Kind.Request || !this.passRegion(link, block, offset, length)) return false;
@@ -362,7 +362,7 @@ export class Shard implements Completions, HeartbeatActions {
   sent(link: LinkId, fragment: FragmentId): void {
     if (!this.regionServer?.settle(link, fragment) && this.outbox.settle(link, fragment)) this.roomMade(link);
     this.headroom.sent(link, fragment, this.roundUs);
-    this.parts.pool.release(fragment);
+    this.options.pool.release(fragment);
   }
 
   heard(link: LinkId): void {
@@ -370,8 +370,8 @@ export class Shard implements Completions, HeartbeatActions {
     this.heartbeats.heard(link);
   }
 
-  spoke(link: LinkId): void {
-    this.heartbeats.spoke(link);
+  onTransmitted(link: LinkId): void {
+    this.heartbeats.onTransmitted(link);
   }
 
   acknowledged(link: LinkId, flushId: number): void {

@@ -11,10 +11,10 @@ const KEY = 'shardwire-port';
  * launcher reports no error however the process exits later. This therefore works once per process.
  */
 export async function shareOverPmi(fd: number, value: string | undefined, signal: AbortSignal): Promise<string> {
-  return await converseInPmi(openSocket(fd, signal), value, signal);
+  return await runPmiExchange(openSocket(fd, signal), value, signal);
 }
 
-export async function converseInPmi(socket: Duplex, value: string | undefined, signal: AbortSignal): Promise<string> {
+export async function runPmiExchange(socket: Duplex, value: string | undefined, signal: AbortSignal): Promise<string> {
   const chunks = socket[Symbol.asyncIterator]() as AsyncIterator<string, undefined>;
   let unread = '';
 

@@ -53,7 +53,7 @@ export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
   /** False if the bond has failed or been detached. */
   addRail(link: LinkId, index: number, rail: RailLink): boolean {
     const bond = this.bonds.get(link);
-    if (bond?.loss !== LinkFailure.None) return false;
+    if (bond?.failure !== LinkFailure.None) return false;
     bond.addRail(index, rail);
     return true;
   }
@@ -93,8 +93,8 @@ export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
   }
 
   poll(): number {
-    for (const [link, { reorder, loss }] of this.awake) {
-      if (loss) this.receiver.onReadable(link, PollFlag.Readable | PollFlag.HungUp);
+    for (const [link, { reorder, failure }] of this.awake) {
+      if (failure) this.receiver.onReadable(link, PollFlag.Readable | PollFlag.HungUp);
       else if (reorder.hasUnread) this.receiver.onReadable(link, PollFlag.Readable);
     }
     return this.receiver.receive();
@@ -107,11 +107,11 @@ export class BondQueue implements DeviceQueue, Transmitter, ByteSource {
   receive(link: LinkId, bytes: Uint8Array, at: number, length: number): number {
     const bond = this.bondOf(link);
     this.awake.set(link, bond);
-    return bond.reorder.read(bytes, at, length) || (bond.loss ? 0 : WOULD_BLOCK);
+    return bond.reorder.read(bytes, at, length) || (bond.failure ? 0 : WOULD_BLOCK);
   }
 
   failureOf(link: LinkId): LinkFailure {
-    return this.bondOf(link).loss;
+    return this.bondOf(link).failure;
   }
 
   post(link: LinkId, fragment: FragmentId): void {

@@ -29,7 +29,7 @@ export function connectPair(
   path: ResolvedPath,
   { sendPsn, receivePsn, peerNumber, usesWindows }: PairParameters,
 ): Promise<void> {
-  const { route, pkeyIndex, mtuBytes, packetLifetime } = path;
+  const { addressVector, pkeyIndex, mtuBytes, packetLifetime } = path;
   const reads = Number(usesWindows);
   const mtu = SCALES.mtuBytes.values.indexOf(mtuBytes);
   // The packet lifetime is an exponent, so adding 1 makes it a round trip.
@@ -37,11 +37,19 @@ export function connectPair(
   return apply(pair, where, [
     {
       state: PairState.Init,
-      port: route.port,
+      port: addressVector.port,
       pkeyIndex,
       access: usesWindows ? Access.RemoteRead | Access.RemoteWrite : 0,
     },
-    { state: PairState.ReadyToReceive, route, mtu, peerNumber, receivePsn, peersReads: reads, rnrTimer: RNR_TIMER },
+    {
+      state: PairState.ReadyToReceive,
+      addressVector,
+      mtu,
+      peerNumber,
+      receivePsn,
+      peersReads: reads,
+      rnrTimer: RNR_TIMER,
+    },
     {
       state: PairState.ReadyToSend,
       sendPsn,

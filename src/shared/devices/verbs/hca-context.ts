@@ -23,7 +23,7 @@ export interface VerbsInfo extends HcaInfo {
   /** The limit on outstanding sends over all queue pairs. Each may complete, and the CQ must never overflow. */
   readonly maxRequests: number;
   /** Large fragments of the pool that may be registered. */
-  readonly maxPieces: number;
+  readonly maxRegistrations: number;
   /** The shard's UD queue pair, for verbs-ud. */
   readonly datagrams?: QueuePair;
 }
@@ -44,9 +44,9 @@ export class VerbsContext implements HcaContext {
     const opening = verbs().openHca(port.adapter, slotBytes, receiveSlots, sendSlots, completions, port.hasWindows);
     const opened = await orThrow(opening, name, byteCount);
     // Half of the limit stays for a second shard, and for queue pairs, which a real adapter pins too.
-    const maxPieces = Math.min(Math.max(Math.floor((limit / 2 - byteCount) / LARGE_FRAGMENT_BYTES), 0), 1024);
+    const maxRegistrations = Math.min(Math.max(Math.floor((limit / 2 - byteCount) / LARGE_FRAGMENT_BYTES), 0), 1024);
     const isBroken = new Int32Array(new SharedArrayBuffer(4));
-    const sizes = { slotBytes, receiveSlots, sendSlots, maxRequests: completions - receiveSlots, maxPieces };
+    const sizes = { slotBytes, receiveSlots, sendSlots, maxRequests: completions - receiveSlots, maxRegistrations };
     return new VerbsContext(name, { ...opened, ...sizes, id: opened.handle, port: port.number, isBroken });
   }
 
@@ -69,8 +69,8 @@ export class VerbsContext implements HcaContext {
     if (this.pairs.delete(handle)) await verbs().destroy(handle);
   }
 
-  letGoOfPool(): void {
-    verbs().forgetPieces(this.info.handle);
+  deregisterPool(): void {
+    verbs().deregisterFragments(this.info.handle);
   }
 
   async close(): Promise<void> {

@@ -19,7 +19,7 @@ export interface PeerPort {
 }
 
 export interface ResolvedPath {
-  readonly route: AddressVector;
+  readonly addressVector: AddressVector;
   readonly mtuBytes: number;
   readonly pkeyIndex: number;
   readonly packetLifetime: number;
@@ -65,7 +65,7 @@ export async function resolvePath(
     throw new ShardwireError('ERR_NO_PATH', `${local.name} is not in the partition 0x${path.pkey.toString(16)}`);
   const { dlid, sl, flowLabel, hopLimit, trafficClass, packetLifetime } = path;
   const isGlobal = !isInfiniband || hopLimit > 1 || port.needsGrh || peer.needsGrh;
-  const route = {
+  const addressVector = {
     port: port.number,
     dlid,
     sl,
@@ -80,7 +80,7 @@ export async function resolvePath(
     trafficClass,
   };
   return {
-    route,
+    addressVector,
     pkeyIndex,
     packetLifetime,
     mtuBytes: Math.min(path.mtuBytes || Infinity, port.mtuBytes, peer.mtuBytes),

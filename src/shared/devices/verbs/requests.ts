@@ -9,20 +9,20 @@ export class Requests {
   count = 0;
   private readonly values = new Float64Array(MAX_AT_ONCE * RequestField.Width);
 
-  add(id: number, opcode: Opcode, piece: number, offset: number, length: number, isInline = false): this {
+  add(id: number, opcode: Opcode, registration: number, offset: number, length: number, isInline = false): this {
     const { values } = this;
     const at = this.count++ * RequestField.Width;
     values[at + RequestField.Id] = SEND_ID | id;
     values[at + RequestField.Opcode] = opcode;
     values[at + RequestField.Flags] = isInline ? SendFlag.Inline : 0;
-    values[at + RequestField.Piece] = piece;
+    values[at + RequestField.Registration] = registration;
     values[at + RequestField.Offset] = offset;
     values[at + RequestField.Length] = length;
-    return this.aim(0, 0);
+    return this.setRemote(0, 0);
   }
 
   /** Sets the remote side of the last request: see `RequestField`. */
-  aim(remote: number, key: number, target = 0, peerNumber = 0): this {
+  setRemote(remote: number, key: number, target = 0, peerNumber = 0): this {
     const { values } = this;
     const at = (this.count - 1) * RequestField.Width;
     values[at + RequestField.Remote] = remote;

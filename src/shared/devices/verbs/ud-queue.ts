@@ -213,7 +213,7 @@ export class UdQueue implements DeviceQueue, Transmitter, DatagramDevice, Comple
     copyBytes(this.poller.slots.bytes, at, bytes, from, length);
     this.requests
       .add(words[Word.Posted], Opcode.SendWithImmediate, 0, at, length, length <= this.pair.inlineBytes)
-      .aim(
+      .setRemote(
         QUEUE_KEY,
         table.get(link, Field.PeerTag),
         table.get(link, Field.Address),

@@ -49,8 +49,8 @@ export const verbsUd: Device = {
             peerNumber: frame.integer('pair', 0, LAST_24_BITS),
             peerTag: frame.integer('tag', 0, 0x7fff_ffff),
           };
-          const { route, mtuBytes } = await resolvePath(setup, local, peer, local.port.pkeys[0]);
-          ({ handle: address } = await orThrow(verbs().createAddress(info.handle, route), local.name));
+          const { addressVector, mtuBytes } = await resolvePath(setup, local, peer, local.port.pkeys[0]);
+          ({ handle: address } = await orThrow(verbs().createAddress(info.handle, addressVector), local.name));
           return { ...peers, address, tag, mtuBytes, identity: identityOf(setup.token, generation) };
         },
         discard: () => (address === undefined ? Promise.resolve() : verbs().destroy(address)),

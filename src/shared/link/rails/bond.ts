@@ -29,7 +29,7 @@ export class Bond implements RailOwner {
   readonly nowMs: () => number;
   readonly wake: () => void;
   /** Why the bond has failed. Once it is set, nothing more arrives. */
-  loss = LinkFailure.None;
+  failure = LinkFailure.None;
   private readonly poolBytes: Uint8Array;
   private rails: readonly Rail[] = [];
   private isFinishing = false;
@@ -144,7 +144,7 @@ export class Bond implements RailOwner {
   }
 
   private end(failure: LinkFailure): void {
-    this.loss ||= failure;
+    this.failure ||= failure;
     this.close();
   }
 }

@@ -26,7 +26,7 @@ const PROMPT_ACK_STRIPES = 16;
 const LAG_FACTOR = 4;
 
 export interface RailLink extends Pick<Transport, 'listener' | 'claim' | 'commit' | 'drop'> {
-  readonly loss: LinkFailure;
+  readonly failureCode: LinkFailure;
   readonly retransmits: number;
 }
 
@@ -206,7 +206,7 @@ export class Rail implements TransportListener {
   onLost({ code }: ShardwireError): void {
     this.bond.onRailLost(
       this,
-      this.link.loss || (code === 'ERR_PROTOCOL' ? LinkFailure.Malformed : LinkFailure.Crashed),
+      this.link.failureCode || (code === 'ERR_PROTOCOL' ? LinkFailure.Malformed : LinkFailure.Crashed),
     );
   }
 

@@ -223,7 +223,7 @@ export class ReliableLinks {
       if (probes) sender.fillProbe(link, now);
       if (fills) sender.fill(link, now);
       const taken = this.device.send(link, this.batch);
-      if (taken > 0) this.context.completions.spoke(link);
+      if (taken > 0) this.context.completions.onTransmitted(link);
       if (taken < this.batch.trainCount) sender.onNotTaken(link, this.batch.numberOf(taken), now);
     }
     if (this.links.get(link, Field.IsFinishing) && queue.isEmpty(link)) {

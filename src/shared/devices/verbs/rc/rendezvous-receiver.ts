@@ -10,7 +10,7 @@ import { CONTROL_BYTES, FRAGMENT_AT, MessageWord, MessageType } from '../../../w
 import type { QueueContext } from '../../device.js';
 import type { CompletionPoller } from '../completion-poller.js';
 import type { RcBacklog } from './backlog.js';
-import { pieceOf } from './pieces.js';
+import { registrationOf } from './registrations.js';
 import { type SendQueues, Window } from './send-queues.js';
 
 const enum Stage {
@@ -120,17 +120,17 @@ export class RendezvousReceiver {
     const mayUseHeadroom = links.get(link, Field.IsRead) === 1;
     const receiveBuffer = pool.allocate(Reserve.Receive, HEADER_BYTES + wantedBytes, owner, mayUseHeadroom);
     if (receiveBuffer === NO_FRAGMENT) return completions.starve();
-    const piece = bounces ? 0 : pieceOf(info, pool, receiveBuffer);
-    const slot = piece === 0 ? queues.borrowSlot() : NONE;
-    links.set(link, Field.Bounces, Number(piece === 0));
-    if (piece === 0 && slot === NONE) return void pool.release(receiveBuffer);
+    const registration = bounces ? 0 : registrationOf(info, pool, receiveBuffer);
+    const slot = registration === 0 ? queues.borrowSlot() : NONE;
+    links.set(link, Field.Bounces, Number(registration === 0));
+    if (registration === 0 && slot === NONE) return void pool.release(receiveBuffer);
 
     const length = Math.min(
       wantedBytes,
       pool.capacityOf(receiveBuffer) - HEADER_BYTES,
-      piece === 0 ? info.slotBytes : Infinity,
+      registration === 0 ? info.slotBytes : Infinity,
     );
-    const offset = piece === 0 ? queues.offsetOf(slot) : HEADER_BYTES;
+    const offset = registration === 0 ? queues.offsetOf(slot) : HEADER_BYTES;
     writeHeader(
       pool.words,
       pool.offsetOf(receiveBuffer),
@@ -142,19 +142,22 @@ export class RendezvousReceiver {
     links.set(link, Field.Slot, slot);
     if (links.get(link, Field.IsRead)) {
       const address = links.add(link, Field.Address, length) - length;
-      queues.addTransfer(link, Opcode.Read, piece, offset, length).aim(address, links.get(link, Field.Key));
+      queues
+        .addTransfer(link, Opcode.Read, registration, offset, length)
+        .setRemote(address, links.get(link, Field.Key));
       links.set(link, Field.ReadId, queues.lastId(link));
       links.set(link, Field.Stage, Stage.Reading);
       return;
     }
     // Zeroed, so that a peer which claims a write it never made cannot get another link's bytes into its region.
-    const [target, start] = piece === 0 ? [slots.bytes, offset] : [pool.bytes, pool.offsetOf(receiveBuffer) + offset];
+    const [target, start] =
+      registration === 0 ? [slots.bytes, offset] : [pool.bytes, pool.offsetOf(receiveBuffer) + offset];
     target.fill(0, start, start + length);
-    const key = queues.addBind(link, Window.Writable, Access.RemoteWrite, piece, offset, length);
+    const key = queues.addBind(link, Window.Writable, Access.RemoteWrite, registration, offset, length);
     const at = queues.addMessage(link, MessageType.Grant, CONTROL_BYTES);
     slots.words[(at >> 2) + MessageWord.Key] = key;
     writeHeader(slots.words, at + FRAGMENT_AT, links.get(link, Field.Kind), 0, length);
-    writeU53(slots.words, (at >> 2) + MessageWord.Address, (piece || this.slotsAddress) + offset);
+    writeU53(slots.words, (at >> 2) + MessageWord.Address, (registration || this.slotsAddress) + offset);
     links.set(link, Field.Stage, Stage.Granted);
   }
 

@@ -133,22 +133,24 @@ export class SendQueues {
     // Nothing of another link's may be left in what is not filled in.
     words.fill(0, (at >> 2) + MessageWord.Key, (at >> 2) + Math.min(byteCount >> 2, MessageWord.Address + 2));
     const opcode = invalidatedKey === undefined ? Opcode.Send : Opcode.SendWithInvalidate;
-    this.requests.add(id, opcode, 0, at, byteCount, isInline).aim(0, invalidatedKey ?? 0);
+    this.requests.add(id, opcode, 0, at, byteCount, isInline).setRemote(0, invalidatedKey ?? 0);
     return at;
   }
 
   /** Binds a memory window for the peer under a new key, and returns the key. */
-  addBind(link: LinkId, window: Window, access: Access, piece: number, offset: number, length: number): number {
+  addBind(link: LinkId, window: Window, access: Access, registration: number, offset: number, length: number): number {
     const earlier = this.keyOf(link, window);
     const key = (earlier & ~0xff) | ((earlier + 1) & 0xff);
     this.table.set(link, Field.Key + window, key);
-    this.requests.add(this.nextId(link), Opcode.BindWindow, piece, offset, length).aim(access, key, window);
+    this.requests
+      .add(this.nextId(link), Opcode.BindWindow, registration, offset, length)
+      .setRemote(access, key, window);
     return key;
   }
 
-  /** Follow it with `aim`. */
-  addTransfer(link: LinkId, opcode: Opcode, piece: number, offset: number, length: number): Requests {
-    return this.requests.add(this.nextId(link), opcode, piece, offset, length);
+  /** Follow it with `setRemote`. */
+  addTransfer(link: LinkId, opcode: Opcode, registration: number, offset: number, length: number): Requests {
+    return this.requests.add(this.nextId(link), opcode, registration, offset, length);
   }
 
   onCompleted(link: LinkId, id: number): void {

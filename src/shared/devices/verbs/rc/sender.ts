@@ -18,7 +18,7 @@ import {
 import type { QueueContext } from '../../device.js';
 import { isSealed } from '../../sealing.js';
 import type { CompletionPoller } from '../completion-poller.js';
-import { pieceOf } from './pieces.js';
+import { registrationOf } from './registrations.js';
 import { type SendQueues, Window } from './send-queues.js';
 
 const PIECE_BYTES = MAX_MESSAGE_BYTES - PAYLOAD_AT;
@@ -40,7 +40,7 @@ const enum Field {
   /** It wraps, as the peer's credit does. */
   Pieces,
   Credit,
-  Piece,
+  Registration,
   GrantKey,
   GrantAddress,
   GrantBytes,
@@ -148,8 +148,8 @@ export class RcSender {
     const sentBytes = links.get(link, Field.SentBytes);
     const unsentBytes = this.unsentBytes(link);
     if (sentBytes === 0 && unsentBytes > MEDIUM_FRAGMENT_BYTES && this.usesWindows(link)) {
-      const piece = pieceOf(this.poller.info, pool, fragment);
-      if (piece !== 0) return this.announce(link, fragment, piece);
+      const registration = registrationOf(this.poller.info, pool, fragment);
+      if (registration !== 0) return this.announce(link, fragment, registration);
     }
     const length = Math.min(unsentBytes, PIECE_BYTES);
     if (!queues.hasRoom(link, 1, PAYLOAD_AT + length)) return false;
@@ -168,20 +168,22 @@ export class RcSender {
     return true;
   }
 
-  private announce(link: LinkId, fragment: FragmentId, piece: number): boolean {
+  private announce(link: LinkId, fragment: FragmentId, registration: number): boolean {
     const { queues } = this;
     const { pool } = this.context;
     const { words } = this.poller.slots;
     if (!queues.hasRoom(link, 2, CONTROL_BYTES)) return false;
     const length = this.unsentBytes(link);
     const isPut = kindOf(pool.words, pool.offsetOf(fragment)) === Kind.PutData;
-    const key = isPut ? 0 : queues.addBind(link, Window.Readable, Access.RemoteRead, piece, HEADER_BYTES, length);
+    const key = isPut
+      ? 0
+      : queues.addBind(link, Window.Readable, Access.RemoteRead, registration, HEADER_BYTES, length);
     const at = queues.addMessage(link, isPut ? MessageType.Ask : MessageType.Offer, CONTROL_BYTES);
     this.copyHeader(fragment, at, length);
     words[(at >> 2) + MessageWord.Key] = key;
-    if (!isPut) writeU53(words, (at >> 2) + MessageWord.Address, piece + HEADER_BYTES);
+    if (!isPut) writeU53(words, (at >> 2) + MessageWord.Address, registration + HEADER_BYTES);
     this.links.set(link, Field.Stage, isPut ? Stage.Asking : Stage.Offered);
-    this.links.set(link, Field.Piece, piece);
+    this.links.set(link, Field.Registration, registration);
     return true;
   }
 
@@ -192,8 +194,8 @@ export class RcSender {
     const length = links.get(link, Field.GrantBytes);
     const offset = HEADER_BYTES + links.add(link, Field.SentBytes, length) - length;
     queues
-      .addTransfer(link, Opcode.Write, links.get(link, Field.Piece), offset, length)
-      .aim(links.get(link, Field.GrantAddress), key);
+      .addTransfer(link, Opcode.Write, links.get(link, Field.Registration), offset, length)
+      .setRemote(links.get(link, Field.GrantAddress), key);
     queues.addMessage(link, MessageType.Written, CONTROL_BYTES, key);
     links.set(link, Field.WriteId, queues.lastId(link));
     links.set(link, Field.Stage, this.unsentBytes(link) > 0 ? Stage.Asking : Stage.Writing);
