@@ -12,7 +12,7 @@ import {
   RawSocket,
   record,
   startRawServer,
-  TERMS,
+  PARAMETERS,
   u32,
   u64,
 } from './support/raw-peer.js';
@@ -38,7 +38,7 @@ async function rawPair() {
 }
 
 describe('in the handshake', () => {
-  const request = (change) => Buffer.concat([frame(hello()), frame({ type: 'request', ...TERMS, ...change })]);
+  const request = (change) => Buffer.concat([frame(hello()), frame({ type: 'request', ...PARAMETERS, ...change })]);
   test.each([
     ['another protocol', Buffer.from('GET / HTTP/1.1\r\n\r\n')],
     ['one wrong byte', Buffer.from('X')],
@@ -64,13 +64,13 @@ describe('in the handshake', () => {
     const peer = await startPeer().listen({ secret: SECRET });
     const descriptors = () => peer.run(async ({ load }) => (await load('node:fs')).readdirSync('/proc/self/fd').length);
     const before = await descriptors();
-    const greeting = frame(hello({ hasSecret: true }));
+    const helloFrame = frame(hello({ hasSecret: true }));
     const vices = [
       () => {},
       (raw) => raw.write(randomBytes(100_000)),
-      (raw) => raw.write(greeting.subarray(0, 20)),
-      (raw) => raw.write(greeting),
-      (raw) => raw.write(greeting, frame({ type: 'proof', proof: randomBytes(32).toString('base64') })),
+      (raw) => raw.write(helloFrame.subarray(0, 20)),
+      (raw) => raw.write(helloFrame),
+      (raw) => raw.write(helloFrame, frame({ type: 'proof', proof: randomBytes(32).toString('base64') })),
       (raw) => {
         raw.write(Buffer.from('SWIR'), u32(16_000));
         const trickle = setInterval(() => raw.write(Buffer.from(' ')), 500);
@@ -116,12 +116,12 @@ describe('on a tcp link', () => {
     const long = record(pattern(100));
     const bytes = Buffer.concat([
       data(7, Buffer.concat([record('one'), record(''), long.subarray(0, 40)])),
-      fragment(KIND.pulse),
+      fragment(KIND.heartbeat),
       data(7, long.subarray(40)),
       data(7, long.subarray(0, 16)),
       fragment(KIND.cancel, 7),
       data(7, record('last')),
-      fragment(KIND.mark, 5),
+      fragment(KIND.flushRequest, 5),
       fragment(KIND.end, 7),
     ]);
     for (const byte of bytes)
@@ -132,7 +132,7 @@ describe('on a tcp link', () => {
       pattern(100),
       Buffer.from('last'),
     ]);
-    expect(await raw.readFragment()).toMatchObject({ kind: KIND.pulse, subject: 5 });
+    expect(await raw.readFragment()).toMatchObject({ kind: KIND.heartbeat, subject: 5 });
 
     connection.stream(7).send('reply');
     const closing = connection.close();
@@ -164,7 +164,7 @@ describe('on a tcp link', () => {
     ['a close of an unknown kind', fragment(KIND.close, 2), /unknown kind 2/],
     ['half a grant', fragment(KIND.credit, 0, u64(0)), /cut short/],
     ['more data than credit', Buffer.concat(Array(9).fill(data(0, Buffer.alloc(MiB)))), /overran its credit/],
-    ['an answer to no mark', fragment(KIND.pulse, 3), /never sent/],
+    ['an answer to no flush request', fragment(KIND.heartbeat, 3), /never sent/],
     ['a Done before any close', fragment(KIND.done), /had not happened/],
     ['two closes', Buffer.concat([fragment(KIND.close), fragment(KIND.close)]), /twice/],
   ])('%s fails the connection with ERR_PROTOCOL', async (_, bytes, reason) => {
@@ -200,7 +200,7 @@ describe('on a tcp link', () => {
     connection.stream().send('never flushed');
     expect([await raw.readFragment(), await raw.readFragment()]).toMatchObject([
       { kind: KIND.data },
-      { kind: KIND.mark },
+      { kind: KIND.flushRequest },
     ]);
     connection.destroy();
   });

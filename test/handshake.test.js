@@ -4,7 +4,7 @@ import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { readParameters } from '../dist/main/cm/transport-parameters.js';
 import { decodeFrame } from '../dist/shared/wire/handshake.js';
 import { startEngine, startPair, startPeer, withCode } from './support/peer.js';
-import { frame, hello, proof, RawSocket, startProxy, startRawServer, TERMS } from './support/raw-peer.js';
+import { frame, hello, proof, RawSocket, startProxy, startRawServer, PARAMETERS } from './support/raw-peer.js';
 import { echo, first, pattern, until } from './support/tools.js';
 
 const SECRET = 'sixteen bytes ok';
@@ -365,5 +365,5 @@ test.each([
   [101, 101],
   [2 ** 40, 2 ** 31 - 1],
 ])("a peer's peerTimeoutMs of %i counts as %i", (peerTimeoutMs, counted) => {
-  expect(readParameters(decodeFrame(frame({ ...TERMS, peerTimeoutMs })))).toHaveProperty('peerTimeoutMs', counted);
+  expect(readParameters(decodeFrame(frame({ ...PARAMETERS, peerTimeoutMs })))).toHaveProperty('peerTimeoutMs', counted);
 });

@@ -108,9 +108,9 @@ test('a Heartbeat that asks for one is answered', async () => {
   const engine = await startEngine({ devices: ['tcp'], peerTimeoutMs: 600_000 });
   const { address } = await engine.listen({}, () => {});
   const raw = await (await RawSocket.connect(address)).handshake();
-  raw.write(fragment(KIND.pulse, 2 ** 32));
+  raw.write(fragment(KIND.heartbeat, 2 ** 32));
   let answer;
-  while (answer?.kind !== KIND.pulse) answer = await raw.readFragment();
+  while (answer?.kind !== KIND.heartbeat) answer = await raw.readFragment();
   expect(answer.subject).toBe(0);
   raw.socket.destroy();
 });

@@ -8,8 +8,8 @@ import { fragment, KIND, record } from './support/raw-peer.js';
 
 const WORD = fragment(KIND.data, 0, record('word'));
 
-/** Link 0 is the talker, and the poller was last asked at 0 µs. `round` tells what it did. */
-function startTalker() {
+/** Link 0 is busy-polled, and the poller was last asked at 0 µs. `round` tells what it did. */
+function startBusyPolling() {
   const pool = new FragmentPool(new Layout(FragmentPool.createBuffer()));
   let [steps, isWaiting] = [[], false];
   const protocol = {
@@ -22,7 +22,7 @@ function startTalker() {
       return (bytes.set(WORD, at), WORD.length);
     },
   };
-  const received = (_link, _kind, _subject, landing) => (pool.release(landing), true);
+  const received = (_link, _kind, _subject, buffer) => (pool.release(buffer), true);
   const context = {
     pool,
     owner: 1,
@@ -52,14 +52,14 @@ function startTalker() {
   return { queue, pool, round };
 }
 
-test('the poller is asked every 50 µs while the talker is silent', () => {
-  const { round, pool } = startTalker();
+test('the poller is asked every 50 µs while the busy-polled link is silent', () => {
+  const { round, pool } = startBusyPolling();
   expect([1, 49, 50, 99, 100].map((now) => round(now))).toEqual(['read', 'read', 'ask', 'read', 'ask']);
   expect(pool.countInUse()).toBe(0);
 });
 
 test('it is asked after each message, and when signalled, as before a sleep', () => {
-  const { round } = startTalker();
+  const { round } = startBusyPolling();
   expect([round(1, { speaks: true }), round(2), round(3), round(4, { signalled: true })]).toEqual([
     'read,heard',
     'ask',
@@ -68,14 +68,14 @@ test('it is asked after each message, and when signalled, as before a sleep', ()
   ]);
 });
 
-test('a detached talker is not read', () => {
-  const { round, queue } = startTalker();
+test('a detached link is not read', () => {
+  const { round, queue } = startBusyPolling();
   queue.detach(0);
   expect(round(1)).toBe('ask');
 });
 
-test('a talker is not tried again once the pool is empty', () => {
-  const { round, pool } = startTalker();
+test('a link is not busy-polled again once the pool is empty', () => {
+  const { round, pool } = startBusyPolling();
   vi.spyOn(pool, 'allocate').mockReturnValue(NO_FRAGMENT);
   expect([round(1), round(2)]).toEqual(['starve', 'ask']);
 });

@@ -8,8 +8,8 @@ import { first, isPattern, MiB, pattern, until } from './support/tools.js';
 const spinUs = 10_000;
 const WORD = fragment(KIND.data, 0, record('word'));
 
-/** A peer that has said enough to be the talker, each word in a read of its own. */
-async function startTalker(options) {
+/** A peer that has sent enough to be busy-polled, each word in a read of its own. */
+async function startBusyPolling(options) {
   const engine = await startEngine(options);
   let connection;
   const { address } = await engine.listen({}, (accepted) => (connection = accepted));
@@ -27,33 +27,33 @@ describe.each(['auto', 'worker'])('with progress %s', (progress) => {
     ['after a fragment', 0],
     ['within a header', 8],
     ['within a payload', 20],
-  ])('a talker that falls silent %s is lost', async (_, byteCount) => {
-    const { raw, connection } = await startTalker({ progress, spinUs, peerTimeoutMs: 500 });
+  ])('a busy-polled link that falls silent %s is lost', async (_, byteCount) => {
+    const { raw, connection } = await startBusyPolling({ progress, spinUs, peerTimeoutMs: 500 });
     raw.write(WORD.subarray(0, byteCount));
     await expect(first(connection.stream())).rejects.toEqual(withCode('ERR_PEER_LOST', /silent for 500 ms/));
   });
 
-  test('a talker is polled without holding a fragment, and its hang-up is noticed', async () => {
-    const { engine, raw, connection } = await startTalker({ progress, spinUs });
+  test('a link is busy-polled without holding a fragment, and its hang-up is noticed', async () => {
+    const { engine, raw, connection } = await startBusyPolling({ progress, spinUs });
     await until(() => engine.stats().fragmentsInUse === 0);
     raw.socket.destroy();
     await expect(first(connection.stream())).rejects.toEqual(withCode('ERR_PEER_LOST'));
   });
 
-  test.each(['shm', 'tcp'])('other %s links are served while one talks without pause', async (device) => {
-    const { peer, engine, connection: talker } = await startPair({ devices: [device], progress, spinUs });
+  test.each(['shm', 'tcp'])('other %s links are served while one sends without pause', async (device) => {
+    const { peer, engine, connection: busy } = await startPair({ devices: [device], progress, spinUs });
     await peer.run(({ connection, echo }) => echo(connection.stream()));
     const other = await peer.connectFrom(engine);
     await peer.run(({ connection, echo }) => echo(connection.stream()));
     let echoes = 0;
-    talker.stream().onView(() => (echoes++, talker.stream().send('word')));
-    talker.stream().send('word');
+    busy.stream().onView(() => (echoes++, busy.stream().send('word')));
+    busy.stream().send('word');
     for (const length of [1, 3 * MiB, 100]) {
       const enough = echoes + 20;
       await until(() => echoes >= enough);
       other.stream().send(pattern(length));
       expect(isPattern(await first(other.stream()), length)).toBe(true);
     }
-    talker.destroy();
+    busy.destroy();
   });
 });

@@ -40,7 +40,7 @@ test('the limit follows the thread that sends, with a call only when that change
   const create = (layout) => new SocketTransmitter(layout, context, protocol, new Int32Array(1));
   const transmitter = create(new Layout(Layout.allocate(create)));
   for (isOffloaded of [false, true, true, false, false]) {
-    transmitter.pulse(0, 0);
+    transmitter.sendHeartbeat(0, 0);
     expect(transmitter.transmit()).toBe(1);
   }
   expect(calls).toEqual([true, false]);

@@ -193,10 +193,10 @@ describe.each(SETUPS)('closing over $device, $way', (setup) => {
     const listener = await engine.listen({}, () => {});
     const count = peer.run(({ connection, countPatterns }) => countPatterns(connection.stream(), 2 ** 20));
     for (let index = 0; index < 20; index++) connection.stream().send(pattern(MiB, index));
-    const dialling = engine.connect(peer.address).catch((error) => error);
+    const connecting = engine.connect(peer.address).catch((error) => error);
     await engine.close();
     expect([await count, await connection.closed]).toEqual([20, undefined]);
-    expect(await dialling).toEqual(withCode('ERR_CLOSED'));
+    expect(await connecting).toEqual(withCode('ERR_CLOSED'));
     await expect(engine.connect(peer.address)).rejects.toEqual(withCode('ERR_CLOSED'));
     await expect(engine.listen({}, () => {})).rejects.toEqual(withCode('ERR_CLOSED'));
     await expect(peer.run(({ engine }, address) => engine.connect(address), listener.address)).rejects.toHaveProperty(

@@ -230,7 +230,7 @@ describe.each(SETUPS)('what a close answers for over $device, $way', { tags: 'sp
     ['left messages behind, as a call has said', undefined],
     ['had flushed', undefined],
     ['was destroyed here', undefined],
-  ])('an engine, for a connection that it dialled, which is gone and %s', async (situation, code) => {
+  ])('an engine, for a connection that it initiated, which is gone and %s', async (situation, code) => {
     const { peer, engine, connection } = await startPair(setup.options);
     const stream = connection.stream();
     stream.send(pattern(situation === 'had flushed' ? 100 : 12 * MiB));

@@ -216,13 +216,13 @@ describe.each(SETUPS)('flow control over $device, $way', (setup) => {
       const { peer, connection } = await startPair({ ...setup.options, maxQueuedBytes: MiB });
       const stream = connection.stream();
       expect(stream.send(pattern(30 * MiB))).toBe(false);
-      let most = 0;
+      let max = 0;
       for (let count = 0; stream.queuedBytes > 0; count++) {
-        most = stream.queuedBytes;
+        max = stream.queuedBytes;
         expect(stream.send(pattern(100 * KiB))).toBe(false);
       }
-      expect(most).toBeGreaterThan(30.9 * MiB);
-      expect(most).toBeLessThanOrEqual(31 * MiB);
+      expect(max).toBeGreaterThan(30.9 * MiB);
+      expect(max).toBeLessThanOrEqual(31 * MiB);
       await expect(stream.drain()).rejects.toEqual(withCode('ERR_QUEUE_FULL', /maxQueuedBytes/));
       await expect(stream.flush()).rejects.toEqual(withCode('ERR_QUEUE_FULL'));
       expect(await peer.run(async ({ connection }) => (await connection.stream().ended).code)).toBe('ERR_RESET');

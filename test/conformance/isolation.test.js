@@ -128,11 +128,11 @@ describe.each(SETUPS)('isolation over $device, $way', (setup) => {
     async (receiver) => {
       const { peer, connection } = await connect();
       const stream = connection.stream();
-      let [handled, inThisTurn, most] = [0, 0, 0];
+      let [handled, inThisTurn, max] = [0, 0, 0];
       const handle = () => {
         block(1);
         handled++;
-        most = Math.max(most, ++inThisTurn);
+        max = Math.max(max, ++inThisTurn);
       };
       const timer = setInterval(() => (inThisTurn = 0));
       const count = ifEmulated(100, 200);
@@ -155,7 +155,7 @@ describe.each(SETUPS)('isolation over $device, $way', (setup) => {
       await connection.close();
       clearInterval(timer);
       // Each takes a millisecond or more, so a slower machine handles fewer.
-      expect({ handled, isSliced: most < 10 }).toEqual({ handled: count, isSliced: true });
+      expect({ handled, isSliced: max < 10 }).toEqual({ handled: count, isSliced: true });
     },
   );
 

@@ -67,7 +67,7 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
     [3, 64],
     [5000, 64],
     [100, 300_000],
-  ])('what send accepted of %i messages of %i bytes leaves while the sender is blocked', async (most, size) => {
+  ])('what send accepted of %i messages of %i bytes leaves while the sender is blocked', async (maxCount, size) => {
     const { peer, connection } = await startPair(options);
     const file = signalFile();
     await peer.run(async ({ connection, load, state }, file) => {
@@ -75,7 +75,7 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
       connection.stream().onView(() => writeFileSync(`${file}-${(state.count = (state.count ?? 0) + 1)}`, ''));
     }, file);
     let accepted = 0;
-    while (accepted < most && connection.stream().send(pattern(size))) accepted++;
+    while (accepted < maxCount && connection.stream().send(pattern(size))) accepted++;
     expect(accepted).toBeGreaterThan(2);
     for (let waited = 0; waited < 20_000 && !existsSync(`${file}-${accepted}`); waited += 5) block(5);
     expect(existsSync(`${file}-${accepted}`)).toBe(true);

@@ -134,15 +134,15 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
     const receive = async (afterEach) => {
       const { connection } = await connect(({ echo }, connection) => echo(connection.stream()));
       const stream = connection.stream();
-      const arrivals = [];
+      const received = [];
       for (const size of sizes) stream.send(pattern(size));
       stream.end();
-      stream.onView((view) => (arrivals.push(isPattern(view, sizes[arrivals.length])), afterEach(view)));
+      stream.onView((view) => (received.push(isPattern(view, sizes[received.length])), afterEach(view)));
       const outcome = await stream.ended;
       connection.destroy();
-      return { arrivals, outcome };
+      return { received, outcome };
     };
-    const all = { arrivals: sizes.map(() => true), outcome: undefined };
+    const all = { received: sizes.map(() => true), outcome: undefined };
     let controller;
     new ReadableStream({ type: 'bytes', start: (given) => (controller = given) });
     const careless = await receive((view) => {
@@ -152,7 +152,7 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
         // Node 24 refuses.
       }
     });
-    expect(careless.arrivals).not.toContain(false);
+    expect(careless.received).not.toContain(false);
     if (careless.outcome) expect(careless.outcome).toEqual(withCode('ERR_INVALID_ARGUMENT', /detached/));
     else expect(careless).toEqual(all);
     expect(await receive(() => {})).toEqual(all);

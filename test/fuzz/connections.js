@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { first } from '../support/tools.js';
 import { mutate, mutateJson, scribble } from './mutate.js';
 import { startRelay } from './relay.js';
-import { codeOf, PATIENCE_MS, Rig, Trial } from './traffic.js';
+import { codeOf, Rig, TIMEOUT_MS, Trial } from './traffic.js';
 
 const isHandshake = (chunk) => chunk.toString('latin1', 0, 4) === 'SWIR';
 
@@ -30,9 +30,9 @@ function throughRelay(isMeant, among, change = mutate) {
       return edited;
     };
     const relay = await startRelay(rig.listener.port, edit);
-    const connecting = rig.client.connect(relay.address, { signal, timeoutMs: PATIENCE_MS });
+    const connecting = rig.client.connect(relay.address, { signal, timeoutMs: TIMEOUT_MS });
     return trial
-      .outcomeOf(connecting.then((connection) => rig.converse(connection, random, signal)))
+      .outcomeOf(connecting.then((connection) => rig.exchange(connection, random, signal)))
       .finally(relay.close);
   };
 }
@@ -92,30 +92,30 @@ export async function rings() {
     };
     connection.stream(1).send(Buffer.alloc(256));
     await connection.stream(1).flush();
-    return trial.outcomeOf(rig.converse(connection, random, trial.signal, damage)).finally(() => seen.delete(name));
+    return trial.outcomeOf(rig.exchange(connection, random, trial.signal, damage)).finally(() => seen.delete(name));
   });
 }
 
 export async function keys() {
-  const doors = [];
+  const targets = [];
   for (const device of ['shm', 'tcp']) {
     const rig = await Rig.start({ devices: [device] });
     const [connection, other] = await Promise.all([0, 1].map(() => rig.client.connect(rig.listener.address)));
-    doors.push({ connection, key: await first(connection.stream()), othersKey: await first(other.stream()) });
+    targets.push({ connection, key: await first(connection.stream()), othersKey: await first(other.stream()) });
   }
   const open = ({ connection }, key) =>
     connection.openRegion(key, { timeoutMs: 30_000 }).then((region) => (region[Symbol.dispose](), 'opened'), codeOf);
   return {
     atOnce: 8,
     async run(random) {
-      const door = random.pick(...doors);
-      const key = mutate(random, random.pick(door.key, door.key, door.othersKey));
-      const outcome = await open(door, key);
-      assert.equal(outcome, key.equals(door.key) ? 'opened' : 'ERR_ACCESS');
+      const target = random.pick(...targets);
+      const key = mutate(random, random.pick(target.key, target.key, target.othersKey));
+      const outcome = await open(target, key);
+      assert.equal(outcome, key.equals(target.key) ? 'opened' : 'ERR_ACCESS');
       return outcome;
     },
     async check() {
-      for (const door of doors) assert.equal(await open(door, door.key), 'opened');
+      for (const target of targets) assert.equal(await open(target, target.key), 'opened');
     },
   };
 }

@@ -20,7 +20,7 @@ const PROOFS = {
 const TARGETS = Object.keys(PROOFS);
 /** A batch takes two seconds. */
 const HANG_MS = 90_000;
-const MOST_GROWTH_MIB = 32;
+const MAX_GROWTH_MIB = 32;
 const ISOLATED = ['--net', '--map-root-user', 'sh', '-c', 'ip link set lo up && exec "$@"', '-'];
 
 function positive(text) {
@@ -55,7 +55,7 @@ async function fuzz(name) {
   const problem =
     (child.killed && 'it hung') ||
     (code !== 0 && `it ended with ${signal ?? code}`) ||
-    (growth.mib > MOST_GROWTH_MIB && 'its memory keeps growing') ||
+    (growth.mib > MAX_GROWTH_MIB && 'its memory keeps growing') ||
     (!latest.outcomes[PROOFS[name]] && `no case ended with ${PROOFS[name]}`);
   if (problem) process.exitCode = 1;
   const outcomes = Object.entries(latest.outcomes).map(([outcome, count]) => `${outcome} ${count}`);

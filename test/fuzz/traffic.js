@@ -1,29 +1,29 @@
-// Two engines, and a conversation between them that uses every kind of fragment.
+// Two engines, and an exchange between them that uses every kind of fragment.
 import assert from 'node:assert/strict';
 import { createEngine } from 'shardwire';
 import { first, pattern, until } from '../support/tools.js';
 
 /** Damage can make both sides wait for each other, which only a deadline ends. */
-const DAMAGED_PATIENCE_MS = 400;
-export const PATIENCE_MS = 60_000;
+const DAMAGED_TIMEOUT_MS = 400;
+export const TIMEOUT_MS = 60_000;
 
-/** One conversation's deadline. It is short only from the first damage on, so a slow machine still gets that far. */
+/** One exchange's deadline. It is short only from the first damage on, so a slow machine still gets that far. */
 export class Trial {
   isDamaged = false;
   #ending = new AbortController();
-  #timer = setTimeout(() => this.#ending.abort(), PATIENCE_MS);
+  #timer = setTimeout(() => this.#ending.abort(), TIMEOUT_MS);
   signal = this.#ending.signal;
 
   noteDamage() {
     if (this.isDamaged) return;
     this.isDamaged = true;
     clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => this.#ending.abort(), DAMAGED_PATIENCE_MS);
+    this.#timer = setTimeout(() => this.#ending.abort(), DAMAGED_TIMEOUT_MS);
   }
 
   /** Undefined if nothing was damaged, and then it must have gone well, whatever other connections went through. */
-  async outcomeOf(conversation) {
-    const outcome = await conversation.then(
+  async outcomeOf(exchange) {
+    const outcome = await exchange.then(
       () => 'clean',
       (error) => (error.name === 'AbortError' || (codeOf(error) && this.signal.aborted) ? 'deadline' : error.code),
     );
@@ -54,7 +54,7 @@ export class Rig {
   }
 
   /** `between` is called after each step. */
-  async converse(connection, random, signal, between = () => {}) {
+  async exchange(connection, random, signal, between = () => {}) {
     signal.addEventListener('abort', () => connection.destroy());
     const [stream, opened, reset] = [connection.stream(1), connection.openStream(), connection.openStream()];
     let remote;
@@ -82,7 +82,7 @@ export class Rig {
   async checkHealth() {
     const connection = await this.client.connect(this.listener.address);
     const trial = new Trial();
-    await trial.outcomeOf(this.converse(connection, { pick: (choice) => choice }, trial.signal));
+    await trial.outcomeOf(this.exchange(connection, { pick: (choice) => choice }, trial.signal));
     for (const accepted of this.#accepted) accepted.destroy();
     await until(() => [this.client, this.server].every((engine) => engine.stats().connections === 0));
     await until(() => [this.client, this.server].every((engine) => engine.stats().fragmentsInUse === 0));

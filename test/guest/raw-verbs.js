@@ -6,10 +6,10 @@ import { chooseLocalGid } from '../../dist/shared/devices/verbs/ports.js';
 import { Requests } from '../../dist/shared/devices/verbs/requests.js';
 import { describePort, resolvePath } from '../../dist/shared/devices/verbs/path.js';
 import { verbs } from '../../dist/shared/native/verbs.js';
-import { fragment, hello, KIND, RawSocket, TERMS, u32 } from '../support/raw-peer.js';
+import { fragment, hello, KIND, RawSocket, PARAMETERS, u32 } from '../support/raw-peer.js';
 import { sleep } from '../support/tools.js';
 
-export const STEP = { piece: 1, pulse: 2, offer: 3, taken: 4, ask: 5, grant: 6, written: 7 };
+export const MESSAGE_TYPE = { piece: 1, heartbeat: 2, offer: 3, taken: 4, ask: 5, grant: 6, written: 7 };
 export const OPCODE = { send: 2, read: 4 };
 const SLOT_BYTES = 20_480;
 const SEND_ID = 1 << 30;
@@ -24,9 +24,9 @@ const PLAIN_PATH = {
   packetLifetime: 0,
 };
 
-export const message = (step, body, key = 0) => Buffer.concat([u32(step, 0, 0, key), body]);
+export const message = (type, body, key = 0) => Buffer.concat([u32(type, 0, 0, key), body]);
 
-/** For one test. It has one send under way at a time, and never posts a receive again. */
+/** For one test. It has one send under path at a time, and never posts a receive again. */
 export class RawPair {
   psn = 0x123456;
   #received = [];
@@ -34,9 +34,9 @@ export class RawPair {
 
   static async open(deviceName, receiveSlots) {
     const raw = new RawPair();
-    raw.origin = await chooseLocalGid({ deviceName, localAddress: '' });
-    const { handle } = await verbs().openHca(raw.origin.port.adapter, SLOT_BYTES, receiveSlots, 1, 256, true);
-    raw.station = handle;
+    raw.localGid = await chooseLocalGid({ deviceName, localAddress: '' });
+    const { handle } = await verbs().openHca(raw.localGid.port.adapter, SLOT_BYTES, receiveSlots, 1, 256, true);
+    raw.hca = handle;
     raw.sendAt = receiveSlots * SLOT_BYTES;
     raw.bytes = Buffer.from(verbs().viewSlots(handle));
     raw.pair = await verbs().createQueuePair(handle, true, 8, 0, 0);
@@ -50,8 +50,8 @@ export class RawPair {
   }
 
   async connect({ gid, mtuBytes, pair, psn }) {
-    const way = await resolvePath({ findPath: async () => PLAIN_PATH }, this.origin, { gid, mtuBytes, lid: 0 });
-    await connectPair(this.pair, 'raw', way, {
+    const path = await resolvePath({ findPath: async () => PLAIN_PATH }, this.localGid, { gid, mtuBytes, lid: 0 });
+    await connectPair(this.pair, 'raw', path, {
       sendPsn: this.psn,
       receivePsn: psn,
       peerNumber: pair,
@@ -73,10 +73,10 @@ export class RawPair {
     return this.#next(this.#received);
   }
 
-  async receiveStep(step) {
+  async receiveType(type) {
     for (;;) {
       const bytes = await this.receive();
-      if (bytes.readUInt32LE(0) === step) return bytes;
+      if (bytes.readUInt32LE(0) === type) return bytes;
     }
   }
 
@@ -86,14 +86,14 @@ export class RawPair {
     onTestFinished(() => void socket.socket.destroy());
     const token = randomBytes(16);
     await socket.ask(hello());
-    await socket.ask({ type: 'request', ...TERMS, devices: ['verbs'], peerTimeoutMs: 2000 });
-    const own = { ...describePort(this.origin), pair: this.pair.number, psn: this.psn, hasWindows: true };
+    await socket.ask({ type: 'request', ...PARAMETERS, devices: ['verbs'], peerTimeoutMs: 2000 });
+    const own = { ...describePort(this.localGid), pair: this.pair.number, psn: this.psn, hasWindows: true };
     await this.connect(await socket.ask({ type: 'offer', device: 'verbs', token: token.toString('base64'), ...own }));
     await socket.ask({ type: 'ping' });
     for (const probe of [token, Buffer.alloc(16_384, token)])
-      await this.send(message(STEP.piece, fragment(KIND.probe, 0, probe)));
-    for (let probes = 0; probes < 2; probes++) await this.receiveStep(STEP.piece);
-    await this.send(message(STEP.piece, fragment(KIND.ready)));
+      await this.send(message(MESSAGE_TYPE.piece, fragment(KIND.probe, 0, probe)));
+    for (let probes = 0; probes < 2; probes++) await this.receiveType(MESSAGE_TYPE.piece);
+    await this.send(message(MESSAGE_TYPE.piece, fragment(KIND.ready)));
     return this;
   }
 
@@ -105,7 +105,7 @@ export class RawPair {
   async #next(list) {
     const words = new Int32Array(6);
     while (list.length === 0) {
-      const [id, status, length] = verbs().poll(this.station, words) === 1 ? words : [];
+      const [id, status, length] = verbs().poll(this.hca, words) === 1 ? words : [];
       if (id === undefined) await sleep(2);
       else if (id & SEND_ID) this.#sent.push(status);
       else this.#received.push(this.bytes.subarray(id * SLOT_BYTES, id * SLOT_BYTES + length));

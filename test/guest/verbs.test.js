@@ -8,7 +8,7 @@ import { bytesOfGid, readGid } from '../../dist/shared/wire/gid.js';
 import { runProgram, withCode } from '../support/peer.js';
 import { fragment, KIND, RawSocket, u64 } from '../support/raw-peer.js';
 import { first, isPattern, MiB, pattern, until } from '../support/tools.js';
-import { message, RawPair, STEP } from './raw-verbs.js';
+import { message, RawPair, MESSAGE_TYPE } from './raw-verbs.js';
 
 const REMOTE_ACCESS_ERROR = 10;
 const run = (command) => String(execSync(command));
@@ -80,7 +80,7 @@ test('the queue pairs exchange messages with ibv_rc_pingpong', async () => {
   await until(async () => (socket = await RawSocket.connect('127.0.0.1:18515').catch(() => undefined)));
   const hex = (number) => number.toString(16).padStart(6, '0');
   socket.write(
-    Buffer.from(`0000:${hex(raw.pair.number)}:${hex(raw.psn)}:${bytesOfGid(raw.origin.gid).toString('hex')}\0`),
+    Buffer.from(`0000:${hex(raw.pair.number)}:${hex(raw.psn)}:${bytesOfGid(raw.localGid.gid).toString('hex')}\0`),
   );
   const [, pair, psn, gid] = String(await socket.read(52)).split(/[:\0]/);
   await raw.connect({
@@ -121,7 +121,7 @@ test('large fragments cross by RDMA from registered parts of the pool, which are
 });
 
 describe('a peer that', () => {
-  const offer = (key, length = 4096) => message(STEP.offer, fragment(KIND.data, 0, u64(1 << 20), length), key);
+  const offer = (key, length = 4096) => message(MESSAGE_TYPE.offer, fragment(KIND.data, 0, u64(1 << 20), length), key);
 
   test('offers memory under a bad key loses its connection', async () => {
     await (await connectRaw()).send(offer(0x7701));
@@ -131,7 +131,7 @@ describe('a peer that', () => {
   test('reads out of the bounds of an offer gets nothing', async () => {
     const raw = await connectRaw();
     accepted.stream().send(pattern(200_000, 5));
-    const offered = await raw.receiveStep(STEP.offer);
+    const offered = await raw.receiveType(MESSAGE_TYPE.offer);
     const [key, start] = [offered.readUInt32LE(12), Number(offered.readBigUInt64LE(32))];
     expect(await raw.read(start, key, 1008)).toBe(0);
     expect(isPattern(raw.bytes.subarray(raw.sendAt + 8, raw.sendAt + 1008), 1000, 5)).toBe(true);
@@ -141,10 +141,10 @@ describe('a peer that', () => {
 
   test.each([
     ['is too short', [Buffer.alloc(8)]],
-    ['has a false length', [message(STEP.piece, fragment(KIND.data, 0, Buffer.alloc(8), 64))]],
-    ['answers no offer', [message(STEP.taken, fragment(0, 0, u64(0), 0))]],
-    ['grants what was not asked for', [message(STEP.grant, fragment(0, 0, u64(0), 8))]],
-    ['interrupts a transfer', [message(STEP.ask, fragment(KIND.putData, 0, u64(0), 4096)), offer(1)]],
+    ['has a false length', [message(MESSAGE_TYPE.piece, fragment(KIND.data, 0, Buffer.alloc(8), 64))]],
+    ['answers no offer', [message(MESSAGE_TYPE.taken, fragment(0, 0, u64(0), 0))]],
+    ['grants what was not asked for', [message(MESSAGE_TYPE.grant, fragment(0, 0, u64(0), 8))]],
+    ['interrupts a transfer', [message(MESSAGE_TYPE.ask, fragment(KIND.putData, 0, u64(0), 4096)), offer(1)]],
   ])('sends a message that %s gets ERR_PROTOCOL', async (_, messages) => {
     const raw = await connectRaw();
     for (const each of messages) await raw.send(each);
@@ -155,9 +155,9 @@ describe('a peer that', () => {
     const raw = await connectRaw();
     const pairs = countResources('qp');
     accepted.stream().send(pattern(200_000));
-    await raw.receiveStep(STEP.offer);
-    await raw.send(message(STEP.ask, fragment(KIND.putData, 0, u64(0), 200_000)));
-    await raw.receiveStep(STEP.grant);
+    await raw.receiveType(MESSAGE_TYPE.offer);
+    await raw.send(message(MESSAGE_TYPE.ask, fragment(KIND.putData, 0, u64(0), 200_000)));
+    await raw.receiveType(MESSAGE_TYPE.grant);
     accepted.destroy();
     await accepted.closed;
     expect(countResources('qp')).toBe(pairs - 1);

@@ -7,7 +7,7 @@ import { layCable, SECRET } from './cable.js';
 
 const echoAll = ({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream()));
 
-async function dialAndEcho(context, address) {
+async function connectAndEcho(context, address) {
   const { engine, pattern, isPattern, first } = context;
   const connection = (context.connection = await engine.connect(address));
   connection.stream().send(pattern(20e6));
@@ -18,7 +18,7 @@ async function dialAndEcho(context, address) {
 async function startTwoHosts(options) {
   const { a, b } = layCable();
   const start = ({ prefix }, listen) => startPeer(prefix).listen({ secret: SECRET, ...options }, listen);
-  // The same port on both, so that a process that dialled its own docker0 would find a listener.
+  // The same port on both, so that a process that connected to its own docker0 would find a listener.
   const [client, server] = await Promise.all([a, b].map((host) => start(host, { host: '0.0.0.0', port: 7000 })));
   await server.run(echoAll);
   return { client, server, b };
@@ -26,7 +26,7 @@ async function startTwoHosts(options) {
 
 test('between containers shm gives way to tcp, on the route of the handshake, and says why', async () => {
   const { client, server } = await startTwoHosts();
-  expect(await client.run(dialAndEcho, '10.213.0.2:7000')).toMatchObject({
+  expect(await client.run(connectAndEcho, '10.213.0.2:7000')).toMatchObject({
     device: 'tcp',
     remoteAddress: '10.213.0.2',
     echoed: true,
@@ -38,7 +38,7 @@ test('between containers shm gives way to tcp, on the route of the handshake, an
 
 test('tcp on a named interface serves only connections that use it', async () => {
   const { client } = await startTwoHosts({ devices: ['tcp:docker0', 'tcp:eth0'] });
-  expect(await client.run(dialAndEcho, '10.213.0.2:7000')).toMatchObject({
+  expect(await client.run(connectAndEcho, '10.213.0.2:7000')).toMatchObject({
     echoed: true,
     skipped: [{ device: 'tcp:docker0', reason: 'the connection uses 10.213.0.1, which is not on docker0' }],
   });
@@ -46,7 +46,7 @@ test('tcp on a named interface serves only connections that use it', async () =>
 
 test('a pulled cable is a lost peer, and then an unreachable one', async () => {
   const { client, b } = await startTwoHosts({ peerTimeoutMs: 500 });
-  await client.run(dialAndEcho, '10.213.0.2:7000');
+  await client.run(connectAndEcho, '10.213.0.2:7000');
   execFileSync('ip', [...b.prefix.slice(1), 'ip', 'link', 'set', 'eth0', 'down']);
   expect(await client.run(async ({ connection }) => (await connection.closed).message)).toMatch(/silent for 500 ms/);
   const failure = await client

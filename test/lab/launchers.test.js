@@ -17,12 +17,12 @@ const LAUNCHERS = {
 async function launch(launcher, parts, variables) {
   const [command, ...flags] = LAUNCHERS[launcher];
   const args = parts.flatMap(([count, ...program], index) => [...(index ? [':'] : []), '-n', `${count}`, ...program]);
-  const meeting = launcher === 'openmpi' && {
+  const bootstrap = launcher === 'openmpi' && {
     MASTER_ADDR: '127.0.0.1',
     MASTER_PORT: (await freePort()) - 1,
     ...variables,
   };
-  const options = { env: { ...process.env, ...meeting }, timeout: 50_000 };
+  const options = { env: { ...process.env, ...bootstrap }, timeout: 50_000 };
   const { stdout, stderr } = await promisify(execFile)(command, [...flags, ...args], options);
   return (stdout + stderr).trim();
 }

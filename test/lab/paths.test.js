@@ -146,8 +146,8 @@ test('2,000 different lookups all get their own answer, eight at a time', async 
   const outcome = await peer.run(async ({ engine, load }) => {
     const { umad } = await load('../../dist/shared/native/umad.js');
     const { send, receive } = umad();
-    let [inFlight, most] = [0, 0];
-    umad().send = (...args) => ((most = Math.max(most, ++inFlight)), send(...args));
+    let [inFlight, max] = [0, 0];
+    umad().send = (...args) => ((max = Math.max(max, ++inFlight)), send(...args));
     umad().receive = (...args) => receive(...args).then((arrival) => (arrival.mad && inFlight--, arrival));
     const queries = Array.from({ length: 2000 }, (_, index) => ({
       dlid: 16 + (index % 7),
@@ -156,11 +156,11 @@ test('2,000 different lookups all get their own answer, eight at a time', async 
     }));
     const records = await Promise.all(queries.map((query) => engine.paths.resolve(query)));
     return {
-      most,
+      max,
       isOwn: records.every(({ dlid, slid }, index) => dlid === queries[index].dlid && slid === queries[index].slid),
     };
   });
-  expect(outcome).toEqual({ most: 8, isOwn: true });
+  expect(outcome).toEqual({ max: 8, isOwn: true });
 });
 
 test('a flood of peeks leaves room in the line', async () => {

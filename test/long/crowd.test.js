@@ -31,7 +31,7 @@ test.each([
   ['tcp', 5000, 64],
   ['udp', 5000, 64],
   ['shm', 1000, 384],
-])('a process holds %s connections by the %i, in %i KiB each', async (device, count, mostKiB) => {
+])('a process holds %s connections by the %i, in %i KiB each', async (device, count, maxKiB) => {
   const peers = await Promise.all([0, 1].map(() => startPeer().listen({ devices: [device] })));
   const [client, { address }] = peers;
   await peers[1].run(echoAll);
@@ -40,7 +40,7 @@ test.each([
   await client.run(gather, { address, count });
   expect(await client.run(echoOnAll)).toBe(count);
   for (const [side, peer] of peers.entries())
-    expect(((await peer.run(residentBytes)) - before[side]) / count).toBeLessThan(mostKiB * KiB);
+    expect(((await peer.run(residentBytes)) - before[side]) / count).toBeLessThan(maxKiB * KiB);
 });
 
 test.each([

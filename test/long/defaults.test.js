@@ -58,12 +58,12 @@ describe.concurrent('by default', () => {
       const engine = await createEngine();
       const stream = (await engine.connect((await engine.listen({}, () => {})).address)).stream();
       const message = pattern(MiB);
-      let most = 0;
+      let max = 0;
       for (let count = 0; count < 300; count++) {
         stream.send(message);
-        most = Math.max(most, stream.queuedBytes);
+        max = Math.max(max, stream.queuedBytes);
       }
-      console.log(Math.ceil(most / MiB), await stream.drain({ timeoutMs: 0 }).catch(({ code }) => code));
+      console.log(Math.ceil(max / MiB), await stream.drain({ timeoutMs: 0 }).catch(({ code }) => code));
       await engine[Symbol.asyncDispose]();
     };
     expect(await runProgram(program)).toEqual({ status: 0, stdout: '257 ERR_QUEUE_FULL', stderr: '' });

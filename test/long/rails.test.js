@@ -4,7 +4,7 @@ import { describe, expect, test } from 'vitest';
 import { networkInterfacePorts } from '../../dist/shared/devices/network-interface.js';
 import { connectPeers, Traffic } from '../support/failover.js';
 import { runProgram, startEngine, startPeer, withCode } from '../support/peer.js';
-import { fragment, frame, hello, KIND, proof, RawSocket, record, TERMS, u64 } from '../support/raw-peer.js';
+import { fragment, frame, hello, KIND, proof, RawSocket, record, PARAMETERS, u64 } from '../support/raw-peer.js';
 import { first, isPattern, pattern, until } from '../support/tools.js';
 
 const railsOver = (device, rails = 2) => ({ devices: Array(rails).fill(`${device}:lo`), rails });
@@ -86,7 +86,11 @@ describe('a peer that speaks the wire format itself', () => {
   const probes = (token) => [fragment(KIND.probe, 0, token), fragment(KIND.probe, 0, Buffer.alloc(16_384, token))];
   const stripe = (position, bytes, flip = 0) => fragment(KIND.stripe, position / 4 + flip, bytes);
 
-  async function greetAsRail(address, token, key = createHmac('sha256', token).update('shardwire rails').digest()) {
+  async function authenticateRail(
+    address,
+    token,
+    key = createHmac('sha256', token).update('shardwire rails').digest(),
+  ) {
     const raw = await RawSocket.connect(address);
     const bond = createHash('sha256').update(token).digest().toString('base64', 0, 16);
     const own = hello({ hasSecret: true, bond });
@@ -95,7 +99,7 @@ describe('a peer that speaks the wire format itself', () => {
   }
 
   async function join(address, bondToken, rail) {
-    const { raw } = await greetAsRail(address, bondToken);
+    const { raw } = await authenticateRail(address, bondToken);
     const token = randomBytes(16);
     await raw.ask({ type: 'offer', device: 'tcp', token: token.toString('base64'), rail });
     raw.write(...probes(token));
@@ -112,7 +116,7 @@ describe('a peer that speaks the wire format itself', () => {
     const main = await RawSocket.connect(address);
     const token = randomBytes(16);
     await main.ask(hello());
-    await main.ask({ type: 'request', ...TERMS, rails: 2 });
+    await main.ask({ type: 'request', ...PARAMETERS, rails: 2 });
     const offer = { type: 'offer', device: 'tcp', token: token.toString('base64'), localAddress: '127.0.0.1' };
     expect(await main.ask({ ...offer, ports: [LOOPBACK, LOOPBACK] })).toEqual({
       type: 'answer',
@@ -130,7 +134,7 @@ describe('a peer that speaks the wire format itself', () => {
     const { address } = await listening.listen({}, () => {});
     const main = await RawSocket.connect(address);
     await main.ask(hello());
-    await main.ask({ type: 'request', ...TERMS, rails: 2 });
+    await main.ask({ type: 'request', ...PARAMETERS, rails: 2 });
     const token = randomBytes(16).toString('base64');
     await main.ask({ type: 'offer', device: 'tcp', token, localAddress: '127.0.0.1', ports: [LOOPBACK, LOOPBACK] });
     main.socket.destroy();
@@ -151,22 +155,25 @@ describe('a peer that speaks the wire format itself', () => {
       'in order',
     ]);
 
-    expect((await greetAsRail(address, token, 'a guess')).reply).toMatchObject({ type: 'error', code: 'ERR_AUTH' });
-    expect((await greetAsRail(address, randomBytes(16))).reply).toMatchObject({ type: 'error' });
-    const { raw } = await greetAsRail(address, token);
+    expect((await authenticateRail(address, token, 'a guess')).reply).toMatchObject({
+      type: 'error',
+      code: 'ERR_AUTH',
+    });
+    expect((await authenticateRail(address, randomBytes(16))).reply).toMatchObject({ type: 'error' });
+    const { raw } = await authenticateRail(address, token);
     raw.write(frame({ type: 'offer', device: 'tcp', token: token.toString('base64'), rail: 2 }));
     expect(await raw.readFrame()).toMatchObject({ type: 'error', code: 'ERR_PROTOCOL' });
 
     await join(address, token, 1);
     await rails[1].closed;
-    rails[0].write(fragment(KIND.farewell));
+    rails[0].write(fragment(KIND.fin));
     expect(await connection.closed).toEqual(withCode('ERR_PEER_LOST', /hung up/));
     expect(connection.stats().messagesReceived).toBe(2);
   });
 
   test.each([
     ['a stripe beyond the window', (position) => stripe(position + 2 ** 24, u64(0))],
-    ['a receipt for bytes never sent', () => fragment(KIND.receipt, 0, u64(2 ** 40, 0, 0))],
+    ['an ack for bytes never sent', () => fragment(KIND.stripeAck, 0, u64(2 ** 40, 0, 0))],
     ['data outside a stripe', () => fragment(KIND.data, 0, record('x'))],
     ['a malformed fragment inside one', (position) => stripe(position, fragment(KIND.data, 0, u64(0), 3), 1)],
   ])('gets ERR_PROTOCOL for %s', async (_, make) => {

@@ -211,15 +211,15 @@ test('after an outage of 30 s, an acknowledgement of what was never sent is drop
 
 test('an old gap leaves the acknowledgements before the numbers have wrapped', () => {
   const build = (layout) => new AckTracker(layout);
-  const arrivals = build(new Layout(Layout.allocate(build)));
+  const ackTracker = build(new Layout(Layout.allocate(build)));
   const ack = new Acknowledgement(new Int32Array(300)).moveTo(0);
   let next = 2 ** 32;
-  arrivals.attach(0, next);
-  arrivals.add(0, next, 5, 0, 0);
+  ackTracker.attach(0, next);
+  ackTracker.add(0, next, 5, 0, 0);
   for (next += 6; next < 2 ** 34;) {
-    arrivals.add(0, next, 2 ** 28, 0, 0);
+    ackTracker.add(0, next, 2 ** 28, 0, 0);
     next += 2 ** 28;
-    arrivals.write(0, ack, 0, 0);
+    ackTracker.write(0, ack, 0, 0);
     const ends = Array.from({ length: ack.rangeCount }, (_, at) => unwrap(ack.firstOf(at), next) + ack.countOf(at));
     expect(ends).toEqual([2 ** 32 + 5, next].slice(-ends.length));
   }
@@ -241,7 +241,7 @@ test.each([0.01, 0.1])('a receiver with no memory for what is out of order keeps
   }
 });
 
-test('what has come from a peer that stops in mid-fragment is delivered, and its landing freed', () => {
+test('what has come from a peer that stops in mid-fragment is delivered, and its receive buffer freed', () => {
   const simulation = new Simulation(1);
   const [sender, receiver] = simulation.addPair({ bitsPerSecond: 1e8 }, 4 * MiB);
   const state = () => ({ inUse: simulation.pool.countInUse(), hasReceived: receiver.receivedBytes > 0 });
@@ -250,7 +250,7 @@ test('what has come from a peer that stops in mid-fragment is delivered, and its
   sender.path.intercept = () => true;
   simulation.runFor(10 * MS);
   receiver.host.links.releaseStalled();
-  // The sender's fragment, and the landing.
+  // The sender's fragment, and the receive buffer.
   expect(state()).toEqual({ inUse: 2, hasReceived: false });
   receiver.host.links.releaseStalled();
   expect(state()).toEqual({ inUse: 1, hasReceived: true });
@@ -259,7 +259,7 @@ test('what has come from a peer that stops in mid-fragment is delivered, and its
   expect(sender.isDelivered).toBe(true);
 });
 
-test('landings that are cut at any moment lose nothing', () => {
+test('receive buffers that are cut at any moment lose nothing', () => {
   let releasedCount = 0;
   for (let seed = 0; seed < 20; seed++) {
     const simulation = new Simulation(seed);
@@ -284,7 +284,7 @@ test("pings that one peer never acknowledges do not hold up the host's other lin
   const [deaf] = simulation.addPair({ intercept: () => true });
   const { host } = deaf;
   const [sender] = simulation.connect(host, simulation.addHost(), simulation.addPath(), simulation.addPath());
-  // Each FlushRequest from the peer asks for one.
+  // Each flush request from the peer asks for one.
   for (let count = 0; count < 2 ** 18; count++) {
     host.links.ping(deaf.link);
     host.links.transmit(simulation.reading);

@@ -150,12 +150,12 @@ test('a Fin without the proof is dropped', async () => {
 });
 
 test.each(['close', 'destroy'])(
-  'a link that has moved outlives its lifeline, and its %s is noticed',
+  'a link that has moved outlives its control socket, and its %s is noticed',
   async (ending) => {
-    const { rebind, resetLifelines, expectEcho, connection, far } = await connectThroughNat();
+    const { rebind, resetControlSockets, expectEcho, connection, far } = await connectThroughNat();
     await rebind();
     await expectEcho();
-    resetLifelines();
+    resetControlSockets();
     await expectEcho(100_000);
     await connection[ending]();
     expect(await far.closed).toEqual(ending === 'close' ? undefined : withCode('ERR_PEER_LOST', /hung up/));

@@ -74,9 +74,9 @@ describe('setting up', () => {
     ['::1', '[::1]'],
     ['::ffff:127.0.0.1', '127.0.0.1'],
     ['127.0.0.2', '127.0.0.2'],
-  ])('a listener on %s is reached at %s', async (host, dialled) => {
+  ])('a listener on %s is reached at %s', async (host, target) => {
     const { listener } = await serve(UDP, { host });
-    const connection = await (await startEngine(UDP)).connect(`${dialled}:${listener.port}`);
+    const connection = await (await startEngine(UDP)).connect(`${target}:${listener.port}`);
     expect(connection.device).toBe('udp');
     await expectEcho(connection, 3 * MiB);
   });
@@ -94,7 +94,7 @@ describe('setting up', () => {
     await Promise.all(connections.map((connection) => expectEcho(connection)));
   });
 
-  test('the lifeline is kept alive, so that a NAT does not forget it', async () => {
+  test('the control socket is kept alive, so that a NAT does not forget it', async () => {
     const { listener } = await serve();
     await (await startEngine(UDP)).connect(listener.address);
     const KEEP_ALIVE_TIMER = '02:';
@@ -135,7 +135,7 @@ describe('setting up', () => {
     expect(await (await startEngine(UDP_OR_TCP)).connect(address)).toHaveProperty('device', 'udp');
   });
 
-  test('a connect that is given up while it knocks leaves no socket on either side', async () => {
+  test('a connect that is given up while it sends Syns leaves no socket on either side', async () => {
     const { listener } = await serve();
     const { address, toListener } = await startMiddlebox(listener.address);
     toListener.edit = () => [];

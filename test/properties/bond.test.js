@@ -44,7 +44,7 @@ class End {
 }
 
 const rail = fc.nat(RAILS - 1);
-const words = (most) => fc.integer({ min: 1, max: most }).map((count) => 8 * count);
+const words = (max) => fc.integer({ min: 1, max }).map((count) => 8 * count);
 const step = fc.oneof(
   { weight: 3, arbitrary: fc.tuple(fc.constant('post'), words(4000)) },
   { weight: 6, arbitrary: fc.tuple(fc.constant('forward'), rail, words(1000)) },
@@ -81,10 +81,10 @@ function timedBonds(cables) {
   return (durationMs) => {
     const before = readBytes;
     for (const endMs = nowMs + durationMs; nowMs < endMs; nowMs++) {
-      for (; postedBytes - readBytes < SOURCE.length; postedBytes += 65_536) sender.backlog.add(1, 0, 65_536);
+      for (; postedBytes - readBytes < SOURCE.length; postedBytes += 65_536) sender.retransmitQueue.add(1, 0, 65_536);
       ways.forEach(carry);
       readBytes += receiver.reorder.read(sink, 0, sink.length);
-      while (sender.backlog.takeDelivered());
+      while (sender.retransmitQueue.takeDelivered());
       for (const bond of [sender, receiver]) {
         if (nowMs % 10 === 0) bond.tick(10);
         bond.transmit();
@@ -123,7 +123,7 @@ test('a bond delivers each byte once and in order, whatever its rails do', () =>
       let [readBytes, freedCount] = [0, 0];
       const actions = {
         post(length) {
-          sender.backlog.add(ends.length, ends.at(-1), length);
+          sender.retransmitQueue.add(ends.length, ends.at(-1), length);
           ends.push(ends.at(-1) + length);
         },
         forward: (index, maxBytes) => cables[index][0].deliverTo(cables[index][1], maxBytes),
@@ -145,7 +145,7 @@ test('a bond delivers each byte once and in order, whatever its rails do', () =>
       };
       const play = ([name, ...args]) => {
         actions[name](...args);
-        for (let done; (done = sender.backlog.takeDelivered());) {
+        for (let done; (done = sender.retransmitQueue.takeDelivered());) {
           expect([done, ends[done] <= readBytes]).toEqual([++freedCount, true]);
           // Another use of a fragment that has been freed.
           poolBytes.fill(0, ends[done - 1], ends[done]);
@@ -157,7 +157,7 @@ test('a bond delivers each byte once and in order, whatever its rails do', () =>
       for (const each of steps) play(each);
       // Only one rail works from here on.
       cables[1][0].maxBytes = Infinity;
-      for (let round = 0; round < 1000 && !sender.backlog.isEmpty; round++) {
+      for (let round = 0; round < 1000 && !sender.retransmitQueue.isEmpty; round++) {
         while (cables[1][0].queue.length > 0) play(['forward', 1, Infinity]);
         play(['read', SOURCE.length]);
         while (cables[1][1].queue.length > 0) play(['back', 1]);

@@ -13,7 +13,7 @@ import { isPattern, MiB, pattern } from '../support/tools.js';
 const DIRT = 0xdd;
 
 /** A transport in memory that is short of room, has dirty fragments, and cuts and seals them when it likes. */
-class Pipe {
+class FakeTransport {
   inFlight = [];
 
   constructor({ slots, capacity, cut }) {
@@ -54,7 +54,7 @@ class Pipe {
     const cut = kind === KIND.data && this.cut < length ? this.cut : 0;
     if (cut > 0) listener.onFragment(kind, subject, block, 16, cut);
     listener.onFragment(kind, subject, block, 16 + cut, length - cut);
-    if (kind === KIND.mark) this.listener.onAcknowledged(subject);
+    if (kind === KIND.flushRequest) this.listener.onAcknowledged(subject);
     this.listener.onRoom();
     return true;
   }
@@ -87,39 +87,40 @@ const shape = fc.record({
 
 test('however a stream is cut, queued, paused or cancelled, exactly the accepted messages arrive, in order', async () => {
   const property = fc.asyncProperty(shape, fc.array(step, { maxLength: 80, size: 'max' }), async (shape, steps) => {
-    const pipes = [new Pipe(shape), new Pipe(shape)];
+    const transports = [new FakeTransport(shape), new FakeTransport(shape)];
     const limits = { maxMessageBytes: 2 ** 30, maxQueuedBytes: 2 ** 30 };
-    const [sender, receiver] = pipes.map((pipe, index) => new StreamChannel(pipe, limits, index === 0));
-    const lanes = [0, 1, 2].map(() => ({ sent: [], received: [], controller: new AbortController() }));
+    const [sender, receiver] = transports.map((transport, index) => new StreamChannel(transport, limits, index === 0));
+    const flows = [0, 1, 2].map(() => ({ sent: [], received: [], controller: new AbortController() }));
     const flushes = [];
-    const deliver = () => [pipes[0].deliverTo(pipes[1]), pipes[1].deliverTo(pipes[0])].includes(true);
-    const endTurn = () => pipes.forEach(({ listener }) => listener.onTurnEnd());
+    const deliver = () =>
+      [transports[0].deliverTo(transports[1]), transports[1].deliverTo(transports[0])].includes(true);
+    const endTurn = () => transports.forEach(({ listener }) => listener.onTurnEnd());
     const listen = (id) => {
-      if (lanes[id].listening) return;
-      lanes[id].listening = true;
-      if (id === 0) receiver.stream(id).onView((view) => lanes[id].received.push(Buffer.from(view)));
-      if (id === 1) receiver.stream(id).onMessage((message) => lanes[id].received.push(message));
+      if (flows[id].listening) return;
+      flows[id].listening = true;
+      if (id === 0) receiver.stream(id).onView((view) => flows[id].received.push(Buffer.from(view)));
+      if (id === 1) receiver.stream(id).onMessage((message) => flows[id].received.push(message));
       if (id === 2)
         (async () => {
-          for await (const message of receiver.stream(id)) lanes[id].received.push(message);
+          for await (const message of receiver.stream(id)) flows[id].received.push(message);
         })();
     };
 
     for (const [seed, { does, stream: id, size, split }] of steps.entries()) {
-      const lane = lanes[id];
+      const flow = flows[id];
       if (does === 'send' || does === 'write') {
         const message = pattern(size, seed);
         const data = split === null ? message : [message.subarray(0, split), message.subarray(split)];
-        const result = sender.stream(id)[does](data, { signal: lane.controller.signal });
-        lane.sent.push(
+        const result = sender.stream(id)[does](data, { signal: flow.controller.signal });
+        flow.sent.push(
           Promise.resolve(result).then(
             () => [{ size, seed }],
             () => [],
           ),
         );
       } else if (does === 'abort') {
-        lane.controller.abort();
-        lane.controller = new AbortController();
+        flow.controller.abort();
+        flow.controller = new AbortController();
       } else if (does === 'flush') flushes.push(sender.stream(id).flush());
       else if (does === 'listen') listen(id);
       else if (does === 'deliver') await deliver();
@@ -127,7 +128,7 @@ test('however a stream is cut, queued, paused or cancelled, exactly the accepted
       else receiver.stream(id)[does]();
     }
 
-    for (const id of lanes.keys()) {
+    for (const id of flows.keys()) {
       listen(id);
       receiver.stream(id).resume();
     }
@@ -135,11 +136,11 @@ test('however a stream is cut, queued, paused or cancelled, exactly the accepted
     for (let busy = true; busy;) {
       await new Promise(setImmediate);
       endTurn();
-      for (busy = receiver.pacer.isBusy; deliver();) busy = true;
+      for (busy = receiver.deferred.isBusy; deliver();) busy = true;
     }
-    expect(pipes.map(({ finished }) => finished)).toEqual([true, true]);
+    expect(transports.map(({ finished }) => finished)).toEqual([true, true]);
     await Promise.all(flushes);
-    for (const { sent, received } of lanes) {
+    for (const { sent, received } of flows) {
       const expected = (await Promise.all(sent)).flat();
       expect(received.map(({ length }) => length)).toEqual(expected.map(({ size }) => size));
       expect(expected.filter(({ size, seed }, index) => !isPattern(received[index], size, seed))).toEqual([]);
@@ -152,11 +153,13 @@ test('however a stream is cut, queued, paused or cancelled, exactly the accepted
 
 test('padding never carries what lay in a fragment before', () => {
   const property = fc.property(fc.array(fc.nat(3000), { minLength: 1, maxLength: 50 }), (sizes) => {
-    const pipe = new Pipe({ slots: Infinity, capacity: 2160, cut: 0 });
-    const channel = new StreamChannel(pipe, { maxMessageBytes: MiB, maxQueuedBytes: 0 }, true);
+    const transport = new FakeTransport({ slots: Infinity, capacity: 2160, cut: 0 });
+    const channel = new StreamChannel(transport, { maxMessageBytes: MiB, maxQueuedBytes: 0 }, true);
     for (const size of sizes) channel.stream().send(Buffer.alloc(size, 1));
     channel.onTurnEnd();
-    const sent = Buffer.concat(pipe.inFlight.map(({ bytes, words }) => bytes.subarray(16, 16 + lengthOf(words, 0))));
+    const sent = Buffer.concat(
+      transport.inFlight.map(({ bytes, words }) => bytes.subarray(16, 16 + lengthOf(words, 0))),
+    );
     const expected = sizes.flatMap((size) => [
       Buffer.from(Uint32Array.of(size, 0).buffer),
       Buffer.alloc(size, 1),

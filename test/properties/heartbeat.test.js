@@ -1,15 +1,17 @@
 // Two shards' heartbeats in virtual time.
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { Heartbeat } from '../../dist/shared/link/heartbeat.js';
+import { HeartbeatMonitor } from '../../dist/shared/link/heartbeat.js';
 import { Layout } from '../../dist/shared/memory/layout.js';
 import { SEEDED } from '../support/seed.js';
 
 const TIMEOUT_MS = 2000;
 
 function joinShards() {
-  const sides = [0, 1].map(() => new Heartbeat(new Layout(Layout.allocate((layout) => new Heartbeat(layout)))));
-  const world = { nowMs: 0, pulses: 0, size: 0, lost: new Map(), isCut: () => false };
+  const sides = [0, 1].map(
+    () => new HeartbeatMonitor(new Layout(Layout.allocate((layout) => new HeartbeatMonitor(layout)))),
+  );
+  const world = { nowMs: 0, heartbeats: 0, size: 0, lost: new Map(), isCut: () => false };
   world.resize = (size) => {
     for (const side of sides) {
       for (let link = size; link < world.size; link++) side.remove(link);
@@ -25,7 +27,7 @@ function joinShards() {
       sides.forEach((side, index) =>
         side.sweep((world.nowMs * 1000) | 0, {
           heartbeatDue(link) {
-            world.pulses++;
+            world.heartbeats++;
             if (!world.isCut(link)) sides[1 - index].heard(link);
           },
           fellSilent(link) {
@@ -58,7 +60,7 @@ test('a large bundle beats rarely, loses a cut link within four timeouts, and a 
   const world = joinShards();
   world.resize(1000);
   world.run(6 * TIMEOUT_MS);
-  expect(world.pulses / 2 / 1000).toBeLessThan(2.5);
+  expect(world.heartbeats / 2 / 1000).toBeLessThan(2.5);
 
   let cutMs = world.nowMs;
   world.isCut = (link) => link === 5 || link === 999;

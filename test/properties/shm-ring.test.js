@@ -12,12 +12,12 @@ const [DATA, BATCHED] = [1, 1];
 
 /** A real link, whose writer, reading queue and releasing reader are stepped by hand. */
 function openLink() {
-  const meeting = { token: Buffer.alloc(16) };
-  const offer = shm.offer(meeting);
+  const setup = { token: Buffer.alloc(16) };
+  const offer = shm.offer(setup);
   const ends = [
     shm
       .listen()
-      .answer(meeting, decodeFrame(encodeFrame('offer', offer.fields)))
+      .answer(setup, decodeFrame(encodeFrame('offer', offer.fields)))
       .complete(),
     offer.complete(),
   ];
@@ -36,8 +36,8 @@ function openLink() {
   queue.attach(0, ends[1], { ownMs: 1000, peerMs: 1000 });
   const requests = { wantRoom() {}, wantHeartbeat: () => expect.unreachable('A bell has failed.') };
   return {
-    outlet: shm.openMemory(ends[0], requests).outlet,
-    inlet: shm.openMemory(ends[1], requests).inlet,
+    txQueue: shm.openMemory(ends[0], requests).txQueue,
+    rxQueue: shm.openMemory(ends[1], requests).rxQueue,
     take: () => (queue.poll(0, true), reported.shift()),
     wasRung: () => addon.receive(ends[0].socket, new Uint8Array(64), 0, 64) > 0,
     close: () => (ends.forEach(closeEndpoint), addon.close(context.poller)),
@@ -53,19 +53,19 @@ test('a shm ring overwrites nothing unreleased, and a writer that it refuses is 
   );
   const steps = fc.array(fc.tuple(eighths, fc.constantFrom(0, 0, 0, 1, 1, 3)), { maxLength: 100, size: 'max' });
   const property = fc.property(steps, (steps) => {
-    const { outlet, inlet, take, wasRung, close } = openLink();
+    const { txQueue, rxQueue, take, wasRung, close } = openLink();
     const unreleased = [];
     const release = () => {
       const { subject, offset, length } = take();
       expect([subject, length]).toEqual(unreleased.shift());
-      const payload = inlet.blockOf(0, offset + length).bytes.subarray(offset, offset + length);
+      const payload = rxQueue.blockOf(0, offset + length).bytes.subarray(offset, offset + length);
       expect(Buffer.alloc(length, subject).equals(payload)).toBe(true);
-      inlet.release(0, offset + length);
+      rxQueue.release(0, offset + length);
     };
     for (const [index, [eighths, releases]] of steps.entries()) {
       const length = 8 * eighths;
       let claim;
-      while (!(claim = outlet.claim(length, length))) {
+      while (!(claim = txQueue.claim(length, length))) {
         do {
           expect(unreleased).not.toEqual([]);
           release();
@@ -74,7 +74,7 @@ test('a shm ring overwrites nothing unreleased, and a writer that it refuses is 
       expect(claim.payloadCapacity).toBe(length);
       writeHeader(claim.block.words, claim.offset, DATA, index, length);
       claim.block.bytes.fill(index, claim.offset + 16, claim.offset + 16 + length);
-      outlet.commit(length, BATCHED);
+      txQueue.commit(length, BATCHED);
       unreleased.push([index, length]);
       for (let count = Math.min(releases, unreleased.length); count > 0; count--) release();
     }

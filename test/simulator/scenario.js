@@ -22,7 +22,7 @@ function drawPath(random) {
 
 function sendSomething(end, random) {
   const length = 8 * random.pick(0, 1, random.below(16), random.below(300), random.below(300), random.below(8192));
-  if (random() < 0.1) end.mark();
+  if (random() < 0.1) end.requestFlush();
   else if (random() < 0.01) end.send(random.below(4), 8 * random.below(2 ** 17));
   else end.send(random.below(4), length, 1 + random.below(3));
 }
@@ -74,7 +74,7 @@ export function runScenario(seed) {
   assert.ok(clock.isIdle, 'It has not gone quiet.');
   for (const end of ends) {
     assert.ok(end.isDelivered && end.peer.gotClose, 'Something has not been delivered.');
-    assert.equal(end.marksAcknowledged, end.marksSent.length);
+    assert.equal(end.flushesAcknowledged, end.flushesSent.length);
     assert.ok(end.isFinished, 'A link has not finished.');
   }
   assert.equal(pool.countInUse(), 0);

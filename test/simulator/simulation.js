@@ -34,8 +34,8 @@ class End {
   sent = new Map();
   received = new Map();
   receivedBytes = 0;
-  marksSent = [];
-  marksAcknowledged = 0;
+  flushesSent = [];
+  flushesAcknowledged = 0;
   gotClose = false;
   isFinished = false;
   isUp = true;
@@ -63,8 +63,8 @@ class End {
     this.#queue({ kind: length > 0 ? KIND.data : KIND.cancel, subject: stream, length, count });
   }
 
-  mark() {
-    this.#queue({ kind: KIND.mark, length: 0, count: 1 });
+  requestFlush() {
+    this.#queue({ kind: KIND.flushRequest, length: 0, count: 1 });
   }
 
   close() {
@@ -82,13 +82,13 @@ class End {
   pump() {
     const { host, link } = this;
     while (this.#waiting.length > 0 && host.outbox.hasBudget(link, this.#waiting[0].length)) {
-      const { kind, length, subject = this.marksSent.length + 1 } = this.#waiting[0];
+      const { kind, length, subject = this.flushesSent.length + 1 } = this.#waiting[0];
       const fragment = host.pool.allocate(TRANSMIT_RESERVE, FRAGMENT_HEADER_BYTES + length, OWNER);
       if (host.pool.capacityOf(fragment) < FRAGMENT_HEADER_BYTES + length) throw new Error('The test sends too much.');
       if (--this.#waiting[0].count === 0) this.#waiting.shift();
       const at = host.pool.offsetOf(fragment);
       writeHeader(host.pool.words, at, kind, subject, length);
-      if (kind === KIND.mark) this.marksSent.push(structuredClone(this.sent));
+      if (kind === KIND.flushRequest) this.flushesSent.push(structuredClone(this.sent));
       if (kind === KIND.cancel) tallyOf(this.sent, subject).empties.push(tallyOf(this.sent, subject).bytes);
       if (kind === KIND.data) {
         const tally = tallyOf(this.sent, subject);
@@ -100,7 +100,7 @@ class End {
   }
 
   onFragment(kind, subject, payload, now) {
-    if (kind === KIND.mark) return;
+    if (kind === KIND.flushRequest) return;
     if (this.gotClose) throw new Error('Something has come after the Close.');
     if (kind === KIND.close) return void (this.gotClose = true);
     const tally = tallyOf(this.received, subject);
@@ -118,11 +118,12 @@ class End {
     this.receivedBytes += payload.length;
   }
 
-  onAcknowledged(mark) {
-    if (mark !== ++this.marksAcknowledged) throw new Error(`FlushRequest ${mark} is acknowledged out of turn.`);
+  onAcknowledged(flushId) {
+    if (flushId !== ++this.flushesAcknowledged)
+      throw new Error(`Flush request ${flushId} is acknowledged out of turn.`);
     // A host whose reader has stopped holds what it cannot deliver.
-    if (!this.peer.host.hasEverStalled && !this.#isHeld(this.marksSent[mark - 1])) {
-      throw new Error(`FlushRequest ${mark} is acknowledged before all that it follows has arrived.`);
+    if (!this.peer.host.hasEverStalled && !this.#isHeld(this.flushesSent[flushId - 1])) {
+      throw new Error(`Flush request ${flushId} is acknowledged before all that it follows has arrived.`);
     }
   }
 
@@ -144,7 +145,7 @@ function tallyOf(tallies, stream) {
   return tallies.get(stream);
 }
 
-/** A shard's worth of links. It is its reliability layer's carrier and its completions. */
+/** A shard's worth of links. It is its reliability layer's datagram device and its completions. */
 class Host {
   ends = [];
   drops = new Drops();
@@ -161,8 +162,8 @@ class Host {
 
   constructor(simulation, pool) {
     Object.assign(this, { simulation, pool, clock: simulation.clock });
-    const surroundings = { pool, owner: OWNER, completions: this, drops: this.drops };
-    const build = (layout) => [new ReliableLinks(layout, surroundings, this, this.#inbound), new Outbox(layout)];
+    const context = { pool, owner: OWNER, completions: this, drops: this.drops };
+    const build = (layout) => [new ReliableLinks(layout, context, this, this.#inbound), new Outbox(layout)];
     [this.links, this.outbox] = build(new Layout(Layout.allocate(build)));
   }
 
@@ -220,7 +221,7 @@ class Host {
   starve = () => this.wakeAt(this.clock.now + 1000);
   heard() {}
   spoke() {}
-  acknowledged = (link, mark) => this.ends[link].onAcknowledged(mark);
+  acknowledged = (link, flushId) => this.ends[link].onAcknowledged(flushId);
   onBdpEstimate = (link, byteCount) => this.outbox.fitBudget(link, byteCount);
 
   received(link, kind, subject, fragment, _offset, length) {

@@ -1,7 +1,7 @@
 // One thread's spell of work on one connection: it sends, receives and does one-sided operations, all at once.
 import assert from 'node:assert/strict';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { bodyOf, decode, encode, LARGEST_BYTES, pickSize, seeded } from './messages.js';
+import { bodyOf, decode, encode, MAX_BYTES, pickSize, seeded } from './messages.js';
 
 /** Every job of a connection sends on this stream. */
 export const COMMON_STREAM = 1;
@@ -14,7 +14,7 @@ export const Tally = { sendsBegun: 0, sendsAccepted: 1, sendsFlushed: 2, addsBeg
 async function send(channel, { id, tally, size }, random) {
   const stream = channel.stream(COMMON_STREAM);
   for (let index = 0; index < 16 * size; index++) {
-    const message = encode(id, index, pickSize(random, LARGEST_BYTES));
+    const message = encode(id, index, pickSize(random, MAX_BYTES));
     tally[Tally.sendsBegun]++;
     if (random(8) === 0) await stream.write(message);
     else if (!stream.send(message)) await stream.drain();
@@ -43,7 +43,7 @@ async function echo(channel, { id, tally, size }, random) {
     assert.equal(received, count, 'The echo ended cleanly, and early.');
   };
   const sendAll = async () => {
-    for (let index = 0; index < count; index++) await stream.write(encode(id, index, pickSize(random, LARGEST_BYTES)));
+    for (let index = 0; index < count; index++) await stream.write(encode(id, index, pickSize(random, MAX_BYTES)));
     stream.end();
   };
   await settle([receive(['onView', 'onMessage', undefined][random(3)]), sendAll()]);

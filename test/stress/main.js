@@ -17,7 +17,7 @@ const USAGE = `Usage: npm run stress -- [options]
   --server-prefix C   a command to start the other process under`;
 /** A run in which no job ends for this long has hung. */
 const STALL_MS = 90_000;
-const MOST_GROWTH_MIB = 64;
+const MAX_GROWTH_MIB = 64;
 
 function readOptions() {
   const text = (value) => ({ type: 'string', default: value });
@@ -40,9 +40,9 @@ function readOptions() {
     console.log(USAGE);
     process.exit();
   }
-  const integer = (name, least, most = 2 ** 53) => {
+  const integer = (name, min, max = 2 ** 53) => {
     const value = Number(values[name]);
-    if (Number.isInteger(value) && value >= least && value <= most) return value;
+    if (Number.isInteger(value) && value >= min && value <= max) return value;
     throw new Error(`--${name} cannot be "${values[name]}".`);
   };
   return {
@@ -85,7 +85,7 @@ await run.run();
 for (const [side, sizes] of run.residentSizes.entries()) {
   const { mib, text } = growthOf(sizes);
   console.log(`${side === 0 ? 'This' : 'The other'} process: ${text}`);
-  if (mib > MOST_GROWTH_MIB) throw new Error('Its memory keeps growing.');
+  if (mib > MAX_GROWTH_MIB) throw new Error('Its memory keeps growing.');
 }
 const { operations, jobs, connections, terminations } = run.counts;
 console.log(

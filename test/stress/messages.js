@@ -21,7 +21,7 @@ export function pickSize(random, largest) {
 }
 
 const bodies = pattern(2 ** 16 + 2 ** 21);
-export const LARGEST_BYTES = 2 ** 21;
+export const MAX_BYTES = 2 ** 21;
 export const bodyOf = (size, seed) => bodies.subarray(seed % 65_521, (seed % 65_521) + size);
 
 export function encode(job, index, size) {

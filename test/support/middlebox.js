@@ -38,10 +38,10 @@ class Way {
 
 /** Relays TCP, and binds a UDP socket to the same port number. */
 async function startFront(targetPort, beforeAnswer = () => {}) {
-  const lifelines = [];
+  const controlSockets = [];
   const server = createServer((client) => {
     const upstream = connect(targetPort, HOST).setNoDelay(true);
-    lifelines.push({ client, upstream });
+    controlSockets.push({ client, upstream });
     for (const socket of [client.setNoDelay(true), upstream]) {
       socket.on('error', () => {});
       onTestFinished(() => void socket.destroy());
@@ -59,7 +59,7 @@ async function startFront(targetPort, beforeAnswer = () => {}) {
     await once(server.listen(0, HOST), 'listening');
     front = await bindUdp(server.address().port);
   }
-  return { address: `${HOST}:${server.address().port}`, front, lifelines };
+  return { address: `${HOST}:${server.address().port}`, front, controlSockets };
 }
 
 /** A NAT for any number of links. After `forget` each gets a new port, and the old ones lead nowhere. */
@@ -81,7 +81,7 @@ export async function startNat(target) {
 /** `beforeAnswer` may hold back the listener's answer to an offer. */
 export async function startMiddlebox(target, beforeAnswer) {
   const targetPort = Number(target.split(':')[1]);
-  const { address, front, lifelines } = await startFront(targetPort, beforeAnswer);
+  const { address, front, controlSockets } = await startFront(targetPort, beforeAnswer);
   const back = await bindUdp();
   const toListener = new Way(back, targetPort);
   const toConnector = new Way(front, undefined);
@@ -98,8 +98,9 @@ export async function startMiddlebox(target, beforeAnswer) {
     toConnector,
     /** Gives the connector's datagrams another source, and drops what comes for the old one. */
     rebind: async (host) => void (toListener.socket = relayBack(await bindUdp(0, host))),
-    resetLifelines() {
-      for (const { client, upstream } of lifelines) for (const socket of [client, upstream]) socket.resetAndDestroy();
+    resetControlSockets() {
+      for (const { client, upstream } of controlSockets)
+        for (const socket of [client, upstream]) socket.resetAndDestroy();
     },
   };
 }

@@ -71,9 +71,9 @@ export function startJob(size, prefixOf) {
 }
 
 /** Shares processes among a file's tests. The result gives a test some of them, and checks that they leave nothing. */
-export function shareJob(mostRanks) {
+export function shareJob(maxRanks) {
   let all;
-  beforeAll(() => void (all = new Job(mostRanks)));
+  beforeAll(() => void (all = new Job(maxRanks)));
   afterAll(() => all.kill());
   return (size) => {
     const job = all.first(size);

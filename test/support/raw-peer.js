@@ -6,7 +6,7 @@ import { onTestFinished } from 'vitest';
 import { KIND } from './kinds.js';
 
 export { KIND };
-export const TERMS = {
+export const PARAMETERS = {
   features: 0,
   privateData: '',
   maxMessageBytes: 2 ** 30,
@@ -95,7 +95,7 @@ export class RawSocket {
   async handshake(extra = {}) {
     const token = randomBytes(16);
     await this.ask(hello(extra));
-    await this.ask({ type: 'request', ...TERMS, ...extra });
+    await this.ask({ type: 'request', ...PARAMETERS, ...extra });
     await this.ask({ type: 'offer', device: 'tcp', token: token.toString('base64'), ...extra });
     this.write(fragment(KIND.probe, 0, token), fragment(KIND.probe, 0, Buffer.alloc(16_384, token)));
     for (let probes = 0; probes < 2;) if ((await this.readFragment()).kind === KIND.probe) probes++;
