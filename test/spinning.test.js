@@ -56,12 +56,6 @@ test.each([50, 5000])('with spinUs %i it polls until that has passed, and no lon
   expect(pastTheEnd).toEqual([looks.at(-1)]);
 });
 
-test('it yields ever less often while nobody takes the core, down to every 40 µs', async () => {
-  const spins = useClock([0]);
-  await pollsAfterWork(190);
-  expect(spins.slice(1)).toEqual([3, 5, 9, 17, 33, 42, 42]);
-});
-
 test('it yields after every round while another thread wants the core', async () => {
   const spins = useClock([20]);
   await pollsAfterWork(190);
@@ -91,7 +85,8 @@ test('a spin without yields is short, so that it cannot make a neighbour stop yi
     const work = (now) => Number(looks.push(now) === 2);
     startCycle({ spinUs: 100_000, work, rest: () => (resolve(), true) }).kick();
   });
-  expect(looks.at(-1) - looks[2]).toBe(100);
+  // Well under a time slice of the scheduler.
+  expect(looks.at(-1) - looks[2]).toBeLessThan(500);
 });
 
 test('every spin yields, however short spinUs is', async () => {

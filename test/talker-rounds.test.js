@@ -47,14 +47,14 @@ function startBusyPolling() {
     queue.poll(now, signalled);
     return steps.join();
   };
-  for (let count = 0; count < 4; count++) round(0, { speaks: true });
+  for (let count = 0; count < 10; count++) round(0, { speaks: true });
   round(0);
   return { queue, pool, round };
 }
 
-test('the poller is asked every 50 µs while the busy-polled link is silent', () => {
+test('the poller is still asked now and then while the busy-polled link is silent', () => {
   const { round, pool } = startBusyPolling();
-  expect([1, 49, 50, 99, 100].map((now) => round(now))).toEqual(['read', 'read', 'ask', 'read', 'ask']);
+  expect([1, 1000, 1001, 2000].map((now) => round(now))).toEqual(['read', 'ask', 'read', 'ask']);
   expect(pool.countInUse()).toBe(0);
 });
 

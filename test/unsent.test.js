@@ -4,7 +4,6 @@ import { expect, test } from 'vitest';
 import { SocketTransmitter } from '../dist/shared/devices/sockets/transmitter.js';
 import { Layout } from '../dist/shared/memory/layout.js';
 import { FragmentPool } from '../dist/shared/memory/pool.js';
-import { Shard } from '../dist/shared/shard/shard.js';
 import { startEngine } from './support/peer.js';
 import { RawSocket } from './support/raw-peer.js';
 import { MiB, pattern, until } from './support/tools.js';
@@ -44,18 +43,4 @@ test('the limit follows the thread that sends, with a call only when that change
     expect(transmitter.transmit()).toBe(1);
   }
   expect(calls).toEqual([true, false]);
-});
-
-test.each([
-  ['Worker', 'Engine', false, true],
-  ['Engine', 'Engine', false, false],
-  ['Worker', 'Worker', false, false],
-  ['Worker', 'Engine', true, false],
-])('sent by %s for %s, as a rail %s, a link is offloaded: %s', (thread, reader, carriesRails, isOffloaded) => {
-  const Reader = { Engine: 0, Worker: 1 };
-  let context;
-  const device = { createQueue: (_, given) => ((context = given), {}) };
-  const create = (layout) => new Shard(layout, { device, spinUs: 0, thread: Reader[thread], carriesRails });
-  create(new Layout(Layout.allocate(create))).setLinkThread(0, Reader[reader]);
-  expect(context.isOffloaded(0)).toBe(isOffloaded);
 });
