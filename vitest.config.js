@@ -7,6 +7,7 @@ const common = {
   testTimeout: 60_000,
   hookTimeout: 60_000,
   tags: [
+    { name: 'slow', description: 'Takes seconds, so npm test leaves it to test:long.' },
     { name: 'huge', description: 'Needs hundreds of MiB or a million steps.' },
     { name: 'thorough', description: 'A slow lab test that .ci/run leaves to a named command.' },
     { name: 'guest', description: 'Boots a QEMU guest.' },
@@ -25,10 +26,9 @@ export default defineConfig({
           ...common,
           name: 'suite',
           include: ['test/**/*.test.js'],
-          exclude: [...configDefaults.exclude, 'test/lab', 'test/long', 'test/guest'],
+          exclude: [...configDefaults.exclude, 'test/lab', 'test/guest'],
         },
       },
-      { test: { ...common, name: 'long', include: ['test/long/*.test.js'] } },
       { test: { ...common, name: 'guest', testTimeout: 240_000, include: ['test/guest/*.test.js'] } },
       {
         test: {

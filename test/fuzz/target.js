@@ -1,5 +1,5 @@
 // Runs one target, in a process of its own, and reports to main.js after each batch of cases.
-import { randomFrom } from '../simulator/network.js';
+import { randomFrom } from '../shared/link/reliable/network.js';
 import * as connections from './connections.js';
 import * as services from './services.js';
 

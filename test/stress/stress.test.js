@@ -1,0 +1,7 @@
+import { expect, test } from 'vitest';
+import { runStress } from '../support/peer.js';
+import { SEEDED } from '../support/seed.js';
+
+test('a short stress run passes', async () => {
+  expect(await runStress('--seconds', '6', '--seed', String(SEEDED.seed))).toMatch(/^Passed: \d{4,} operations/m);
+});
