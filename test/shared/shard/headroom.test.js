@@ -104,7 +104,7 @@ test('a fragment of the lower half is found again as soon as it is free', () => 
   expect(fill(1)).toEqual([LARGE]);
 });
 
-test('a Heartbeat that asks for one is answered', async () => {
+test('a heartbeat that asks for one is answered', async () => {
   const engine = await startEngine({ devices: ['tcp'], peerTimeoutMs: 600_000 });
   const { address } = await engine.listen({}, () => {});
   const raw = await (await RawSocket.connect(address)).handshake();

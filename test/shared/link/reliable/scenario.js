@@ -1,4 +1,5 @@
-// One seed's network, traffic and mishaps. To replay a seed: node test/simulator/scenario.js SEED
+// One seed's network, traffic and mishaps.
+// To replay a seed: node test/shared/link/reliable/scenario.js SEED
 import assert from 'node:assert/strict';
 import { fileURLToPath } from 'node:url';
 import { Simulation } from './simulation.js';

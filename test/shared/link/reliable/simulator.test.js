@@ -25,7 +25,7 @@ test(`${SEEDS} networks with up to 30% loss deliver everything once and in order
     try {
       retransmits += runScenario(seed).ends[0].retransmits;
     } catch (cause) {
-      throw new Error(`To replay it: node test/simulator/scenario.js ${seed}`, { cause });
+      throw new Error(`To replay it: node test/shared/link/reliable/scenario.js ${seed}`, { cause });
     }
   }
   expect(retransmits).toBeGreaterThan(SEEDS);
