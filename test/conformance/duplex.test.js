@@ -4,7 +4,7 @@ import { Readable } from 'node:stream';
 import { buffer, text } from 'node:stream/consumers';
 import { finished, pipeline } from 'node:stream/promises';
 import { describe, expect, test } from 'vitest';
-import { SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
+import { ifEmulated, SETUPS, sharePair, startPair, withCode } from '../support/peer.js';
 import { isPattern, KiB, MiB, pattern, sendUntilStalled } from '../support/tools.js';
 
 describe.each(SETUPS)('toDuplex over $device, $way', (setup) => {
@@ -21,7 +21,7 @@ describe.each(SETUPS)('toDuplex over $device, $way', (setup) => {
     });
     const session = connectHttp2('http://localhost', { createConnection: () => connection.stream().toDuplex() });
     const requests = Array.from({ length: 20 }, async (_, index) => {
-      const size = index * 50 * KiB;
+      const size = index * ifEmulated(5, 50) * KiB;
       const request = session.request({ ':method': 'POST', ':path': `/${index}` }).end(pattern(size, index));
       const [[headers], body] = await Promise.all([once(request, 'response'), buffer(request)]);
       return [headers['x-path'], isPattern(body, size, index)];

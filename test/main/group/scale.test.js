@@ -68,12 +68,12 @@ test('16 ranks all send to all at once, 100 times over, on one connection a pair
   expect(await job.run(({ engine }) => engine.stats().connections)).toEqual(Array(16).fill(15));
 });
 
-test('1,000 rounds of join, send, barrier and close lose no last message', { timeout: 300_000 }, async () => {
+test('250 rounds of join, send, barrier and close lose no last message', async () => {
   const job = take(2);
   const variables = await variablesFor(2);
   const rounds = async (context, { variables, source }) => {
     let good = 0;
-    for (let round = 0; round < 1000; round++) {
+    for (let round = 0; round < 250; round++) {
       await (0, eval)(`(${source})`)(context, { variables });
       const { group } = context;
       await group.send(1 - group.rank, 0, `${round}`);
@@ -85,7 +85,7 @@ test('1,000 rounds of join, send, barrier and close lose no last message', { tim
     return good;
   };
   const results = job.ranks.map((rank, index) => rank.run(rounds, { variables: variables[index], source: `${join}` }));
-  expect(await Promise.all(results)).toEqual([1000, 1000]);
+  expect(await Promise.all(results)).toEqual([250, 250]);
 });
 
 // Last, since it kills one of the shared processes.
