@@ -66,7 +66,7 @@ export class RawPair {
   }
 
   read(address, key, length) {
-    return this.#complete(new Requests().add(0, OPCODE.read, 0, this.sendAt, length).aim(address, key));
+    return this.#complete(new Requests().add(0, OPCODE.read, 0, this.sendAt, length).setRemote(address, key));
   }
 
   receive() {

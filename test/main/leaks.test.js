@@ -1,4 +1,4 @@
-import { describe, expect, test } from 'vitest';
+import { expect, test } from 'vitest';
 import { startPeer } from '../support/peer.js';
 import { MiB } from '../support/tools.js';
 
@@ -17,46 +17,44 @@ async function footprint({ load, sleep, until, engine }) {
   };
 }
 
-async function expectNoLeakAfter(connections) {
-  const [client, ...servers] = await Promise.all(
-    [['shm', 'tcp', 'udp'], ['shm'], ['tcp'], ['udp']].map((devices) => startPeer().listen({ devices })),
-  );
-  for (const server of servers)
-    await server.run(({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream())));
-  const churn = (count) =>
-    client.run(
-      async ({ engine, first, pattern }, { addresses, count }) => {
-        let left = count;
-        const visit = async (index) => {
-          const connection = await engine.connect(addresses[index % addresses.length]);
-          connection.stream().send(pattern(index % 101 === 0 ? 2e6 : 100));
-          await first(connection.stream());
-          await (index % 5 === 0 ? connection.destroy() : connection.close());
-        };
-        await Promise.all(
-          Array.from({ length: 20 }, async () => {
-            while (left > 0) await visit(left--);
-          }),
-        );
-      },
-      { addresses: servers.map(({ address }) => address), count },
+test(
+  'after 10,000 connections, descriptors, threads and memory are back where they were',
+  { timeout: 120_000, tags: 'slow' },
+  async () => {
+    const [client, ...servers] = await Promise.all(
+      [['shm', 'tcp', 'udp'], ['shm'], ['tcp'], ['udp']].map((devices) => startPeer().listen({ devices })),
     );
-  const measure = () => Promise.all([client, ...servers].map((peer) => peer.run(footprint)));
+    for (const server of servers)
+      await server.run(({ state, echo }) => void (state.onConnection = (connection) => echo(connection.stream())));
+    const churn = (count) =>
+      client.run(
+        async ({ engine, first, pattern }, { addresses, count }) => {
+          let left = count;
+          const visit = async (index) => {
+            const connection = await engine.connect(addresses[index % addresses.length]);
+            connection.stream().send(pattern(index % 101 === 0 ? 2e6 : 100));
+            await first(connection.stream());
+            await (index % 5 === 0 ? connection.destroy() : connection.close());
+          };
+          await Promise.all(
+            Array.from({ length: 20 }, async () => {
+              while (left > 0) await visit(left--);
+            }),
+          );
+        },
+        { addresses: servers.map(({ address }) => address), count },
+      );
+    const measure = () => Promise.all([client, ...servers].map((peer) => peer.run(footprint)));
 
-  await churn(1000);
-  const before = await measure();
-  await churn(connections);
-  for (const [index, { memory, ...counts }] of (await measure()).entries()) {
-    const { memory: memoryBefore, ...countsBefore } = before[index];
-    expect(counts).toEqual({ ...countsBefore, rings: 0, fragments: 0 });
-    // The compiler and the allocator take part of these, whatever the count. After 2,000 connections, 1 KiB left
-    // behind by each shows in the client's heap, and 20 KiB outside it. After 10,000, a fifth of that does.
-    expect(memory.heapUsed - memoryBefore.heapUsed).toBeLessThan(2 * MiB);
-    expect(memory.rss - memoryBefore.rss).toBeLessThan(40 * MiB);
-  }
-}
-
-describe('descriptors, threads and memory are back where they were', { timeout: 120_000 }, () => {
-  test('after 2,000 connections', { tags: 'slow' }, () => expectNoLeakAfter(2000));
-  test('after 10,000 connections', { tags: 'huge' }, () => expectNoLeakAfter(10_000));
-});
+    await churn(1000);
+    const before = await measure();
+    await churn(10_000);
+    for (const [index, { memory, ...counts }] of (await measure()).entries()) {
+      const { memory: memoryBefore, ...countsBefore } = before[index];
+      expect(counts).toEqual({ ...countsBefore, rings: 0, fragments: 0 });
+      // 200 bytes left behind by each connection would show in the heap, and 4 KiB outside it.
+      expect(memory.heapUsed - memoryBefore.heapUsed).toBeLessThan(2 * MiB);
+      expect(memory.rss - memoryBefore.rss).toBeLessThan(40 * MiB);
+    }
+  },
+);

@@ -30,7 +30,7 @@ function joinShards() {
             world.heartbeats++;
             if (!world.isCut(link)) sides[1 - index].heard(link);
           },
-          fellSilent(link) {
+          onPeerTimeout(link) {
             side.remove(link);
             world.lost.set(link, world.nowMs);
           },

@@ -45,6 +45,13 @@ async function untilQuiet(...ways) {
   for (let before = -1; before !== count(); await sleep(300)) before = count();
 }
 
+/** A side that has sent without a flush asks for a confirmation a second later, which would break a silence. */
+async function echoAndFlush(connection, accepted, text) {
+  connection.stream().send(text);
+  await first(connection.stream());
+  await Promise.all([connection, ...accepted].map((side) => side.stream().flush()));
+}
+
 /** The lines of the kernel's table for IPv4 sockets on this port. */
 function rowsOn(protocol, port) {
   const suffix = `:${port.toString(16).toUpperCase().padStart(4, '0')}`;
@@ -173,9 +180,8 @@ describe('bad datagrams', () => {
   const carries = (text) => (datagram) => datagram.includes(text);
 
   test('on a link, they are dropped and counted, get no reply, and disturb nothing', async () => {
-    const { server, client, connection, toListener, toConnector } = await connectThroughMiddlebox();
-    connection.stream().send('a message');
-    await first(connection.stream());
+    const { server, client, accepted, connection, toListener, toConnector } = await connectThroughMiddlebox();
+    await echoAndFlush(connection, accepted, 'a message');
     for (const [way, reverse, engine] of [
       [toListener, toConnector, server],
       [toConnector, toListener, client],
@@ -212,8 +218,7 @@ describe('bad datagrams', () => {
 
   test('a duplicate is acknowledged, and not delivered again', async () => {
     const { server, accepted, connection, toListener, toConnector } = await connectThroughMiddlebox();
-    connection.stream().send('only once');
-    await first(connection.stream());
+    await echoAndFlush(connection, accepted, 'only once');
     await untilQuiet(toListener, toConnector);
     const replies = toConnector.seen.length;
     const { duplicate } = server.stats().drops;

@@ -16,7 +16,7 @@ const SOURCE = pattern(1 << 22);
 /** One end of a reliable link, on which nothing moves until the test says so. */
 class End {
   queue = [];
-  loss = 0;
+  failureCode = 0;
   retransmits = 0;
   maxBytes = Infinity;
 
@@ -136,7 +136,7 @@ test('a bond delivers each byte once and in order, whatever its rails do', () =>
         // The receiver has not noticed that the old link is gone.
         replace(index) {
           const [old] = cables[index] ?? [];
-          old?.listener.onLost(Object.assign(old, { loss: HUNG_UP }));
+          old?.listener.onLost(Object.assign(old, { failureCode: HUNG_UP }));
           cables[index] = [new End(), new End()];
           sender.addRail(index, cables[index][0]);
           receiver.addRail(index, cables[index][1]);

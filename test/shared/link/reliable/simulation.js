@@ -220,7 +220,7 @@ class Host {
   canReceive = () => this.isReading;
   starve = () => this.wakeAt(this.clock.now + 1000);
   heard() {}
-  spoke() {}
+  onTransmitted() {}
   acknowledged = (link, flushId) => this.ends[link].onAcknowledged(flushId);
   onBdpEstimate = (link, byteCount) => this.outbox.fitBudget(link, byteCount);
 
