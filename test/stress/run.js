@@ -28,6 +28,8 @@ class Site {
     await Promise.all(this.jobs.map(({ outcome }) => outcome));
     const isClean = !ownCause && !cause;
     assert.ok(isClean || this.wasDestroyed, `Connection ${this.id} failed: ${ownCause?.message ?? cause}`);
+    // What a destroy has dropped is reported here, or else the engine's close rejects for it.
+    await this.connection.close().catch((error) => assert.ok(this.wasDestroyed, error));
     for (const { id, tally, wasTerminated } of this.jobs) {
       const least = !isClean ? 0 : tally[wasTerminated ? Tally.sendsFlushed : Tally.sendsAccepted];
       assertWithin(received[id] ?? 0, least, tally[Tally.sendsBegun], `Job ${id}'s count of messages`);

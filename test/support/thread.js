@@ -16,9 +16,10 @@ export function startThread(action, argument) {
     workerData: { source: action.toString(), argument, done },
   });
   const result = new Promise((resolve, reject) => {
-    let value;
+    let value, failure;
     worker.on('message', (message) => (value = message));
-    worker.on('error', reject).on('exit', () => resolve(value));
+    // A thread is still alive at its 'error' event.
+    worker.on('error', (error) => (failure = error)).on('exit', () => (failure ? reject(failure) : resolve(value)));
   });
   return { worker, result, isDone: () => Atomics.load(done, 0) === 1 };
 }

@@ -38,12 +38,12 @@ function runThread({ Layout, FragmentPool, Outbox, PoolMemory, Shard }, { role, 
   const headroom = { allocate: (_link, bytes) => pool.allocate(0, bytes, 1), sent() {} };
   const port = {
     reader: 0,
-    shard: { parts: { pool, owner: 1 }, outbox, headroom },
+    shard: { options: { pool, owner: 1 }, outbox, headroom },
     transmit() {},
     alertWorker: () => events.push('alerted'),
   };
   const sender = new PoolMemory(port, 0, () => {});
-  const shard = { parts: { pool }, outbox, headroom, roomMade() {} };
+  const shard = { options: { pool }, outbox, headroom, roomMade() {} };
   const complete = () =>
     outbox.drain({
       posted(link, fragment) {
