@@ -9,8 +9,8 @@ export interface ExposureSlot {
   readonly key: Uint8Array;
   /** Refuses new operations. */
   deny(): void;
-  /** True once the shard has released the region. With `onlyIfIdle`, false while a transfer is under way. */
-  tryDrop(onlyIfIdle: boolean): Promise<boolean>;
+  /** True once the shard has released the region. With `unlessBusy`, false while a transfer is under way. */
+  tryDrop(unlessBusy: boolean): Promise<boolean>;
 }
 
 export interface EngineLinkControl extends LinkControl {

@@ -86,10 +86,10 @@ export class EngineShard extends ShardHandle {
     return {
       key: new Uint8Array(key.buffer),
       deny: () => exposures.deny(slot),
-      tryDrop: async (onlyIfIdle) => {
+      tryDrop: async (unlessBusy) => {
         // A shard without a worker runs no more rounds.
         const dropped = await this.thread
-          .call((control) => control.tryDropExposure(slot, onlyIfIdle))
+          .call((control) => control.tryDropExposure(slot, unlessBusy))
           .catch(() => this.finished.then(() => true));
         if (!dropped) return false;
         exposures.forget(slot);

@@ -10,7 +10,7 @@ export class AcceptQueue<T> {
   handler: ((stream: Stream) => void) | undefined = undefined;
   private readonly clock = new SliceClock();
 
-  /** Without a pacer, the handler is the engine's own. */
+  /** Without `deferred`, the handler is the engine's own. */
   constructor(
     private readonly present: (item: T) => Stream,
     private readonly deferred: DeferredDeliveries | undefined,

@@ -221,7 +221,7 @@ export class StreamChannel implements Channel, ChannelContext, TransportListener
     };
   }
 
-  /** For a new channel. `onCall` gets the reply to each call that is still awaited. */
+  /** For a new channel. `onReply` gets the reply to each operation that is still awaited. */
   takeOver(handover: ChannelHandover, onReply: (ticket: number, reply: Promise<Reply>) => void): void {
     this.outbound.takeOver(handover.outbound);
     this.flushTracker.takeOver(handover.latestFlushId, handover.hasUnconfirmed);

@@ -2,7 +2,7 @@ import { messageOf, ShardwireError } from '../base/errors.js';
 
 /** Holds what `send` has copied for one stream to `maxQueuedBytes`, beyond the largest message among it. */
 export class QueueLimit {
-  private maxBytes = 0;
+  private largestMessageBytes = 0;
 
   constructor(
     private readonly id: number,
@@ -11,8 +11,9 @@ export class QueueLimit {
 
   /** Returns the error, if adding `byteCount` bytes of a message would go past the limit. */
   check(copiedBytes: number, byteCount: number, messageBytes: number): ShardwireError | undefined {
-    this.maxBytes = Math.max(copiedBytes > 0 ? this.maxBytes : 0, messageBytes);
-    if (copiedBytes === 0 || copiedBytes + byteCount - this.maxBytes <= this.maxQueuedBytes) return undefined;
+    this.largestMessageBytes = Math.max(copiedBytes > 0 ? this.largestMessageBytes : 0, messageBytes);
+    if (copiedBytes === 0 || copiedBytes + byteCount - this.largestMessageBytes <= this.maxQueuedBytes)
+      return undefined;
     const problem = `Stream ${this.id} has queued more than maxQueuedBytes (${this.maxQueuedBytes}).`;
     return new ShardwireError('ERR_QUEUE_FULL', `${problem} Wait for drain() when send() returns false.`);
   }

@@ -23,7 +23,7 @@ const enum Field {
 
 /** The rings from the threads that use links to a shard, and the account of what each link has in flight. */
 export class Outbox {
-  /** By `Reader`. The engine thread's is drained first, since links move from it to the worker. */
+  /** By `ThreadRole`. The engine thread's is drained first, since links move from it to the worker. */
   private readonly rings: Ring[];
   private readonly links: LineTable<Field>;
   private readonly charges: Int32Array;

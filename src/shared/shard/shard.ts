@@ -61,7 +61,7 @@ const enum Field {
  * they take turns under the lock. A throw leaves the lock held, on purpose: the state behind it is then unknown.
  */
 export class Shard implements Completions, HeartbeatActions {
-  /** By `Reader`. */
+  /** By `ThreadRole`. */
   readonly inboxes: readonly Inbox[];
   readonly outbox: Outbox;
   readonly headroom: Headroom;
@@ -78,7 +78,7 @@ export class Shard implements Completions, HeartbeatActions {
   private readonly links: LineTable<Field>;
   private readonly owingHeartbeat: IndexSet;
   private readonly owingNotices: IndexSet;
-  /** By `Reader`: the rounds in which each thread found work. */
+  /** By `ThreadRole`: the rounds in which each thread found work. */
   readonly busyRounds: Float64Array;
   /** Set while input waits for the inbox's reader to free something. */
   private readonly starved: Int32Array;

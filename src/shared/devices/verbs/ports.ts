@@ -126,5 +126,5 @@ function rank(local: LocalGid, handshakeGid: string | undefined, peer: Peer | un
     familyOf(local),
     peer ? sharedLength(gid, peer.gid) : 0,
   ];
-  return criteria.reduce<number>((sum, affinity) => 64 * sum + Number(affinity), 0);
+  return criteria.reduce<number>((sum, criterion) => 64 * sum + Number(criterion), 0);
 }

@@ -1,6 +1,6 @@
 import { randomInt } from 'node:crypto';
 import { LARGE_FRAGMENT_BYTES } from '../../memory/pool.js';
-import { MAX_MESSAGE_BYTES } from '../../wire/verbs-message.js';
+import { MAX_VERBS_MESSAGE_BYTES } from '../../wire/verbs-message.js';
 import type { Device } from '../device.js';
 import { connectPair } from './bring-up.js';
 import { explainFailure } from './failures.js';
@@ -27,7 +27,7 @@ export const verbs: Device = {
   explainFailure,
 
   ...verbsControlPath({
-    openHca: (local) => VerbsContext.open(local, MAX_MESSAGE_BYTES),
+    openHca: (local) => VerbsContext.open(local, MAX_VERBS_MESSAGE_BYTES),
 
     async createHalf(setup, local, hca) {
       const { port } = local;

@@ -9,7 +9,7 @@ import { HEADER_BYTES, Kind, kindOf, lengthOf, subjectOf, writeHeader, writeU53 
 import {
   CONTROL_BYTES,
   FRAGMENT_AT,
-  MAX_MESSAGE_BYTES,
+  MAX_VERBS_MESSAGE_BYTES,
   MessageWord,
   PAYLOAD_AT,
   PIECE_WINDOW,
@@ -21,7 +21,7 @@ import type { CompletionPoller } from '../completion-poller.js';
 import { registrationOf } from './registrations.js';
 import { type SendQueues, Window } from './send-queues.js';
 
-const PIECE_BYTES = MAX_MESSAGE_BYTES - PAYLOAD_AT;
+const PIECE_BYTES = MAX_VERBS_MESSAGE_BYTES - PAYLOAD_AT;
 
 /** The state of a link's first fragment. Nothing follows it until it has been transferred, which keeps the order. */
 const enum Stage {
