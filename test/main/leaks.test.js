@@ -4,6 +4,7 @@ import { MiB } from '../support/tools.js';
 
 async function footprint({ load, sleep, until, engine }) {
   const { readdirSync, readFileSync } = await load('node:fs');
+  const { getHeapStatistics } = await load('node:v8');
   await until(() => engine.stats().connections === 0);
   // Past the delay after which the pool gives its pages back.
   await sleep(600);
@@ -13,7 +14,11 @@ async function footprint({ load, sleep, until, engine }) {
     threads: readdirSync('/proc/self/task').length,
     rings: readFileSync('/proc/self/maps', 'utf8').split('memfd:shardwire').length - 1,
     fragments: engine.stats().fragmentsInUse,
-    memory: process.memoryUsage(),
+    // V8 grows its young generation by up to 32 MiB when it chooses, so the heap's pages are counted apart.
+    memory: {
+      heapUsed: process.memoryUsage().heapUsed,
+      outsideHeap: process.memoryUsage.rss() - getHeapStatistics().total_physical_size,
+    },
   };
 }
 
@@ -46,7 +51,8 @@ test(
       );
     const measure = () => Promise.all([client, ...servers].map((peer) => peer.run(footprint)));
 
-    await churn(1000);
+    // Compiled code takes over 1 MiB of the heap during the first thousands.
+    await churn(3000);
     const before = await measure();
     await churn(10_000);
     for (const [index, { memory, ...counts }] of (await measure()).entries()) {
@@ -54,7 +60,7 @@ test(
       expect(counts).toEqual({ ...countsBefore, rings: 0, fragments: 0 });
       // 200 bytes left behind by each connection would show in the heap, and 4 KiB outside it.
       expect(memory.heapUsed - memoryBefore.heapUsed).toBeLessThan(2 * MiB);
-      expect(memory.rss - memoryBefore.rss).toBeLessThan(40 * MiB);
+      expect(memory.outsideHeap - memoryBefore.outsideHeap).toBeLessThan(40 * MiB);
     }
   },
 );
