@@ -1,5 +1,6 @@
-import { existsSync, readFileSync, writeFileSync } from 'node:fs';
+import { existsSync, writeFileSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
+import { freeze } from '../support/freeze.js';
 import { SETUPS, signalFile, startEngine, startPair, startPeer, withCode } from '../support/peer.js';
 import { block, collect, countPatterns, first, MiB, pattern, sleep, until } from '../support/tools.js';
 
@@ -31,8 +32,7 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
     const { peer, connection } = await startPair({ ...options, peerTimeoutMs: 1000 }, options);
     await expectEcho(peer, connection);
     const frozenAt = performance.now();
-    peer.child.kill('SIGSTOP');
-    await until(() => /^State:\s+T/m.test(readFileSync(`/proc/${peer.child.pid}/status`, 'utf8')));
+    freeze(peer.child);
     connection.stream().send(pattern(20 * MiB));
     await expect(connection.stream(1).flush()).rejects.toEqual(withCode('ERR_PEER_LOST', /silent for 1000 ms/));
     expect(performance.now() - frozenAt).toBeGreaterThan(700);
@@ -41,7 +41,7 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
 
   test('a process that was frozen itself does not blame its peer', async () => {
     const { peer, connection } = await startPair(options, { ...options, peerTimeoutMs: 500 });
-    peer.child.kill('SIGSTOP');
+    freeze(peer.child);
     await sleep(1000);
     peer.child.kill('SIGCONT');
     await sleep(200);

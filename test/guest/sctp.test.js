@@ -1,6 +1,7 @@
 import { execSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import { expect, onTestFinished, test } from 'vitest';
+import { freeze } from '../support/freeze.js';
 import { startPair } from '../support/peer.js';
 import { sleep } from '../support/tools.js';
 
@@ -13,7 +14,7 @@ test('a reader that stood still while its kernel dropped messages is not given u
   execSync('modprobe sch_netem && tc qdisc add dev lo root netem delay 5ms');
   onTestFinished(() => void execSync('tc qdisc del dev lo root'));
   const before = countDrops();
-  peer.child.kill('SIGSTOP');
+  freeze(peer.child);
   for (let id = 1; id <= 4000; id++) connection.stream(id).send('x');
   await sleep(4000);
   peer.child.kill('SIGCONT');

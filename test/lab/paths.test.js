@@ -2,6 +2,7 @@
 import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, beforeEach, expect, test } from 'vitest';
+import { freeze } from '../support/freeze.js';
 import { COMMAND, fileWith, HOSTS_FILE, ROUTES, startServer } from '../support/paths.js';
 import { startPeer } from '../support/peer.js';
 import { Fabric, HOSTS } from './fabric/fabric.js';
@@ -212,8 +213,8 @@ test.each(['SIGSTOP', 'SIGTERM'])(
   async (signal) => {
     const { peer, resolve, peek } = await startOnFabric();
     const record = await resolve({ dlid: h3.lid });
-    fabric.manager.kill(signal);
-    if (signal === 'SIGTERM') await new Promise((done) => fabric.manager.once('exit', done));
+    if (signal === 'SIGSTOP') freeze(fabric.manager);
+    else await new Promise((done) => fabric.manager.once('exit', done).kill(signal));
     const start = performance.now();
     const failures = peer.run(async ({ engine }) => {
       const lookups = Array.from({ length: 100 }, (_, index) =>
@@ -233,7 +234,7 @@ test.each(['SIGSTOP', 'SIGTERM'])(
 );
 
 test('closing the engine fails its lookups at once, and the process exits by itself', async () => {
-  fabric.manager.kill('SIGSTOP');
+  freeze(fabric.manager);
   const program = `
     const engine = await (await import('${new URL('../../dist/main/index.js', import.meta.url)}')).createEngine();
     const lookups = Promise.allSettled(Array.from({ length: 20 }, (_, dlid) => engine.paths.resolve({ dlid: dlid + 1 })));

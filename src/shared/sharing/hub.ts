@@ -296,7 +296,8 @@ export class Hub implements ChannelObserver, RelayHost {
   /** For a stream whose Open will not come: its thread has died, or was too late for the close. */
   private giveUp(id: number): void {
     const sender = this.relays.get(id)?.stream.sender;
-    if (!this.isClosing) this.desert(id);
+    // The queue, since it refuses an Opening before this hub has seen the close.
+    if (!look(this.room, COMMANDS_KEY, Change.None).ending) this.desert(id);
     else if (sender) sender.hasRefused = true;
   }
 

@@ -1,10 +1,10 @@
 // A name with several addresses. All of them are on loopback.
 import dns from 'node:dns';
 import { once } from 'node:events';
-import { readFileSync } from 'node:fs';
 import { connect, isIP } from 'node:net';
 import { joinGroup } from 'shardwire';
 import { expect, onTestFinished, test, vi } from 'vitest';
+import { freeze } from '../../support/freeze.js';
 import { startEngine, startPeer, withCode } from '../../support/peer.js';
 import { freePort } from '../../support/ranks.js';
 import { block, until } from '../../support/tools.js';
@@ -36,8 +36,7 @@ async function startSilentServer(host, port) {
     },
     { host, port },
   );
-  peer.child.kill('SIGSTOP');
-  await until(() => readFileSync(`/proc/${peer.child.pid}/stat`, 'utf8').includes(') T '));
+  freeze(peer.child);
   const fillers = [connect(port, host), connect(port, host)];
   onTestFinished(() => fillers.forEach((socket) => socket.destroy()));
   await Promise.all(fillers.map((socket) => once(socket, 'connect')));

@@ -1,4 +1,5 @@
 import { expect, test } from 'vitest';
+import { freeze } from '../../support/freeze.js';
 import { expectFailures, startJob } from '../../support/ranks.js';
 
 /** Starts calls that wait for ever, on no connection to the victim unless it is a neighbour in the barrier. */
@@ -45,7 +46,7 @@ test('killing a rank rejects every call on the others within two seconds, even w
 test('a stopped rank is lost after peerTimeoutMs', async () => {
   const job = await startJob(3).join({}, { peerTimeoutMs: 1500 });
   await job.run(({ group }) => group.barrier());
-  job.ranks[2].child.kill('SIGSTOP');
+  freeze(job.ranks[2].child);
   expectFailures(await job.first(2).failures(({ group }) => group.barrier()), 'ERR_PEER_LOST', /silent/, 2);
 });
 

@@ -3,6 +3,7 @@ import { readdirSync, readFileSync } from 'node:fs';
 import { attach } from 'shardwire';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { addon } from '../../../dist/shared/native/addon.js';
+import { freeze } from '../../support/freeze.js';
 import { startEngine, startPair, withCode } from '../../support/peer.js';
 import { fragment, KIND, RawSocket, u32, u64 } from '../../support/raw-peer.js';
 import { first, isPattern, MiB, pattern, until } from '../../support/tools.js';
@@ -109,11 +110,7 @@ test('opening a region and every operation on it keep their deadline when the ow
   const { peer, connection } = await startPair({ devices: ['tcp'] });
   const key = await peer.run(({ engine, connection }) => connection.expose(engine.allocate(64), 'readwrite').key);
   const remote = await connection.openRegion(key);
-  peer.child.kill('SIGSTOP');
-  const tasks = `/proc/${peer.child.pid}/task`;
-  await until(() =>
-    readdirSync(tasks).every((id) => /^State:\s+T/m.test(readFileSync(`${tasks}/${id}/status`, 'utf8'))),
-  );
+  freeze(peer.child);
   for (const call of [
     (options) => connection.openRegion(key, options),
     (options) => remote.put(0, Buffer.alloc(64), options),

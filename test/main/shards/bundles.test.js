@@ -2,6 +2,7 @@
 // @module-tag slow
 import { expect, test } from 'vitest';
 import { connectCrowd, echoAll, echoOnAll } from '../../support/crowd.js';
+import { freeze } from '../../support/freeze.js';
 import { startPeer } from '../../support/peer.js';
 
 test.each(['shm', 'tcp', 'udp'])(
@@ -13,7 +14,7 @@ test.each(['shm', 'tcp', 'udp'])(
     await client.run(connectCrowd, { address: server.address, count: 600 });
     await client.run(({ sleep }) => sleep(3000));
     expect(await client.run(echoOnAll)).toBe(600);
-    server.child.kill('SIGSTOP');
+    freeze(server.child);
     const { causes, tookMs } = await client.run(async ({ state }) => {
       const start = performance.now();
       const causes = await Promise.all(state.crowd.map(async ({ closed }) => (await closed).code));

@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import { Piscina } from 'piscina';
 import { attach } from 'shardwire';
 import { describe, expect, onTestFinished, test } from 'vitest';
+import { freeze } from '../../support/freeze.js';
 import { DEVICES, runProgram, sharePair, startEngine, startPair, startPeer, withCode } from '../../support/peer.js';
 import { startThread } from '../../support/thread.js';
 import { block, collect, countPatterns, first, isPattern, MiB, pattern, sleep, until } from '../../support/tools.js';
@@ -345,8 +346,7 @@ test('one-sided calls that time out while they wait their turn are never made', 
   const key = await peer.run(({ engine, connection }) => connection.expose(engine.allocate(8), 'readwrite').key);
   connection.share();
   const remote = await connection.openRegion(key);
-  peer.child.kill('SIGSTOP');
-  await sleep(100);
+  freeze(peer.child);
   const inFlight = Array.from({ length: 32 }, () => remote.fetchAdd(0, 1n));
   await Promise.allSettled(Array.from({ length: 50 }, () => remote.fetchAdd(0, 100n, { timeoutMs: 10 })));
   await sleep(200);
@@ -407,6 +407,38 @@ test('a thread that is terminated while it opens streams leaves none of them ope
   await peer.run(({ state, until }) => until(() => state.hasLast && state.open === 0));
   await connection.close();
   expect(await peer.run(({ state }) => state.open)).toBe(0);
+});
+
+test('a stream that a thread opens too late for the close is closed, and not reset', async () => {
+  const listener = await (await startEngine()).listen({}, (accepted) => accepted.onStream(() => {}));
+  const engine = await startEngine();
+  // One thread for all rounds, since only compiled code is quick enough to act before the shard's worker has woken.
+  const { worker } = startThread(({ attach, parentPort }) => {
+    parentPort.on('message', async ([handle, closed]) => {
+      const channel = attach(handle);
+      parentPort.postMessage('attached');
+      while (Atomics.load(closed, 0) === 0);
+      const streams = Array.from({ length: 20 }, () => {
+        const stream = channel.openStream();
+        stream.onView(() => {});
+        return stream;
+      });
+      parentPort.postMessage([...new Set(await Promise.all(streams.map(async ({ ended }) => (await ended).code)))]);
+    });
+  });
+  onTestFinished(() => worker.terminate());
+  await once(worker, 'message');
+  for (let round = 0; round < 100; round++) {
+    const connection = await engine.connect(listener.address);
+    const closed = new Int32Array(new SharedArrayBuffer(4));
+    worker.postMessage([connection.share(), closed]);
+    await once(worker, 'message');
+    const closing = connection.close();
+    await new Promise(process.nextTick);
+    Atomics.store(closed, 0, 1);
+    expect(await once(worker, 'message')).toEqual([['ERR_CLOSED']]);
+    await closing;
+  }
 });
 
 test(

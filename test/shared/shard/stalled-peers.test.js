@@ -3,6 +3,7 @@
 import { expect, test } from 'vitest';
 import { LARGE_FRAGMENT_BYTES } from '../../../dist/shared/memory/pool.js';
 import { connectCrowd, echoAll } from '../../support/crowd.js';
+import { freeze } from '../../support/freeze.js';
 import { startEngine, startPeer } from '../../support/peer.js';
 import { fragment, KIND, RawSocket, record } from '../../support/raw-peer.js';
 import { first, isPattern, KiB, MiB, pattern, sleep, until } from '../../support/tools.js';
@@ -21,7 +22,7 @@ test.each([
     healthy.address,
   );
 
-  frozen.child.kill('SIGSTOP');
+  freeze(frozen.child);
   const headerBytes = await client.run(async ({ state, pattern, sleep, MiB }) => {
     const message = pattern(MiB);
     const bytesSent = (connections) =>
@@ -96,7 +97,7 @@ test('when stalled peers hold the fragments, new connections are refused and ope
     });
   await connect();
 
-  frozen.child.kill('SIGSTOP');
+  freeze(frozen.child);
   await client.run(({ state }) => {
     // Each stream's message takes a fragment of its own.
     for (const connection of state.crowd.slice(0, 4)) for (let id = 0; id < 2000; id++) connection.stream(id).send('x');

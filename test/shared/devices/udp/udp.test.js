@@ -2,6 +2,7 @@
 import { existsSync, readdirSync, readFileSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
 import { randomFrom } from '../../link/reliable/network.js';
+import { freeze } from '../../../support/freeze.js';
 import { KIND } from '../../../support/kinds.js';
 import { bindUdp, startMiddlebox } from '../../../support/middlebox.js';
 import { signalFile, startEngine, startPeer, withCode } from '../../../support/peer.js';
@@ -363,7 +364,7 @@ describe('on a poorer kernel', () => {
     await expectEcho(connection, 8 * MiB);
     const overflows = () => socketsOn(port).reduce((sum, socket) => sum + socket.overflows, 0);
     const before = overflows();
-    peer.child.kill('SIGSTOP');
+    freeze(peer.child);
     const echoed = expectEcho(connection, 4 * MiB);
     await sleep(100);
     expect(overflows()).toBe(before);
