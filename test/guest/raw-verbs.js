@@ -26,7 +26,7 @@ const PLAIN_PATH = {
 
 export const message = (type, body, key = 0) => Buffer.concat([u32(type, 0, 0, key), body]);
 
-/** For one test. It has one send under path at a time, and never posts a receive again. */
+/** For one test. It has one send under way at a time, and never posts a receive again. */
 export class RawPair {
   psn = 0x123456;
   #received = [];
@@ -98,7 +98,7 @@ export class RawPair {
   }
 
   #complete(requests) {
-    if (!requests.post(this.pair.handle)) throw new Error('The request was refused.');
+    if (requests.post(this.pair.handle) < 0) throw new Error('The request was refused.');
     return this.#next(this.#sent);
   }
 

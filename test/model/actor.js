@@ -3,7 +3,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { isMainThread } from 'node:worker_threads';
 import { isPattern, MiB, pattern, sleep } from '../support/tools.js';
 import { CODES } from './ledger.js';
-import { MAX_OPENED } from './program.js';
+import { MAX_OPENED, MAX_QUEUED_BYTES } from './program.js';
 
 class CheckedStream {
   constructor(stream, reader, ledger, side) {
@@ -76,7 +76,9 @@ class CheckedStream {
     const isTaken = stream.send(message) || !stream.signal.aborted;
     const overflows = stream.signal.reason?.code === 'ERR_QUEUE_FULL';
     if (isTaken || overflows) entry.accepted = entry.offered;
-    entry.hasOverflowed ||= overflows;
+    // The signal keeps its first reason, so the abort of the peer's direction hides a later overflow of this one.
+    const mayOverflow = !isTaken && stream.signal.reason.code === 'ERR_RESET' && entry.offered > MAX_QUEUED_BYTES;
+    entry.hasOverflowed ||= overflows || mayOverflow;
     this.vouch(entry.offered);
     return undefined;
   }

@@ -3,10 +3,9 @@ import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
 import { createEngine } from 'shardwire';
 import { afterAll, expect, test } from 'vitest';
-import { MiB } from '../support/tools.js';
 import { Actor } from './actor.js';
 import { CODES, createLedgerBuffer, openLedger } from './ledger.js';
-import { createProgram } from './program.js';
+import { createProgram, MAX_QUEUED_BYTES } from './program.js';
 import { violations } from './rules.js';
 
 const { SEED, SEEDS = '120' } = process.env;
@@ -18,7 +17,7 @@ const idleThreads = [];
 async function startPair(setup) {
   const [device, rails] = setup.split(' ');
   const devices = rails ? { devices: [`${device}:lo`, `${device}:lo`], rails: 2 } : { devices: [device] };
-  const engines = await Promise.all([0, 1].map(() => createEngine({ ...devices, maxQueuedBytes: 4 * MiB })));
+  const engines = await Promise.all([0, 1].map(() => createEngine({ ...devices, maxQueuedBytes: MAX_QUEUED_BYTES })));
   let onConnection;
   const { address } = await engines[1].listen({}, (connection) => onConnection(connection));
   const connect = () => Promise.all([engines[0].connect(address), new Promise((resolve) => (onConnection = resolve))]);

@@ -4,6 +4,7 @@ import { KiB, MiB } from '../support/tools.js';
 export const NUMBERED_STREAMS = 3;
 /** By one actor. */
 export const MAX_OPENED = 2;
+export const MAX_QUEUED_BYTES = 4 * 1024 * 1024;
 
 function createRandom(seed) {
   let state = seed;
