@@ -15,6 +15,8 @@ export class Doorbell {
 
   arm(): void {
     Atomics.store(this.armed, 0, 1);
+    // On arm64 a plain read may overtake a store, but not a load that follows the store.
+    Atomics.load(this.armed, 0);
   }
 
   disarm(): void {

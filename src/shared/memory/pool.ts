@@ -192,7 +192,8 @@ export class MbufPool {
   release(mbuf: MbufId): boolean {
     if ((Atomics.sub(this.states, mbuf, 1) & REFERENCES) !== 1) return false;
     const { hint, first } = sizeClassOf[mbuf];
-    if (this.hints[hint + LOWER_HALF_IS_FULL] === 1 && !isHeadroom(mbuf)) this.hints[hint + LOWER_HALF_IS_FULL] = 0;
+    const isFull = hint + LOWER_HALF_IS_FULL;
+    if (Atomics.load(this.hints, isFull) === 1 && !isHeadroom(mbuf)) this.hints[isFull] = 0;
     if (mbuf - first < this.hints[hint]) this.hints[hint] = mbuf - first;
     return true;
   }
@@ -287,8 +288,9 @@ export class MbufPool {
     if (this.hints[isFull] === 1) return NO_MBUF;
     let mbuf = this.take(sizeClass, sizeClass.count >> 1, owner);
     if (mbuf !== NO_MBUF) return mbuf;
-    // A release is either found by the second search, or sees the flag.
+    // A release is either found by the second search, or sees the flag. On arm64 only the load keeps that search behind.
     Atomics.store(this.hints, isFull, 1);
+    Atomics.load(this.hints, isFull);
     mbuf = this.take(sizeClass, sizeClass.count >> 1, owner);
     if (mbuf !== NO_MBUF) this.hints[isFull] = 0;
     return mbuf;

@@ -77,6 +77,7 @@ export class MappedAccess implements RegionAccess {
       (error) => expiries.push(error),
     );
     this.users++;
+    let wasCurrent: boolean;
     try {
       for (let done = 0; done < length; done += SLICE_BYTES) {
         if (done > 0) await nextTurn();
@@ -85,13 +86,14 @@ export class MappedAccess implements RegionAccess {
         if (bytes.length !== length) throw bufferChanged();
         if (!this.grant.isCurrent()) throw cutOff();
         this.copy(operation, offset, bytes, done, Math.min(SLICE_BYTES, length - done));
-        if (!this.grant.isCurrent()) throw cutOff();
       }
     } finally {
       stopWatching();
-      this.grant.leave();
+      // Unlike a load of the guard, this cannot overtake the copy.
+      wasCurrent = this.grant.leave();
       this.release();
     }
+    if (!wasCurrent) throw cutOff();
   }
 
   private copy(operation: Operation, offset: number, bytes: Uint8Array, from: number, length: number): void {
