@@ -7,6 +7,14 @@
 
 #include "addon.h"
 
+// glibc 2.28 lacks these.
+#ifndef UDP_SEGMENT
+#define UDP_SEGMENT 103
+#endif
+#ifndef UDP_GRO
+#define UDP_GRO 104
+#endif
+
 namespace shardwire {
 namespace {
 

@@ -81,11 +81,23 @@ Napi::Value PeelOff(const Napi::CallbackInfo& info) {
   return args.NewDescriptor(result < 0 ? -1 : wish.p_arg.sd);
 }
 
+// By name, since musl has padding between the fields.
+msghdr MessageOf(iovec* parts, size_t count, char* control, size_t control_length) {
+  msghdr message{};
+  message.msg_iov = parts;
+  message.msg_iovlen = count;
+  message.msg_control = control;
+  message.msg_controllen = control_length;
+  return message;
+}
+
 ssize_t Send(int fd, const sctp_sndinfo& how, iovec* parts, size_t count) {
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof how)]{};
-  msghdr message{nullptr, 0, parts, count, control, sizeof control, 0};
+  msghdr message = MessageOf(parts, count, control, sizeof control);
   cmsghdr* header = CMSG_FIRSTHDR(&message);
-  *header = {CMSG_LEN(sizeof how), IPPROTO_SCTP, SCTP_SNDINFO};
+  header->cmsg_len = CMSG_LEN(sizeof how);
+  header->cmsg_level = IPPROTO_SCTP;
+  header->cmsg_type = SCTP_SNDINFO;
   std::memcpy(CMSG_DATA(header), &how, sizeof how);
   return Uninterrupted([&] { return sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL); });
 }
@@ -115,7 +127,7 @@ Napi::Value ReceiveSctp(const Napi::CallbackInfo& info) {
   args.Require(about.length >= 2, "no room for an association");
   iovec part{args.Within(args.Bytes(1), args.Size(2), length), length};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(sctp_rcvinfo))];
-  msghdr message{nullptr, 0, &part, 1, control, sizeof control, 0};
+  msghdr message = MessageOf(&part, 1, control, sizeof control);
   const int fd = args.Index(0);
   const ssize_t count = Uninterrupted([&] { return recvmsg(fd, &message, MSG_DONTWAIT); });
   if (count < 0) return args.Result(-1);

@@ -1,6 +1,5 @@
 // The three addons, and what building them takes. Each has a folder of its own, since node-gyp-build loads one a folder.
 import { spawnSync } from 'node:child_process';
-import { stop } from './steps.js';
 
 /** @typedef {{ name: string, folder: string, needs?: { header: string, library: string, symbol: string } }} Addon */
 
@@ -26,13 +25,14 @@ const TOOLS = [
   { what: 'Python', command: npm_config_python ?? PYTHON, debian: 'python3', fedora: 'python3' },
 ];
 
-export function requireTools() {
+/** What is missing for a build, and how to get it. */
+export function findMissingTools() {
   const missing = TOOLS.filter(({ command }) => spawnSync(`${command} --version`, { shell: true }).status !== 0);
-  if (missing.length === 0) return;
-  stop(
+  if (missing.length === 0) return undefined;
+  return (
     `cannot build the addon without ${missing.map(({ what, command }) => `${what} (${command})`).join(' and ')}.\n` +
-      `  Debian, Ubuntu: sudo apt-get install ${missing.map(({ debian }) => debian).join(' ')}\n` +
-      `  Fedora, RHEL:   sudo dnf install ${missing.map(({ fedora }) => fedora).join(' ')}`,
+    `  Debian, Ubuntu: sudo apt-get install ${missing.map(({ debian }) => debian).join(' ')}\n` +
+    `  Fedora, RHEL:   sudo dnf install ${missing.map(({ fedora }) => fedora).join(' ')}`
   );
 }
 

@@ -17,8 +17,18 @@ export function stop(message) {
  * @param {string[]} args
  */
 export function run(command, args) {
+  const problem = tryRun(command, args);
+  if (problem) stop(problem);
+}
+
+/**
+ * Returns a command's output if it fails.
+ * @param {string} command
+ * @param {string[]} args
+ */
+export function tryRun(command, args) {
   const { status, error, stdout, stderr } = spawnSync(command, args, { encoding: 'utf8' });
-  if (status !== 0) stop(`"${[command, ...args].join(' ')}" failed.\n${error?.message ?? stdout + stderr}`);
+  return status === 0 ? undefined : `"${[command, ...args].join(' ')}" failed.\n${error?.message ?? stdout + stderr}`;
 }
 
 /**
