@@ -1,9 +1,14 @@
 import { configDefaults, defineConfig } from 'vitest/config';
+import { NODE, nodeFlagsFor } from './test/support/addon.js';
+
+// vitest forks its workers with this.
+process.execPath = NODE;
 
 /** How many QEMU guests run at a time. */
 const GUESTS = Number(process.env.GUESTS ?? 2);
 
 const common = {
+  execArgv: nodeFlagsFor('own'),
   testTimeout: 60_000,
   hookTimeout: 60_000,
   tags: [

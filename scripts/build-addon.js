@@ -1,11 +1,13 @@
 // In a checkout, builds each addon that is missing or older than its source. In an installed package, each that has no
-// prebuilt file which loads on this host. With --werror, all of them, and warnings fail.
+// prebuilt file which loads on this host. With --werror, all of them, and warnings fail. An install succeeds without
+// them, since the engine then runs on node:net.
 import { spawnSync } from 'node:child_process';
 import { existsSync, readdirSync } from 'node:fs';
-import { ADDONS, hasLibrary, requireTools } from './addons.js';
-import { isStale, run } from './steps.js';
+import { ADDONS, findMissingTools, hasLibrary } from './addons.js';
+import { isStale, stop, tryRun } from './steps.js';
 
 const werror = process.argv.includes('--werror');
+const mayFail = process.env.npm_lifecycle_event === 'install' && !werror;
 
 /** @param {import('./addons.js').Addon} addon */
 function isUsable({ name, folder }) {
@@ -18,12 +20,23 @@ function isUsable({ name, folder }) {
   );
 }
 
-for (const addon of ADDONS) {
-  if ((!werror && isUsable(addon)) || !hasLibrary(addon)) continue;
-  requireTools();
-  console.error(`Building the ${addon.name} addon...`);
-  const args = ['rebuild', `--directory=${addon.folder}`, '--jobs=max', '--', `-Dwerror=${werror}`];
+/**
+ * Returns why it has failed.
+ * @param {import('./addons.js').Addon} addon
+ */
+function build({ name, folder }) {
+  console.error(`Building the ${name} addon...`);
+  const args = ['rebuild', `--directory=${folder}`, '--jobs=max', '--', `-Dwerror=${werror}`];
   const { npm_config_node_gyp } = process.env;
-  if (npm_config_node_gyp) run(process.execPath, [npm_config_node_gyp, ...args]);
-  else run('node-gyp', args);
+  return npm_config_node_gyp ? tryRun(process.execPath, [npm_config_node_gyp, ...args]) : tryRun('node-gyp', args);
+}
+
+for (const addon of process.platform === 'linux' && !process.versions.bun && !process.versions.deno ? ADDONS : []) {
+  if ((!werror && isUsable(addon)) || !hasLibrary(addon)) continue;
+  const problem = findMissingTools() ?? build(addon);
+  if (!problem) continue;
+  if (!mayFail) stop(problem);
+  console.error(
+    `shardwire: ${problem}\nIt goes without the ${addon.name} addon. "shardwire doctor" shows what that leaves.`,
+  );
 }

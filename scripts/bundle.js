@@ -4,28 +4,44 @@ import { chmodSync, writeFileSync } from 'node:fs';
 import { isStale } from './steps.js';
 
 const ENTRIES = {
-  index: 'dist/main/index.js',
-  'shard-worker': 'dist/workers/shard-worker.js',
-  cli: 'dist/main/cli/main.js',
+  'index.cjs': 'dist/main/index.js',
+  'shard-worker.js': 'dist/workers/shard-worker.js',
+  'cli.js': 'dist/main/cli/main.js',
 };
 
+/** Rollup's own stand-in for `import.meta.url` takes a test runner's jsdom for a browser. */
+const ownPath = { name: 'own-path', resolveImportMeta: (_, { format }) => (format === 'cjs' ? '__filename' : null) };
+
 for (const [name, input] of Object.entries(ENTRIES)) {
-  const file = `dist/bundle/${name}.js`;
-  if (!isStale(file, ['dist/source.tsbuildinfo'])) continue;
+  const file = `dist/bundle/${name}`;
+  if (!isStale(file, ['dist/source.tsbuildinfo', 'scripts/bundle.js'])) continue;
   const { rollup } = await import('rollup');
-  const bundle = await rollup({ input, external: (id) => !/^[./]/.test(id) && id !== input, treeshake: false });
-  await bundle.write({ file });
+  const external = (id) => !/^[./]/.test(id) && id !== input;
+  const bundle = await rollup({ input, external, treeshake: false, plugins: [ownPath] });
+  const isLibrary = name.endsWith('.cjs');
+  const { output } = await bundle.write({ file, format: isLibrary ? 'cjs' : 'es' });
+  if (isLibrary) writeFileSync('dist/bundle/index.js', wrapperOf(output[0].exports));
 }
 chmodSync('dist/bundle/cli.js', 0o755);
-// One copy serves `import` and `require` alike, so engines share their thread's loop and errors their class.
-writeFileSync(
-  'dist/bundle/index.cjs',
-  `try {
-  module.exports = require('./index.js');
-} catch (error) {
-  if (error.code !== 'ERR_REQUIRE_ESM') throw error;
-  const problem = 'shardwire needs Node 20.19, 22.12 or later, with require() of ES modules on, and this is ';
-  throw Object.assign(new Error(problem + process.version + '.'), { code: 'ERR_UNSUPPORTED' });
+
+/**
+ * One copy serves `import` and `require` alike, so engines share their thread's loop and errors their class. An `import`
+ * of it would have Node scan all of it for its exports.
+ * @param {string[]} names
+ */
+function wrapperOf(names) {
+  return `import { createRequire } from 'node:module';
+
+function load() {
+  try {
+    return createRequire(import.meta.url)('./index.cjs');
+  } catch (cause) {
+    if (!['MODULE_NOT_FOUND', 'ERR_INVALID_ARG_VALUE'].includes(cause.code)) throw cause;
+    const problem = 'Cannot find shardwire\\'s own files. If the program is bundled, mark "shardwire" as external.';
+    throw Object.assign(new Error(problem, { cause }), { code: 'ERR_UNSUPPORTED' });
+  }
 }
-`,
-);
+
+export const { ${names.join(', ')} } = load();
+`;
+}

@@ -9,6 +9,7 @@ import type { Caller } from '../shared/channel/requests/caller.js';
 import { RequestCounter } from '../shared/channel/requests/host.js';
 import { Requests } from '../shared/channel/requests/requests.js';
 import { LAST_NUMBERED_STREAM, StreamClass } from '../shared/channel/stream-ids.js';
+import { needsAddon } from '../shared/native/addon.js';
 import { ENGINE_LANE } from '../shared/sharing/lane.js';
 import type { LaneChannel } from '../shared/sharing/thread/lane-channel.js';
 import { CloseKind } from '../shared/wire/abort.js';
@@ -16,7 +17,7 @@ import { KEY_BYTES } from '../shared/wire/one-sided.js';
 import type { ChannelHandle, Connection, ConnectionStats, DeviceKind, Exposure, Region } from './api.js';
 import type { HandshakeResult } from './cm/transport-parameters.js';
 import type { Settings } from './settings.js';
-import type { EngineLink } from './shards/engine-link.js';
+import { EngineLink } from './shards/engine-link.js';
 import { RegionExposure } from './regions/exposure.js';
 import type { RailSet } from './rails/rail-set.js';
 import { OwnedRegion } from './regions/region.js';
@@ -47,7 +48,7 @@ export class EngineConnection implements Connection {
   readonly peerCertificate: X509Certificate | undefined;
   readonly skipped: Connection['skipped'];
   readonly closed: Promise<ShardwireError | undefined>;
-  readonly #link: EngineLink;
+  readonly #link: HandshakeResult['link'];
   readonly #rails: RailSet | undefined;
   readonly #channel: StreamChannel;
   readonly #exposures = new Set<RegionExposure>();
@@ -115,17 +116,20 @@ export class EngineConnection implements Connection {
   }
 
   openRegion(key: Uint8Array, options?: Deadline): Promise<RemoteRegion> {
+    if (!(this.#link instanceof EngineLink)) return Promise.reject(needsAddon('A region'));
     return this.#channel.openRegion(key, options);
   }
 
   expose(region: Region, access: 'read' | 'readwrite'): Exposure {
+    const link = this.#link;
+    if (!(link instanceof EngineLink)) throw needsAddon('A region');
     if (!(region instanceof OwnedRegion))
       throw invalidArgument('region', 'the result of allocate() in this thread', region);
     if (!['read', 'readwrite'].includes(access)) throw invalidArgument('access', "'read' or 'readwrite'", access);
     // As with `send`, a lost peer is not the caller's mistake, so nothing is thrown. This key opens nothing.
-    if (!this.#link.isUp) return { key: new Uint8Array(KEY_BYTES), revoke: () => Promise.resolve() };
+    if (!link.isUp) return { key: new Uint8Array(KEY_BYTES), revoke: () => Promise.resolve() };
     return region.expose(access === 'readwrite', (grant, guard, onOver) => {
-      const exposure = new RegionExposure(this.#link.shardControl.expose(grant), guard, () => {
+      const exposure = new RegionExposure(link.shardControl.expose(grant), guard, () => {
         this.#exposures.delete(exposure);
         onOver();
       });
@@ -135,6 +139,7 @@ export class EngineConnection implements Connection {
   }
 
   share(): ChannelHandle {
+    if (!(this.#link instanceof EngineLink)) throw needsAddon('Sharing a connection');
     if (this.#closedHere && !this.#sharing) throw new ShardwireError('ERR_CLOSED', 'Cannot share after close().');
     const info = {
       isConnectingSide: this.#isConnectingSide,

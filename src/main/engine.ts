@@ -2,6 +2,7 @@ import { checkDeadline, type Deadline, watchDeadline, withDefaultTimeout } from 
 import { ShardwireError } from '../shared/base/errors.js';
 import { noTraffic } from '../shared/channel/context.js';
 import type { DeliveryReport } from '../shared/channel/delivery-failures.js';
+import { hasAddon, requireAddon } from '../shared/native/addon.js';
 import type {
   Client,
   ClientOptions,
@@ -24,11 +25,13 @@ import { checkServername, PendingConnect } from './cm/pending-connect.js';
 import { SocketListener } from './cm/listener.js';
 import { CLOSE_TIMEOUT_MS, type CloseResult, EngineConnection, explainUndelivered } from './connection.js';
 import { publishClose, publishOpen } from './diagnostics.js';
+import { admitFallback } from './fallback.js';
 import { PathHistory } from './cm/path-history.js';
 import type { GroupContext, EngineMember } from './group/context.js';
 import { Paths } from './paths/cache.js';
 import { OwnedRegion } from './regions/region.js';
 import { readSettings, type Settings } from './settings.js';
+import { NetLinkSet } from './shards/net-link-set.js';
 import { ShardSet } from './shards/shard-set.js';
 
 /** Beyond this many, a delivery failure is kept as a copy, which no call on its connection can clear. */
@@ -40,6 +43,7 @@ const MAX_PAST_REPORTS = 1024;
  */
 export async function createEngine(options?: EngineOptions): Promise<Engine> {
   const settings = readSettings(options);
+  if (!hasAddon) admitFallback(settings);
   return new ShardedEngine(settings, await Paths.open(settings.paths));
 }
 
@@ -74,7 +78,7 @@ export class ShardedEngine implements Engine {
   ) {
     this.#context = {
       settings,
-      shards: new ShardSet(settings),
+      shards: hasAddon ? new ShardSet(settings) : new NetLinkSet(),
       paths,
       pathHistory: new PathHistory(),
       adopt: (established) => this.#adopt(established),
@@ -119,6 +123,7 @@ export class ShardedEngine implements Engine {
 
   allocate(byteLength: number): Region {
     this.#checkOpen('allocate');
+    requireAddon('A region');
     const region: OwnedRegion = new OwnedRegion(byteLength, () => this.#regions.delete(region));
     this.#regions.add(region);
     return region;

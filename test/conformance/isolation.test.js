@@ -1,5 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { describe, expect, test } from 'vitest';
+import { lacksAddon } from '../support/addon.js';
 import { ifEmulated, SETUPS, sharePair, startEngine, withCode } from '../support/peer.js';
 import { block, collect, first, isPattern, KiB, MiB, pattern, until } from '../support/tools.js';
 
@@ -30,7 +31,7 @@ describe.each(SETUPS)('isolation over $device, $way', (setup) => {
     await connection.close();
   });
 
-  test('put does not keep a lent view, and get refuses one', async () => {
+  test.skipIf(lacksAddon())('put does not keep a lent view, and get refuses one', async () => {
     const { peer, connection } = await connect(({ engine, state }, connection) => {
       connection.stream(1).send(connection.expose((state.region = engine.allocate(2 ** 20)), 'readwrite').key);
     });

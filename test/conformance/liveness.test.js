@@ -1,5 +1,6 @@
 import { existsSync, writeFileSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
+import { lacksAddon } from '../support/addon.js';
 import { freeze } from '../support/freeze.js';
 import { SETUPS, signalFile, startEngine, startPair, startPeer, withCode } from '../support/peer.js';
 import { block, collect, countPatterns, first, MiB, pattern, sleep, until } from '../support/tools.js';
@@ -50,7 +51,8 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
     await expectEcho(peer, connection);
   });
 
-  test('event loops that are blocked, under a flood, are not taken for lost peers', async () => {
+  // Without the addon no worker stands in for a blocked event loop.
+  test.skipIf(lacksAddon())('event loops that are blocked, under a flood, are not taken for lost peers', async () => {
     const { peer, connection } = await startPair({ ...options, peerTimeoutMs: 500 });
     const floodAndBlock = async ({ connection, pattern, block, countPatterns }) => {
       const streams = Array.from({ length: 20_000 }, (_, id) => connection.stream(id + 1));
@@ -65,7 +67,7 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
     expect(await Promise.all([theirs, floodAndBlock({ connection, pattern, block, countPatterns })])).toEqual([30, 30]);
   });
 
-  test.each([
+  test.skipIf(lacksAddon('own')).each([
     [3, 64],
     [5000, 64],
     [100, 300_000],
@@ -85,7 +87,7 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
     await peer.run(({ connection }) => connection.stream().pause());
   });
 
-  test("flush completes while the peer's event loop is blocked", async () => {
+  test.skipIf(lacksAddon('peer'))("flush completes while the peer's event loop is blocked", async () => {
     const { peer, connection } = await startPair(options);
     const file = signalFile();
     const count = peer.run(async ({ connection, load, block, countPatterns }, file) => {
@@ -102,7 +104,7 @@ describe.each(SETUPS)('lost and busy peers over $device, $way', { tags: 'spawns'
     expect(await count).toBe(1000);
   });
 
-  test.each(['is terminated', 'throws'])(
+  test.skipIf(lacksAddon('peer')).each(['is terminated', 'throws'])(
     'a shard worker that %s fails its connections, and is replaced',
     async (how) => {
       const peer = startPeer();

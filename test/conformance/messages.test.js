@@ -1,4 +1,5 @@
 import { describe, expect, test } from 'vitest';
+import { lacksAddon } from '../support/addon.js';
 import {
   bytesSentBy,
   ifEmulated,
@@ -182,7 +183,9 @@ describe.each(SETUPS)('messages over $device, $way', (setup) => {
     const links = setup.options.devices.map(() => ({ device: setup.device, up: true }));
     expect(connection.stats()).toMatchObject({ ...traffic, links });
     expect(bytesSentBy(connection)).toBeGreaterThan(64 * count);
-    expect(connection.stats().links[0].windowBytes >= 0).toBe(!['shm', 'verbs'].includes(setup.device));
+    expect(connection.stats().links[0].windowBytes >= 0).toBe(
+      !['shm', 'verbs'].includes(setup.device) && !lacksAddon('own'),
+    );
     await connection.close();
     expect(connection.stats().links[0].up).toBe(false);
     expect(engine.stats().bytesReceived - before.bytesReceived).toBe(64 * count);

@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import { existsSync, writeFileSync } from 'node:fs';
 import { Worker } from 'node:worker_threads';
 import { describe, expect, onTestFinished, test } from 'vitest';
+import { lacksAddon } from '../support/addon.js';
 import {
   ifEmulated,
   scaled,
@@ -35,7 +36,7 @@ const isUntouched = (peer) =>
   peer.run(({ state, isPattern }) => isPattern(state.region.bytes, state.region.bytes.length));
 const DENIED = withCode('ERR_ACCESS');
 
-describe.each(SETUPS)('regions over $device, $way', (setup) => {
+describe.skipIf(lacksAddon()).each(SETUPS)('regions over $device, $way', (setup) => {
   const connect = sharePair(setup);
 
   test('puts and gets of any size and place move exactly their bytes', async () => {

@@ -8,6 +8,7 @@ import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import { createEngine } from 'shardwire';
 import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
+import { NODE, nodeFlagsFor } from './addon.js';
 import { until } from './tools.js';
 
 export const DEVICES = ['shm', 'tcp'];
@@ -54,9 +55,9 @@ export class Peer {
   #lastId = 0;
 
   /** `prefix` is a command to start Node under. */
-  constructor(prefix = PEER_PREFIX?.split(' ') ?? []) {
+  constructor(prefix = PEER_PREFIX?.split(' ') ?? [], flags = nodeFlagsFor('peer')) {
     const script = fileURLToPath(new URL('peer-process.js', import.meta.url));
-    const [command, ...args] = [...prefix, process.execPath, '--expose-gc', script];
+    const [command, ...args] = [...prefix, NODE, '--expose-gc', ...flags, script];
     this.child = spawn(command, args, { stdio: ['ignore', 'inherit', 'inherit', 'ipc'], serialization: 'advanced' });
     this.exited = once(this.child, 'exit');
     this.child.on('message', ({ id, result, error }) => {
@@ -114,8 +115,8 @@ export class Peer {
 }
 
 /** For one test. */
-export function startPeer(prefix) {
-  const peer = new Peer(prefix);
+export function startPeer(prefix, flags) {
+  const peer = new Peer(prefix, flags);
   onTestFinished(() => peer.kill());
   return peer;
 }
@@ -200,7 +201,15 @@ export function runProgram(program, argument, { prefix = [], env, timeoutMs = 50
     import { startThread } from '${new URL('thread.js', import.meta.url)}';
     const context = { ...tools, createEngine, startThread, load: (name) => import(name) };
     await (${program})(context, ${JSON.stringify(argument)});`;
-  const [command, ...args] = [...prefix, process.execPath, '--expose-gc', '--input-type=module', '-e', source];
+  const [command, ...args] = [
+    ...prefix,
+    NODE,
+    '--expose-gc',
+    ...nodeFlagsFor('own'),
+    '--input-type=module',
+    '-e',
+    source,
+  ];
   return new Promise((resolve) => {
     execFile(command, args, { timeout: timeoutMs, env: { ...process.env, ...env } }, (error, stdout, stderr) =>
       resolve({ status: error ? (error.signal ?? error.code) : 0, stdout: stdout.trim(), stderr }),

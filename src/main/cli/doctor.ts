@@ -3,6 +3,7 @@ import { networkInterfaces } from 'node:os';
 import type { Command } from 'commander';
 import { messageOf } from '../../shared/base/errors.js';
 import { DEVICE_KINDS } from '../../shared/devices/index.js';
+import { missingAddon } from '../../shared/native/addon.js';
 import { createEngine } from '../engine.js';
 import { type Limit, readLimits } from './limits.js';
 import { parseList } from './values.js';
@@ -27,9 +28,16 @@ export function addDoctorCommand(program: Command): void {
 async function doctor({ device = DEVICE_KINDS, json }: { device?: readonly string[]; json?: boolean }): Promise<void> {
   const devices = [];
   for (const each of device) devices.push(await tryDevice(each));
-  const limits = readLimits();
-  if (json) console.log(JSON.stringify({ devices, limits }));
-  else console.log(['Devices', ...devices.map(describeDevice), '', 'Limits', ...limits.map(describeLimit)].join('\n'));
+  const limits = process.platform === 'linux' ? readLimits() : [];
+  const addon = { loaded: missingAddon === undefined, reason: missingAddon };
+  const sections = [
+    ['Addon', addon.loaded ? '  loaded' : `  not loaded, so tcp runs on node:net: ${missingAddon}`],
+    ['Devices', ...devices.map(describeDevice)],
+    ['Limits', ...limits.map(describeLimit)],
+  ].filter((lines) => lines.length > 1);
+  console.log(
+    json ? JSON.stringify({ addon, devices, limits }) : sections.map((lines) => lines.join('\n')).join('\n\n'),
+  );
   if (!devices.some(({ usable }) => usable)) process.exitCode = 1;
 }
 
@@ -40,9 +48,8 @@ async function tryDevice(device: string): Promise<Finding> {
   const host = networkInterfaces()[device.split(':')[1]]?.find(({ scopeid }) => !scopeid)?.address;
   try {
     const { skipped, cipher } = await engine.connect((await engine.listen({ host }, () => undefined)).address);
-    return skipped.length === 0
-      ? { device, usable: true, cipher }
-      : { device, usable: false, reason: skipped[0].reason };
+    const reason = skipped.find((skip) => skip.device === device)?.reason;
+    return reason === undefined ? { device, usable: true, cipher } : { device, usable: false, reason };
   } catch (error) {
     return { device, usable: false, reason: messageOf(error) };
   } finally {

@@ -1,13 +1,15 @@
 // How a control channel begins: with TLS if there are credentials, and otherwise with a `hello` in the clear. Each side goes by
 // its own credentials alone, so nothing on the path can talk it out of TLS.
 import { ShardwireError } from '../../shared/base/errors.js';
-import { type Frame, PROTOCOL_VERSION } from '../../shared/wire/handshake.js';
+import { type FieldValues, type Frame, PROTOCOL_VERSION } from '../../shared/wire/handshake.js';
 import { type Credentials, hasCredentials } from '../credentials.js';
 import type { ControlChannel } from './control-channel.js';
+import { requireOwnClient, requireOwnServer, type UserRule } from './peer-user.js';
 import { startTlsWithCertificates, startTlsWithSecret } from './tls-client.js';
 import { mismatchError } from './tls-errors.js';
 import { type Admitted, TlsServer } from './tls-server.js';
 import type { TlsSession } from './tls-session.js';
+import { answerChallenge } from './user-token.js';
 
 const TLS_HANDSHAKE_RECORD = 22;
 const HTTP_REQUEST = /^(GET|HEAD|POST|PUT|DELETE|CONNECT|OPTIONS|TRACE|PATCH|PRI) /;
@@ -15,17 +17,30 @@ const HTTP_REFUSAL = 'This port speaks shardwire, and not HTTP. Connect to it wi
 /** A listener of version 1 tells its version only after a `hello` with this field. */
 const HELLO = { version: PROTOCOL_VERSION, nonce: Buffer.alloc(32) };
 
-/** The connecting side's half. With certificates, the listener's must have that `name`. */
+/** The connecting side's half. With certificates, the listener's must have that `name`. Without credentials, a `userRule` has its user checked. */
 export async function authenticateServer(
   control: ControlChannel,
   { secret, certificates }: Credentials,
   name: string,
+  userRule?: UserRule,
 ): Promise<TlsSession | undefined> {
   if (certificates) return await startTlsWithCertificates(control, certificates, name);
   if (secret) return await startTlsWithSecret(control, secret);
-  void control.send('hello', HELLO);
-  const outdated = findVersionError(await control.receive('hello'));
-  if (!outdated) return undefined;
+  if (userRule) await requireOwnServer(control, userRule, (fields) => greet(control, fields));
+  else await greet(control, {});
+  return undefined;
+}
+
+/** Returns the listener's `hello`. */
+async function greet(control: ControlChannel, fields: FieldValues): Promise<Frame> {
+  void control.send('hello', { ...HELLO, ...fields });
+  let reply = await control.receive('hello', 'challenge');
+  if (reply.type === 'challenge') {
+    void control.send('proof', answerChallenge(control.tcp, reply));
+    reply = await control.receive('hello');
+  }
+  const outdated = findVersionError(reply);
+  if (!outdated) return reply;
   // An older listener assumes that a later version includes its own, and would otherwise see only a disconnect.
   await control.sendError(outdated);
   throw outdated;
@@ -35,10 +50,10 @@ export async function authenticateServer(
 export class Authenticator {
   private tlsServer: TlsServer | undefined = undefined;
 
-  /** Without credentials, `checkUser` gets the socket's descriptor, and throws to refuse the client. */
+  /** Without credentials, and without a `userRule`, it admits anyone. */
   constructor(
     private readonly credentials: Credentials,
-    private readonly checkUser: (fd: number) => void,
+    private readonly userRule: UserRule | undefined,
     private readonly findRailSecret: (bondId: string) => Buffer | undefined = () => undefined,
   ) {}
 
@@ -47,11 +62,17 @@ export class Authenticator {
     if (start[0] === TLS_HANDSHAKE_RECORD)
       return await (this.tlsServer ??= new TlsServer(this.credentials, this.findRailSecret)).accept(control);
     if (HTTP_REQUEST.test(start.toString('latin1', 0, 8))) throw refuseHttp(control);
-    const outdated = findVersionError(await control.receive('hello'));
+    const hello = await control.receive('hello');
+    const outdated = findVersionError(hello);
     if (outdated) throw outdated;
     if (hasCredentials(this.credentials)) throw mismatchError();
-    this.checkUser(control.fd);
-    void control.send('hello', { version: PROTOCOL_VERSION });
+    if (this.userRule) {
+      await requireOwnClient(control, this.userRule, (fields) => {
+        void control.send('challenge', fields);
+        return control.receive('proof');
+      });
+    }
+    void control.send('hello', { version: PROTOCOL_VERSION, ...answerChallenge(control.tcp, hello) });
     return {};
   }
 }

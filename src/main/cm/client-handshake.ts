@@ -51,7 +51,7 @@ export abstract class ClientHandshake extends Handshake {
       return await exchange();
     } finally {
       stopWatching();
-      socket?.destroy();
+      this.hangUp(socket);
     }
   }
 

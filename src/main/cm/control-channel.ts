@@ -1,7 +1,10 @@
 import type { Server, Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
 import type { TLSSocket } from 'node:tls';
 import { protocolError, ShardwireError } from '../../shared/base/errors.js';
 import { printable } from '../../shared/base/printable.js';
+import { NO_SOCKET } from '../../shared/devices/device.js';
+import { hasAddon } from '../../shared/native/addon.js';
 import {
   decodeFrame,
   encodeFrame,
@@ -10,6 +13,7 @@ import {
   type FrameType,
   MAX_FRAME_BYTES,
 } from '../../shared/wire/handshake.js';
+import { SocketRelay } from './socket-relay.js';
 
 export const MAX_REASON_LENGTH = 500;
 
@@ -19,18 +23,23 @@ export const MAX_REASON_LENGTH = 500;
  */
 export class ControlChannel {
   maxFrameBytes = MAX_FRAME_BYTES;
-  /** The TCP socket, or the TLS socket over it. Destroying either destroys both, and writes no alert. */
-  socket: Socket;
+  /** The carrier, or the TLS socket over it. Destroying either destroys both, and writes no alert. */
+  socket: Duplex;
+  private readonly carrier: Socket | SocketRelay;
   private unread: Buffer = Buffer.alloc(0);
   private failure: Error | undefined = undefined;
   private wake: (() => void) | undefined = undefined;
 
   constructor(
-    private readonly tcp: Socket,
+    readonly tcp: Socket,
     private readonly explain: (error: NodeJS.ErrnoException | undefined) => Error,
+    /** Whether `takeSocket` may be called. */
+    mayBeTaken = false,
   ) {
-    this.socket = tcp.setNoDelay(true).on('data', this.onData).on('error', this.onError);
-    tcp.on('close', () => this.fail(explain(undefined)));
+    tcp.setNoDelay(true);
+    this.socket = this.carrier = mayBeTaken ? new SocketRelay(tcp) : tcp;
+    this.socket.on('data', this.onData).on('error', this.onError);
+    this.socket.on('close', () => this.fail(explain(undefined)));
   }
 
   get fd(): number {
@@ -44,17 +53,17 @@ export class ControlChannel {
     return this.unread;
   }
 
-  /** Goes on in the TLS socket that `begin` makes of the TCP socket. A failure in TLS is for `explainTls`. */
+  /** Goes on in the TLS socket that `begin` makes of the carrier. A failure in TLS is for `explainTls`. */
   async startTls(
-    begin: (tcp: Socket) => Promise<TLSSocket>,
+    begin: (carrier: Duplex) => Promise<TLSSocket>,
     explainTls: (error: NodeJS.ErrnoException) => Error,
   ): Promise<TLSSocket> {
     this.checkOpen();
-    this.tcp.pause().off('data', this.onData);
-    if (this.unread.length > 0) this.tcp.unshift(this.unread);
+    this.carrier.pause().off('data', this.onData);
+    if (this.unread.length > 0) this.carrier.unshift(this.unread);
     this.unread = Buffer.alloc(0);
     let secured: TLSSocket | undefined;
-    begin(this.tcp).then(
+    begin(this.carrier).then(
       (socket) => {
         this.socket = secured = socket.on('data', this.onData).on('error', this.onError);
         this.wake?.();
@@ -67,7 +76,19 @@ export class ControlChannel {
 
   /** Leaves all that the peer sends from now on in the kernel, for the link that takes the socket over. */
   stopReading(): void {
-    if (!this.tcp.destroyed) handleOf(this.tcp).readStop();
+    if (this.carrier instanceof SocketRelay) this.carrier.stopReading();
+    else if (!this.tcp.destroyed) handleOf(this.tcp).readStop();
+  }
+
+  /** Ends the channel, and leaves the TCP socket open. */
+  takeSocket(): Socket {
+    if (this.carrier instanceof SocketRelay) return this.carrier.handOver();
+    throw new Error('The control channel has no relay.');
+  }
+
+  close(): void {
+    this.socket.destroy();
+    this.carrier.destroy();
   }
 
   checkOpen(): void {
@@ -101,7 +122,7 @@ export class ControlChannel {
   abort(cause: Error): void {
     this.unread = Buffer.alloc(0);
     this.fail(cause);
-    this.socket.destroy();
+    this.close();
   }
 
   private readonly onData = (bytes: Buffer): void => {
@@ -115,7 +136,7 @@ export class ControlChannel {
   private readonly onError = (error: Error): void => {
     if (!isTlsError(error)) return this.fail(this.explain(error));
     this.fail(new ShardwireError('ERR_PROTOCOL', 'Encrypted bytes were changed on the way.', { cause: error }));
-    this.socket.destroy();
+    this.close();
   };
 
   private nextEvent(): Promise<void> {
@@ -135,7 +156,7 @@ function handleOf(open: Socket | Server): { fd: number; readStop(): void } {
 }
 
 export function descriptorOf(open: Socket | Server): number {
-  return handleOf(open).fd;
+  return hasAddon ? handleOf(open).fd : NO_SOCKET;
 }
 
 function isTlsError(error: unknown): error is NodeJS.ErrnoException {

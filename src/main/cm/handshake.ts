@@ -2,6 +2,7 @@ import type { Socket } from 'node:net';
 import { PathTest } from '../../shared/channel/path-test.js';
 import { closeEndpoint, type Device, type Endpoint, type LinkSetup } from '../../shared/devices/device.js';
 import type { Timeouts } from '../../shared/link/heartbeat.js';
+import { hasAddon, needsAddon } from '../../shared/native/addon.js';
 import { CIPHER_NAME } from '../../shared/wire/cipher-record.js';
 import { monotonicMs } from '../../shared/base/timers.js';
 import { type FieldValues, MIN_PEER_TIMEOUT_MS } from '../../shared/wire/handshake.js';
@@ -9,9 +10,15 @@ import type { Connection } from '../api.js';
 import type { PlannedRail } from '../rails/plan.js';
 import { RailSet } from '../rails/rail-set.js';
 import type { DeviceChoice } from '../settings.js';
-import type { NewLink } from '../shards/engine-shard.js';
 import type { NewRail, RailSlot } from '../shards/rail-shard-handle.js';
-import { type HandshakeContext, type Skip, type TransportParameters, writeParameters } from './transport-parameters.js';
+import { ShardSet } from '../shards/shard-set.js';
+import {
+  type HandshakeContext,
+  type HandshakeResult,
+  type Skip,
+  type TransportParameters,
+  writeParameters,
+} from './transport-parameters.js';
 import { formatPath } from './address.js';
 import { ControlChannel } from './control-channel.js';
 import { PeerPath } from './peer-path.js';
@@ -63,14 +70,20 @@ export abstract class Handshake {
   }
 
   protected begin(socket: Socket, path: string | undefined): void {
-    this.opened = new ControlChannel(socket, (error) => this.explainDisconnect(error));
+    this.opened = new ControlChannel(socket, (error) => this.explainDisconnect(error), !hasAddon);
     this.remoteAddress = path === undefined ? (socket.remoteAddress ?? '') : formatPath(path);
+  }
+
+  /** Closes the handshake's socket, unless a link has taken it. */
+  protected hangUp(socket: Socket | undefined): void {
+    if (this.opened) this.opened.close();
+    else socket?.destroy();
   }
 
   /** The client puts the addresses in the bundle's name, so that both sides bundle the same links despite a NAT. */
   protected writeParameters(privateData: Buffer): FieldValues {
     const { settings, shards } = this.context;
-    const addresses = this.isConnectingSide ? ` ${this.control.socket.localAddress ?? ''} ${this.remoteAddress}` : '';
+    const addresses = this.isConnectingSide ? ` ${this.control.tcp.localAddress ?? ''} ${this.remoteAddress}` : '';
     this.ownBundle = settings.shardsPerDevice === 1 ? shards.id + addresses : undefined;
     return writeParameters(settings, privateData, this.ownBundle);
   }
@@ -88,18 +101,19 @@ export abstract class Handshake {
     signal: AbortSignal,
     slot?: RailSlot,
   ): LinkSetup {
-    const { fd, socket } = this.control;
+    const { fd, tcp } = this.control;
     const recordsPerKey = device.staysOnHost ? undefined : this.recordsPerKey;
     const path = (this.peerPath = new PeerPath(this.context.paths));
     return {
       engineId: this.context.shards.id,
       socket: fd,
-      localAddress: socket.localAddress ?? '',
+      localAddress: tcp.localAddress ?? '',
       listenerPort: this.listenerPort,
       deviceName: name,
       token,
       secrets: recordsPerKey === undefined ? undefined : this.session?.linkSecrets(token, recordsPerKey),
       signal,
+      takeSocket: () => this.control.takeSocket(),
       findPath: (own, peer, pkey) => path.find(own, peer, signal, pkey),
       findHca: (hcaName, open) => this.context.shards.findHca({ device, slot }, hcaName, open),
     };
@@ -144,6 +158,7 @@ export abstract class Handshake {
     if (this.abortCause) throw this.abortCause;
     this.control.checkOpen();
     const { context, isConnectingSide, recordsPerKey } = this;
+    if (!(context.shards instanceof ShardSet)) throw needsAddon('A rail');
     // Without TLS the token is all that only the two sides have.
     const secret = this.session?.railSecret(token) ?? token;
     const timeouts = this.timeoutsFor(device, parameters);
@@ -186,11 +201,11 @@ export abstract class Handshake {
       throw this.abortCause;
     }
     // From here on node:net must not read ahead into the link's bytes.
-    if (device.takesSocket) this.control.socket.destroy();
+    if (device.takesSocket) this.control.close();
   }
 
   private test(
-    { end: link, attached }: NewLink,
+    { end: link, attached }: { end: HandshakeResult['link']; attached: Promise<unknown> },
     { device, token, rails }: { device: Device; token: Buffer; rails?: RailSet },
     { privateData, maxMessageBytes }: TransportParameters,
     onConnected: OnConnected,
@@ -207,7 +222,9 @@ export abstract class Handshake {
         device,
         cipher: this.recordsPerKey === undefined || device.staysOnHost ? undefined : CIPHER_NAME,
         peerCertificate: this.session?.peerCertificate,
-        skipped: skipped.filter((skip) => skip.device !== device.reportedAs),
+        skipped: hasAddon
+          ? skipped.filter((skip) => skip.device !== device.reportedAs)
+          : skippedWithoutAddon(skipped, device),
       });
       onConnected(connection);
       return connection;
@@ -223,4 +240,10 @@ export abstract class Handshake {
     this.pathTest = test;
     return test.result;
   }
+}
+
+/** Whatever else stood in a device's way, it needs the addon. So does tcp in a shard. */
+function skippedWithoutAddon(skipped: readonly Skip[], { kind }: Device): Skip[] {
+  const labels = [...skipped.map(({ device }) => device), `native ${kind}`];
+  return labels.map((device) => ({ device, reason: needsAddon(device).message }));
 }

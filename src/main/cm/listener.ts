@@ -15,7 +15,7 @@ import { type AcceptContext, ServerHandshake, type ListenerContext } from './ser
 import type { HandshakeContext } from './transport-parameters.js';
 import { refuseIfShort } from './descriptors.js';
 import { ListenSocket } from './listen-socket.js';
-import { requireOwnUser } from './peer-user.js';
+import { LISTENER_RULE } from './peer-user.js';
 import { findClusterWorker, SharedPort } from './shared-port.js';
 import { forUnixSocket, SocketFile } from './socket-file.js';
 
@@ -65,10 +65,10 @@ export class SocketListener {
     checkFunction('onConnection', onConnection);
     this.where = { host: host.replace(/^\[(.*)\]$/, '$1'), port, insecure, reusePort };
     const bonds = new Map<string, RailSet>();
-    const checkUser = insecure || this.file ? () => undefined : requireOwnUser;
+    const userRule = insecure || this.file ? undefined : LISTENER_RULE;
     this.listenerContext = {
       bonds,
-      authenticator: new Authenticator(context.settings, checkUser, (id) => bonds.get(id)?.parameters.secret),
+      authenticator: new Authenticator(context.settings, userRule, (id) => bonds.get(id)?.parameters.secret),
       decide: options.decide && bindToContext(options.decide.bind(options)),
       onConnection: bindToContext(onConnection),
       listenOn: (address) => this.listenOn(address),
@@ -117,7 +117,7 @@ export class SocketListener {
           `"host" ${host} is beyond loopback, where anyone could connect. ${advice}.`,
         );
       }
-      const worker = port === 0 ? undefined : await findClusterWorker();
+      const worker = port === 0 ? undefined : findClusterWorker();
       if (worker ?? (reusePort && port !== 0)) return await this.bindShared(address, worker);
       await (this.listenSocket = this.createListenSocket(false)).open(address, port);
       return this.listenSocket.address;

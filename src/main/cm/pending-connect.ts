@@ -169,7 +169,7 @@ export class PendingConnect extends ClientHandshake {
   private async tryRails(device: Device, parameters: TransportParameters): Promise<string | undefined> {
     const { context } = this;
     if (parameters.rails < 2) return 'the peer has not set "rails"';
-    const localAddress = this.control.socket.localAddress ?? '';
+    const localAddress = this.control.tcp.localAddress ?? '';
     const own = await this.attempt(() => listPorts(context.settings, device, localAddress));
     if (typeof own === 'string') return own;
     if (own.ports.length < 2) return 'this host has fewer than two ports that could reach the peer';
@@ -184,7 +184,7 @@ export class PendingConnect extends ClientHandshake {
     const rails = this.openRails(device, plan, token, parameters);
     const railsConnected = connectRails(context, rails, {
       host: this.remoteAddress,
-      port: this.listenerPort || (this.control.socket.remotePort ?? 0),
+      port: this.listenerPort || (this.control.tcp.remotePort ?? 0),
     });
     try {
       await this.testRails(rails, Promise.all([rails.link.attached, railsConnected]), parameters, this.resolve);

@@ -77,7 +77,7 @@ export class ServerHandshake extends Handshake {
     super(context, false);
     this.listenerPort = accepted.ownPort;
     this.begin(socket, accepted.path);
-    socket.once('close', () => this.disconnected.resolve(undefined));
+    this.control.socket.once('close', () => this.disconnected.resolve(undefined));
     this.finished = this.run()
       .catch((error: unknown) => {
         publishRefusal(this.remoteAddress, asShardwireError(error));
@@ -85,7 +85,7 @@ export class ServerHandshake extends Handshake {
       })
       .finally(() => {
         clearTimeout(this.timer);
-        socket.destroy();
+        this.hangUp(socket);
       });
   }
 
@@ -269,7 +269,7 @@ export class ServerHandshake extends Handshake {
   }
 
   private async planRails(device: Device, offer: Frame, maxRails: number): Promise<ReturnType<typeof pairPorts>> {
-    const localAddress = this.control.socket.localAddress ?? '';
+    const localAddress = this.control.tcp.localAddress ?? '';
     const own = await listPorts(this.context.settings, device, localAddress);
     const plan = [];
     for (const rail of pairPorts(device, own, offer, localAddress)) {

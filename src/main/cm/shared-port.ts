@@ -1,10 +1,10 @@
 // A port that several processes listen on. Only handshakes can share one: the kernel would deal out a datagram, an
 // association or a rail's socket to any of them. So each process names a port of its own for those.
-import type { Worker } from 'node:cluster';
+import type { Cluster, Worker } from 'node:cluster';
 import { once } from 'node:events';
 import { type AddressInfo, createServer, type Socket } from 'node:net';
 import { ShardwireError } from '../../shared/base/errors.js';
-import { addon, errorName } from '../../shared/native/addon.js';
+import { addon, errorName, requireAddon } from '../../shared/native/addon.js';
 import { BACKLOG } from './listen-socket.js';
 
 export class SharedPort {
@@ -44,12 +44,13 @@ export class SharedPort {
 
 /** node:net has `reusePort` only from Node 22.12. */
 function bindReusing(host: string, port: number): number {
+  requireAddon('"reusePort"');
   const result = addon.bindReusing(host, port);
   if (result >= 0) return result;
   throw Object.assign(new Error(`bind ${errorName(result)}`), { code: errorName(result) });
 }
 
 /** Undefined if this process is none. */
-export async function findClusterWorker(): Promise<Worker | undefined> {
-  return (await import('node:cluster')).default.worker;
+export function findClusterWorker(): Worker | undefined {
+  return (process.getBuiltinModule('node:cluster') as unknown as Cluster).worker;
 }

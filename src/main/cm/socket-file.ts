@@ -5,7 +5,7 @@ import { createServer, type Socket } from 'node:net';
 import { constants } from 'node:os';
 import { ShardwireError } from '../../shared/base/errors.js';
 import { overUnixSocket } from '../../shared/devices/index.js';
-import { addon, errorName, systemError } from '../../shared/native/addon.js';
+import { addon, errorName, requireAddon, systemError } from '../../shared/native/addon.js';
 import { BACKLOG } from './listen-socket.js';
 import type { HandshakeContext } from './transport-parameters.js';
 
@@ -36,6 +36,7 @@ export class SocketFile {
   /** Nobody else can connect before the file has its mode. */
   async open(mode: number): Promise<void> {
     const { path } = this;
+    requireAddon('Listening at a "path"');
     let fd = addon.listenAtPath(path);
     if (fd === -EADDRINUSE && this.removeIfDead()) fd = addon.listenAtPath(path);
     if (fd < 0) {

@@ -45,10 +45,10 @@ export async function startTlsWithCertificates(
 
 function start(control: ControlChannel, offered: Offered, options: ConnectionOptions): Promise<TLSSocket> {
   return control.startTls(
-    (tcp) =>
+    (carrier) =>
       new Promise((resolve, reject) => {
         // The callers judge the listener themselves, in order to tell it why it is refused.
-        const all = { ...options, socket: tcp, ALPNProtocols: [PROTOCOL_NAME], rejectUnauthorized: false };
+        const all = { ...options, socket: carrier, ALPNProtocols: [PROTOCOL_NAME], rejectUnauthorized: false };
         const socket: TLSSocket = loadTls().connect(all, () => resolve(socket));
         socket.on('error', reject);
       }),

@@ -1,4 +1,5 @@
-import type { Socket } from 'node:net';
+import { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
 import type { Server, TLSSocket } from 'node:tls';
 import { protocolError } from '../../shared/base/errors.js';
 import { PROTOCOL_NAME } from '../../shared/wire/handshake.js';
@@ -22,7 +23,7 @@ interface PendingHandshake {
 
 /** The listening side's TLS handshakes, on sockets that others have accepted. */
 export class TlsServer {
-  private readonly server: Server;
+  private server: Server | undefined = undefined;
   /** By TCP socket. */
   private readonly handshakes = new WeakMap<Socket, PendingHandshake>();
   /** Of the last pre-shared key that each handshake was given. */
@@ -31,28 +32,14 @@ export class TlsServer {
   constructor(
     private readonly credentials: Credentials,
     private readonly findRailSecret: (bondId: string) => Buffer | undefined,
-  ) {
-    const { certificates } = credentials;
-    this.server = loadTls().createServer({
-      ...(certificates?.options ?? { ...TLS_OPTIONS, ca: [] }),
-      ALPNProtocols: [PROTOCOL_NAME],
-      requestCert: certificates !== undefined,
-      // `accept` judges the client itself, in order to tell it why it is refused.
-      rejectUnauthorized: false,
-      pskCallback: (socket, identity) => this.findKey(socket, identity),
-    });
-    this.server.on('secureConnection', (socket) =>
-      this.handshakeOf(socket)?.resolve(socket.on('error', () => undefined)),
-    );
-    this.server.on('tlsClientError', (error, socket) => this.handshakeOf(socket)?.reject(error));
-  }
+  ) {}
 
   async accept(control: ControlChannel): Promise<Admitted> {
     let isUnknownRail = false;
-    const begin = (tcp: Socket): Promise<TLSSocket> =>
+    const begin = (carrier: Duplex): Promise<TLSSocket> =>
       new Promise((resolve, reject) => {
-        this.handshakes.set(tcp, { resolve, reject, onUnknownRail: () => (isUnknownRail = true) });
-        this.server.emit('connection', tcp);
+        const handshake = { resolve, reject, onUnknownRail: () => (isUnknownRail = true) };
+        this.serverFor(carrier, handshake).emit('connection', carrier);
       });
     const socket = await control.startTls(begin, (cause) =>
       isUnknownRail ? mismatchError('rail', cause) : explainServerFailure(cause),
@@ -69,16 +56,36 @@ export class TlsServer {
     throw certificate ? certificateError(socket, certificate) : mismatchError();
   }
 
-  private findKey(socket: TLSSocket, identity: string): Buffer | null {
+  /** node:tls does not make public which carrier a socket has, and keeps that only of a TCP socket. */
+  private serverFor(carrier: Duplex, handshake: PendingHandshake): Server {
+    if (!(carrier instanceof Socket)) return this.createServer(() => handshake);
+    this.handshakes.set(carrier, handshake);
+    return (this.server ??= this.createServer(this.handshakeByParent));
+  }
+
+  private readonly handshakeByParent = (socket: TLSSocket): PendingHandshake | undefined =>
+    this.handshakes.get((socket as unknown as { _parent: Socket })._parent);
+
+  private createServer(handshakeOf: (socket: TLSSocket) => PendingHandshake | undefined): Server {
+    const { certificates } = this.credentials;
+    return loadTls()
+      .createServer({
+        ...(certificates?.options ?? { ...TLS_OPTIONS, ca: [] }),
+        ALPNProtocols: [PROTOCOL_NAME],
+        requestCert: certificates !== undefined,
+        // `accept` judges the client itself, in order to tell it why it is refused.
+        rejectUnauthorized: false,
+        pskCallback: (socket, identity) => this.findKey(socket, identity, handshakeOf(socket)),
+      })
+      .on('secureConnection', (socket) => handshakeOf(socket)?.resolve(socket.on('error', () => undefined)))
+      .on('tlsClientError', (error, socket) => handshakeOf(socket)?.reject(error));
+  }
+
+  private findKey(socket: TLSSocket, identity: string, handshake: PendingHandshake | undefined): Buffer | null {
     const secret = identity === SECRET_IDENTITY ? this.credentials.secret : this.findRailSecret(identity);
-    if (!secret && identity !== SECRET_IDENTITY) this.handshakeOf(socket)?.onUnknownRail();
+    if (!secret && identity !== SECRET_IDENTITY) handshake?.onUnknownRail();
     if (!secret) return null;
     this.identities.set(socket, identity);
     return preSharedKeyOf(secret);
-  }
-
-  /** node:tls does not make a socket's TCP socket public. */
-  private handshakeOf(socket: TLSSocket): PendingHandshake | undefined {
-    return this.handshakes.get((socket as unknown as { _parent: Socket })._parent);
   }
 }

@@ -3,6 +3,7 @@ import { isUint8Array } from 'node:util/types';
 import { MAX_TIMER_MS } from '../../shared/base/deadline.js';
 import { invalidArgument } from '../../shared/base/errors.js';
 import type { Device } from '../../shared/devices/device.js';
+import type { NetLink } from '../../shared/devices/index.js';
 import { MIN_RECORDS_PER_KEY } from '../../shared/wire/cipher-record.js';
 import {
   FEATURES,
@@ -17,6 +18,7 @@ import type { PathHistory } from './path-history.js';
 import type { PathCache } from '../paths/api.js';
 import type { RailSet } from '../rails/rail-set.js';
 import type { Settings } from '../settings.js';
+import type { NetLinkSet } from '../shards/net-link-set.js';
 import type { ShardSet } from '../shards/shard-set.js';
 
 const MAX_BUNDLE_LENGTH = 160;
@@ -24,7 +26,7 @@ const MAX_BUNDLE_LENGTH = 160;
 /** What a handshake needs of its engine. */
 export interface HandshakeContext {
   readonly settings: Settings;
-  readonly shards: ShardSet;
+  readonly shards: ShardSet | NetLinkSet;
   readonly paths: PathCache;
   readonly pathHistory: PathHistory;
   /** Creates the connection, which takes over the link before this returns. */
@@ -52,7 +54,7 @@ export interface Skip {
 
 /** The result of a handshake. */
 export interface HandshakeResult {
-  readonly link: EngineLink;
+  readonly link: EngineLink | NetLink;
   /** If the link is a bond. */
   readonly rails: RailSet | undefined;
   readonly isConnectingSide: boolean;

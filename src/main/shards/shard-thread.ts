@@ -11,9 +11,6 @@ import { BUNDLING_ADVICE } from '../../shared/native/system.js';
 import type { ShardControl, ShardPlan } from '../../workers/control.js';
 import { workerEnv } from './worker-env.js';
 
-const { Piscina: Pool } = requireInPlace('piscina') as { Piscina: typeof Piscina };
-const WORKER_FILE = pathToFileURL(packageFile('dist/bundle/shard-worker.js')).href;
-
 /** A shard's worker thread, and the calls to it. It never keeps the process alive by itself. */
 export class ShardThread {
   /** Resolves when the thread has exited, for whatever reason. */
@@ -90,6 +87,7 @@ export class ShardThread {
 
 function startPool(name: string): Piscina {
   try {
+    const { Piscina: Pool } = requireInPlace('piscina') as { Piscina: typeof Piscina };
     // A pool's first threads get their task at once, and so start even if this thread now blocks. The program's own flags
     // may not suit a worker.
     const pool = new Pool({
@@ -100,7 +98,7 @@ function startPool(name: string): Piscina {
       recordTiming: false,
       execArgv: [],
       env: workerEnv(),
-      filename: WORKER_FILE,
+      filename: pathToFileURL(packageFile('dist/bundle/shard-worker.js')).href,
     });
     // Or piscina would replace a thread that dies.
     pool.options.minThreads = 0;

@@ -1,7 +1,10 @@
-import { AsyncResource } from 'node:async_hooks';
+import { AsyncLocalStorage, AsyncResource } from 'node:async_hooks';
 
 /** A resource always has its id and its trigger's. Node keeps what any AsyncLocalStorage holds under further symbols. */
 const ID_COUNT = 2;
+
+/** Every engine's handlers run from one loop, so they must not see the AsyncLocalStorage of whoever made the first. */
+export const outsideCallersContext = AsyncLocalStorage.snapshot();
 
 function capture(): AsyncResource {
   return new AsyncResource('shardwire');

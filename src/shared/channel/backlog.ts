@@ -1,4 +1,4 @@
-import { markAsUntransferable } from 'node:worker_threads';
+import { markAsUntransferable } from '../base/untransferable.js';
 import type { ShardwireError } from '../base/errors.js';
 import { List } from '../base/list.js';
 import type { Block } from '../memory/block.js';

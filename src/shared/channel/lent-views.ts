@@ -1,5 +1,5 @@
 // The views that `onView` lends lie in memory that the engine uses again, for any connection, once the handler returns.
-import { markAsUntransferable } from 'node:worker_threads';
+import { markAsUntransferable } from '../base/untransferable.js';
 import { ShardwireError } from '../base/errors.js';
 import type { Block } from '../memory/block.js';
 import type { Message } from './payload.js';

@@ -1,4 +1,4 @@
-import { markAsUntransferable } from 'node:worker_threads';
+import { markAsUntransferable } from '../base/untransferable.js';
 import { setTimeout } from '../base/timers.js';
 import { type Block, copyBytes } from '../memory/block.js';
 import { allocateBuffer } from '../memory/heap.js';

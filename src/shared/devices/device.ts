@@ -1,3 +1,4 @@
+import type { Socket } from 'node:net';
 import type { Completions } from '../link/completions.js';
 import type { Drops } from '../link/drops.js';
 import type { Timeouts } from '../link/heartbeat.js';
@@ -121,6 +122,8 @@ export interface LinkSetup {
   readonly secrets: LinkSecrets | undefined;
   /** Aborted when either side has given up on the offer. */
   readonly signal: AbortSignal;
+  /** Without the addon: ends the handshake, and gives its socket as node:net has it. */
+  takeSocket(): Socket;
   /** Looks up a path record in the engine's cache, which forgets it if the link then fails. */
   findPath(own: FabricAddress, peer: FabricAddress, pkey?: number): Promise<PathRecord>;
   /** The HCA context of the shard that will take the link. `open` is called if that is a new shard. */
@@ -181,6 +184,8 @@ export interface Answer {
 export interface Endpoint {
   /** Or NO_SOCKET. */
   readonly socket: number;
+  /** In its place, without the addon. */
+  readonly netSocket?: Socket;
   /** Handles of shared-memory mappings. */
   readonly mappings: readonly number[];
   /** A TCP socket that carries no data and shows the peer's hang-up, for when `socket` cannot show it. */

@@ -80,3 +80,14 @@ export interface TransportListener {
   onTurnEnd(): void;
   onLost(cause: ShardwireError): void;
 }
+
+const ignore = (): void => undefined;
+
+/** Of a link that has none yet, or has been dropped. */
+export const NO_LISTENER: TransportListener = {
+  onFragment: () => 0,
+  onRoom: ignore,
+  onAcknowledged: ignore,
+  onTurnEnd: ignore,
+  onLost: ignore,
+};

@@ -1,6 +1,6 @@
 // Buffers from Node's heap. Filling a large one costs mostly page faults, at several times the copy.
 import { setTimeout } from '../base/timers.js';
-import { addon } from '../native/addon.js';
+import { addon, hasAddon } from '../native/addon.js';
 
 const MIN_PINNED_BYTES = 64 * 1024;
 /** glibc maps a larger block by itself, outside its heap. */
@@ -20,7 +20,8 @@ let pin: { readonly bytes: Uint8Array; readonly address: number } | undefined;
 /** With an ArrayBuffer of its own, and not zeroed. */
 export function allocateBuffer(byteCount: number): Buffer<ArrayBuffer> {
   const bytes = Buffer.allocUnsafeSlow(byteCount);
-  if (byteCount >= MIN_PINNED_BYTES && byteCount <= MAX_PINNED_BYTES) pinIfHighest(bytes);
+  if (byteCount < MIN_PINNED_BYTES || !hasAddon) return bytes;
+  if (byteCount <= MAX_PINNED_BYTES) pinIfHighest(bytes);
   // Not from the start, or a peer could take up a huge page with each byte that it sends.
   if (byteCount >= 3 * HUGE_PAGE_BYTES) addon.preferHugePages(bytes.subarray(HUGE_PAGE_BYTES));
   return bytes;

@@ -1,6 +1,7 @@
 import { constants } from 'node:os';
-import { getSystemErrorMap } from 'node:util';
+import util from 'node:util';
 import { ShardwireError } from '../base/errors.js';
+import { portable } from './portable.js';
 import { loadMainAddon } from './system.js';
 
 /** A descriptor, count or id if it is not negative, else -errno. */
@@ -224,7 +225,32 @@ interface Addon {
   ): void;
 }
 
-export const addon = loadMainAddon() as Addon;
+const loaded = loadMainAddon();
+
+/** Why this process runs without the addon, if it does. */
+export const missingAddon = typeof loaded === 'string' ? loaded : undefined;
+export const hasAddon = missingAddon === undefined;
+
+/** Without it, any call that has no portable form throws. */
+export const addon = (
+  hasAddon
+    ? loaded
+    : new Proxy(portable satisfies Partial<Addon>, {
+        get(calls, name): unknown {
+          if (name in calls) return Reflect.get(calls, name);
+          throw needsAddon('This call');
+        },
+      })
+) as Addon;
+
+export function needsAddon(what: string): ShardwireError {
+  return new ShardwireError('ERR_UNSUPPORTED', `${what} needs shardwire's addon, which is missing: ${missingAddon}.`);
+}
+
+/** `what` begins the sentence "... needs the addon". */
+export function requireAddon(what: string): void {
+  if (!hasAddon) throw needsAddon(what);
+}
 
 const SHORTAGES: Record<string, string | undefined> = {
   EMFILE: ' Raise the limit with "ulimit -n".',
@@ -241,13 +267,18 @@ export function systemError(code: string, what: string, name: string, cause?: un
   return new ShardwireError(advice === undefined ? code : 'ERR_NO_RESOURCES', message, cause ? { cause } : {});
 }
 
+/** Deno has no list. */
+function systemErrors(): Map<number, [name: string, meaning: string]> {
+  return (util as Partial<typeof util>).getSystemErrorMap?.() ?? new Map<number, never>();
+}
+
 export function describeErrno(name: string): string {
-  const meaning = [...getSystemErrorMap().values()].find(([known]) => known === name)?.[1];
+  const meaning = [...systemErrors().values()].find(([known]) => known === name)?.[1];
   return meaning ? `${meaning} (${name})` : name;
 }
 
 export function errorName(result: Result): string {
-  return getSystemErrorMap().get(result)?.[0] ?? `errno ${-result}`;
+  return systemErrors().get(result)?.[0] ?? `errno ${-result}`;
 }
 
 /** `what` completes the sentence "Cannot ...". */

@@ -12,6 +12,6 @@ export function requireInPlace(name: string): unknown {
 }
 
 /** The one in that folder of the package that was built on this host, else the prebuilt one. */
-export function requireAddon(folder: string): unknown {
+export function loadAddon(folder: string): unknown {
   return (requireInPlace('node-gyp-build') as (folder: string) => unknown)(packageFile(folder));
 }

@@ -1,10 +1,12 @@
 import { messageOf, ShardwireError } from '../base/errors.js';
-import { requireAddon } from './files.js';
+import { requireAddon } from './addon.js';
+import { loadAddon } from './files.js';
 
 /** Loads an addon that needs one of rdma-core's libraries. */
 export function loadOptionalAddon(name: string, library: string, debianPackage: string): unknown {
+  requireAddon('RDMA');
   try {
-    return requireAddon(`native/${name}`);
+    return loadAddon(`native/${name}`);
   } catch (cause) {
     const [reason] = messageOf(cause).split('\n');
     const rebuild = `install ${library}-dev, then run "npm rebuild shardwire"`;

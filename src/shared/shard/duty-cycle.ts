@@ -1,4 +1,4 @@
-import { AsyncLocalStorage } from 'node:async_hooks';
+import { outsideCallersContext } from '../base/async-context.js';
 import { elapsedUs } from '../link/time.js';
 import type { Doorbell } from '../memory/doorbell.js';
 import { addon, checked, type Loop } from '../native/addon.js';
@@ -7,9 +7,6 @@ import { SpinCredit } from './spin-credit.js';
 
 /** A spin returns to the addon this often, which looks at what else libuv has to do. */
 const MAX_TURN_US = 200;
-
-/** Every engine's handlers run from one loop, so they must not see the AsyncLocalStorage of whoever made the first. */
-const outsideCallersContext = AsyncLocalStorage.snapshot();
 
 export interface Duty {
   /** How long to keep polling after the last work. */

@@ -2,14 +2,7 @@ import { asShardwireError, type ShardwireError } from '../base/errors.js';
 import type { Endpoint, RxQueue, LinkMemory, MemoryPosition, ShardRequests } from '../devices/device.js';
 import { type LinkId, LinkFailure, type PathMetrics } from '../link/link.js';
 import type { PeerMemory } from '../link/peer-memory.js';
-import {
-  type Claim,
-  Commit,
-  type SharedSlice,
-  type TxQueue,
-  type Transport,
-  type TransportListener,
-} from '../link/transport.js';
+import { type Claim, Commit, NO_LISTENER, type SharedSlice, type TxQueue, type Transport } from '../link/transport.js';
 import type { MbufId } from '../memory/pool.js';
 import { HEADER_BYTES, isBulk, type Kind } from '../wire/fragment.js';
 import { explainFailure } from './explain-failure.js';
@@ -27,18 +20,9 @@ export interface LinkControl {
 /** For the thread that goes on with a link. */
 export type LinkPosition = MemoryPosition | undefined;
 
-const ignore = (): void => undefined;
-const NOBODY: TransportListener = {
-  onFragment: () => 0,
-  onRoom: ignore,
-  onAcknowledged: ignore,
-  onTurnEnd: ignore,
-  onLost: ignore,
-};
-
 /** A link as the thread that uses it sees it. */
 export class LinkEnd implements Transport, InboxReader {
-  listener = NOBODY;
+  listener = NO_LISTENER;
   /** With headers. */
   bytesSent = 0;
   /** What the shard has reported, and what the listener was told. */
@@ -130,7 +114,7 @@ export class LinkEnd implements Transport, InboxReader {
   }
 
   drop(): Promise<void> {
-    this.listener = NOBODY;
+    this.listener = NO_LISTENER;
     this.lastRetransmits = this.retransmits;
     return (this.dropped ??= this.control.drop());
   }

@@ -24,7 +24,18 @@ const MAX_BODY_BYTES = 16 * 1024;
 export const MAX_FRAME_BYTES = PREFIX_BYTES + MAX_BODY_BYTES;
 
 type HandshakeFrameType =
-  'hello' | 'request' | 'accept' | 'reject' | 'offer' | 'answer' | 'refusal' | 'ping' | 'pong' | 'error';
+  | 'hello'
+  | 'challenge'
+  | 'proof'
+  | 'request'
+  | 'accept'
+  | 'reject'
+  | 'offer'
+  | 'answer'
+  | 'refusal'
+  | 'ping'
+  | 'pong'
+  | 'error';
 type GroupFrameType =
   'arrive' | 'later' | 'waiting' | 'welcome' | 'card' | 'cards' | 'failure' | 'left' | 'lost' | 'connect' | 'ended';
 export type FrameType = HandshakeFrameType | GroupFrameType;

@@ -86,7 +86,7 @@ export class BootstrapClient {
   private bootstrapOf(control: ControlChannel, welcome: Frame): Bootstrap {
     const { rank, size } = this.rankInfo;
     const { signal } = this.joining;
-    const rootHost = hostOfPeer(control.socket);
+    const rootHost = hostOfPeer(control.tcp);
     const bootstrap: Bootstrap = {
       rankMap: RankMap.ofGroup(rank, size),
       secret: deriveSecret(this.credentials.secret, welcome.bytes('token', PORT_TOKEN_BYTES)),

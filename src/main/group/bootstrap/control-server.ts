@@ -12,8 +12,8 @@ import { formatAddress } from '../../cm/address.js';
 import { ControlChannel } from '../../cm/control-channel.js';
 import { authenticateServer, Authenticator } from '../../cm/authentication.js';
 import { connectToAny, raceAttempts } from '../../cm/happy-eyeballs.js';
-import { requireOwnRank } from '../../cm/peer-user.js';
-import { type Credentials, hasCredentials } from '../../credentials.js';
+import { RANK_RULE } from '../../cm/peer-user.js';
+import type { Credentials } from '../../credentials.js';
 
 const BACKLOG = 4096;
 const MAX_PENDING_CLIENTS = 4096;
@@ -43,7 +43,7 @@ export class ControlServer {
     credentials: Credentials,
     private readonly onClient: (control: ControlChannel) => Promise<void>,
   ) {
-    this.authenticator = new Authenticator(credentials, requireOwnRank);
+    this.authenticator = new Authenticator(credentials, RANK_RULE);
   }
 
   /** Listens on `host`, or without one on every address. Returns the port. */
@@ -98,9 +98,8 @@ export function connectToControlServer(
   const attempt = async (host: string, lost: AbortSignal): Promise<ControlChannel> => {
     const control = openControlChannel(await connectSocket(host, port, lost), formatAddress(host, port));
     onAbort(lost, () => control.socket.destroy());
-    await authenticateServer(control, credentials, host);
     // Any user could have taken the port before rank 0.
-    if (!hasCredentials(credentials)) requireOwnRank(control.fd);
+    await authenticateServer(control, credentials, host, RANK_RULE);
     return configureAuthenticated(control);
   };
   return raceAttempts(hosts, attempt, { signal, isInformative: ({ code }) => code !== 'ERR_UNREACHABLE' });
@@ -132,7 +131,7 @@ function unreachable(whom: string, error: NodeJS.ErrnoException | undefined): Sh
 
 function configureAuthenticated(control: ControlChannel): ControlChannel {
   control.maxFrameBytes = MAX_BOOTSTRAP_FRAME_BYTES;
-  control.socket.setKeepAlive(true, KEEP_ALIVE_MS);
+  control.tcp.setKeepAlive(true, KEEP_ALIVE_MS);
   if (!control.socket.destroyed) addon.limitUnacknowledged(control.fd, MAX_SILENCE_MS);
   return control;
 }

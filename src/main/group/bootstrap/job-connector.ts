@@ -130,8 +130,8 @@ export class JobConnector {
     return { size: this.home.mesh.rankMap.size, listenHost: this.home.listenHost };
   }
 
-  private parametersWith({ socket }: ControlChannel, other: Frame, token: Buffer): FieldValues {
-    const host = hostOfPeer(socket);
+  private parametersWith({ tcp }: ControlChannel, other: Frame, token: Buffer): FieldValues {
+    const host = hostOfPeer(tcp);
     const listenHost = listenHostFor([host, this.home.listenHost, readHost(other, 'listenHost')]);
     return { size: other.integer('size', 1, MAX_RANKS), host, listenHost, token };
   }

@@ -128,7 +128,7 @@ export class BootstrapServer {
     const arriveFrame = await control.receive('arrive');
     const size = arriveFrame.integer('size', 2, MAX_RANKS);
     const rank = arriveFrame.integer('rank', 1, size - 1);
-    const joiner = { control, host: hostOfPeer(control.socket), processToken: arriveFrame.text('process') };
+    const joiner = { control, host: hostOfPeer(control.tcp), processToken: arriveFrame.text('process') };
     const conflict = this.findConflict(rank, size, joiner.host);
     if (!conflict && !this.isOver) {
       this.joined.set(rank, joiner);

@@ -24,9 +24,10 @@ export class StreamCiphers {
   constructor(
     layout: Layout,
     private readonly streamCount = 1,
+    linkCount = MAX_LINKS,
   ) {
-    this.ciphers = new LinkCiphers(layout, MAX_LINKS);
-    this.streams = new Table(layout, MAX_LINKS * streamCount, Field.Width);
+    this.ciphers = new LinkCiphers(layout, linkCount);
+    this.streams = new Table(layout, linkCount * streamCount, Field.Width);
   }
 
   attach(link: LinkId, secrets: LinkSecrets | undefined): void {

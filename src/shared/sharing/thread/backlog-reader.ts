@@ -1,4 +1,4 @@
-import { markAsUntransferable } from 'node:worker_threads';
+import { markAsUntransferable } from '../../base/untransferable.js';
 import type { Backlog, Outcome } from '../../channel/backlog.js';
 import { Chunk } from '../../channel/payload.js';
 import { RingReader } from '../../memory/byte-ring.js';
