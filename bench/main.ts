@@ -15,7 +15,13 @@ import { comparePaths } from './suites/paths.js';
 import { compareWithPeers } from './suites/peers.js';
 import { compareRails } from './suites/rails.js';
 import { compareThreads } from './suites/threads.js';
-import { compareConnections, compareModes, compareOnOneCore, compareSizes } from './suites/variations.js';
+import {
+  compareConnections,
+  compareModes,
+  compareOnOneCore,
+  compareSizes,
+  compareWithoutAddon,
+} from './suites/variations.js';
 
 const { rounds, ms } = options;
 
@@ -31,6 +37,7 @@ const SUITES: Record<SuiteName, () => Promise<void>> = {
   modes: onEachDevice(compareModes),
   sizes: onEachDevice(compareSizes),
   encrypted: compareEncrypted,
+  'no-addon': compareWithoutAddon,
   requests: onEachDevice(compareRequests),
   publish: onEachDevice(comparePublishing),
   collectives: compareCollectives,

@@ -5,6 +5,7 @@ export const SUITES = {
   modes: "both progress modes, and an idle engine's load",
   sizes: 'bandwidth from 64 B to 64 MiB',
   encrypted: 'tcp with a secret, beside node:tls. All other suites run unencrypted',
+  'no-addon': 'tcp on node:net, beside ordinary node:net',
   requests: 'JSON calls, beside ids on node:net, grpc-js, undici and NATS',
   publish: 'one to many, beside a loop over node:net, zeromq and NATS',
   collectives: 'allReduce and barrier, beside MPICH',

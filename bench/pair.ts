@@ -21,6 +21,7 @@ const BATCH_MS = 50;
 /** Beyond a measurement's own time. */
 const STALL_MS = 120_000;
 
+const WITHOUT_ADDON = ['env', 'NODE_OPTIONS=--no-addons --disable-warning=SHARDWIRE_NO_ADDON'];
 const SCRIPT = new URL('side.js', import.meta.url);
 
 /** A contender's two processes, connected. */
@@ -38,10 +39,11 @@ export class Pair implements Subject {
 
   static async start(contender: Contender, placement = ANYWHERE): Promise<Pair> {
     const channels = contender.library === 'child_process' ? await socketPair() : [];
+    const flags = contender.library === 'shardwire' && contender.withoutAddon ? WITHOUT_ADDON : [];
     const pair = new Pair(
       nameOf(contender),
-      new SideProcess(SCRIPT, forSide(contender, 'server'), placement.server, channels.at(0)),
-      new SideProcess(SCRIPT, forSide(contender, 'client'), placement.client, channels.at(1)),
+      new SideProcess(SCRIPT, forSide(contender, 'server'), [...placement.server, ...flags], channels.at(0)),
+      new SideProcess(SCRIPT, forSide(contender, 'client'), [...placement.client, ...flags], channels.at(1)),
     );
     pair.address = await pair.server.call('listen');
     await pair.growTo(1);
@@ -144,6 +146,7 @@ export function nameOf(contender: Contender): string {
     rails > 1 && `${rails} rails`,
     sharing,
     contender.encrypted && 'encrypted',
+    contender.withoutAddon && 'no addon',
   ]
     .filter(Boolean)
     .join(' ');

@@ -6,8 +6,13 @@ import { crossBuild, readTargets } from './cross-build.js';
 import { run, stop } from './steps.js';
 
 const targets = readTargets(process.env.TARGETS);
-const problem = process.platform === 'linux' ? findMissingTools() : 'a tarball is made on Linux.';
-if (problem) stop(problem);
+const problem = process.platform === 'linux' ? findMissingTools() : 'the addons are built on Linux.';
+if (problem && targets) stop(problem);
+if (problem) {
+  // yarn and pnpm pack what they install from a git URL.
+  console.error(`The tarball will have no prebuilt addons: ${problem}`);
+  process.exit();
+}
 process.env.JOBS ??= 'max';
 for (const addon of ADDONS) {
   const { name, folder, needs } = addon;

@@ -19,6 +19,7 @@ export type Contender = { readonly host?: string } & (
       readonly besideShared?: boolean;
       /** Without it there is no secret, and data goes in the clear. */
       readonly encrypted?: boolean;
+      readonly withoutAddon?: boolean;
     } & Pick<EngineOptions, 'progress' | 'rails'>)
   | { readonly library: 'tuned node:net' | 'ordinary node:net' | 'zeromq' | 'ws' | 'grpc-js' | 'udx-native' }
   | { readonly library: 'tuned node:tls' | 'child_process' }

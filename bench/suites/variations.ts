@@ -1,4 +1,4 @@
-// One device beside hand-tuned node:net, with one thing varied.
+// One device beside node:net, with one thing varied.
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Contender } from '../contenders/contender.js';
 import { BANDWIDTH, bandwidthOf, CPU, RATE, ROUND_TRIP, sharedMemoryOf } from '../metrics.js';
@@ -59,4 +59,12 @@ export async function compareOnOneCore(device: string): Promise<void> {
   using testbed = new Testbed(device, ['taskset', '--cpu-list', '0']);
   beginSection(`${device} on one core, ${testbed.title}`);
   await compareToFirst(await testbed.start(duel(device)), [RATE, BANDWIDTH, ROUND_TRIP]);
+}
+
+export async function compareWithoutAddon(): Promise<void> {
+  using testbed = new Testbed('tcp');
+  beginSection(`tcp without the addon, ${testbed.title}`);
+  const fallback = { library: 'shardwire', device: 'tcp', withoutAddon: true } as const;
+  const subjects = await testbed.start([{ library: 'ordinary node:net' }, fallback, { ...fallback, encrypted: true }]);
+  await compareToFirst(subjects, [RATE, BANDWIDTH, ROUND_TRIP, CPU]);
 }

@@ -4,7 +4,7 @@ import type { SecureContext, SecureContextOptions } from 'node:tls';
 import { checkOptions, isObject } from '../shared/base/checks.js';
 import { invalidArgument, messageOf, ShardwireError } from '../shared/base/errors.js';
 import type { EngineOptions } from './api.js';
-import { loadTls, TLS_OPTIONS } from './cm/tls-session.js';
+import { loadTls, requireTls, TLS_OPTIONS } from './cm/tls-session.js';
 import { readSecret } from './secret.js';
 
 /** An engine's `tls`. A server is made from the options, and all clients share the context. */
@@ -24,7 +24,12 @@ export function hasCredentials({ secret, certificates }: Credentials): boolean {
 }
 
 export function readCredentials({ secret, tls }: EngineOptions): Credentials {
-  if (tls === undefined) return { secret: readSecret(secret) };
+  if (tls === undefined) {
+    const bytes = readSecret(secret);
+    if (bytes) requireTls(secret === undefined ? 'SHARDWIRE_SECRET' : '"secret"');
+    return { secret: bytes };
+  }
+  requireTls('"tls"');
   if (secret !== undefined)
     throw new ShardwireError('ERR_INVALID_ARGUMENT', 'Give either "secret" or "tls", not both.');
   if (!isObject(tls)) throw invalidArgument('tls', 'an object', typeof tls);

@@ -4,6 +4,7 @@ import type { Command } from 'commander';
 import { messageOf } from '../../shared/base/errors.js';
 import { DEVICE_KINDS } from '../../shared/devices/index.js';
 import { missingAddon } from '../../shared/native/addon.js';
+import { hasTls } from '../cm/tls-session.js';
 import { createEngine } from '../engine.js';
 import { type Limit, readLimits } from './limits.js';
 import { parseList } from './values.js';
@@ -44,7 +45,7 @@ async function doctor({ device = DEVICE_KINDS, json }: { device?: readonly strin
 /** Connects to itself over the device. A connection exists only once data has crossed it both ways. */
 async function tryDevice(device: string): Promise<Finding> {
   // With tcp as the fallback, `skipped` says why this device failed.
-  const engine = await createEngine({ devices: [device, 'tcp'], secret: randomBytes(32) });
+  const engine = await createEngine({ devices: [device, 'tcp'], secret: hasTls ? randomBytes(32) : undefined });
   const host = networkInterfaces()[device.split(':')[1]]?.find(({ scopeid }) => !scopeid)?.address;
   try {
     const { skipped, cipher } = await engine.connect((await engine.listen({ host }, () => undefined)).address);
@@ -60,7 +61,7 @@ async function tryDevice(device: string): Promise<Finding> {
 function describeDevice({ device, reason, cipher }: Finding): string {
   const usable = cipher
     ? `usable, with ${cipher} given a secret or certificates`
-    : 'usable, within this host and unencrypted';
+    : `usable, ${hasTls ? 'within this host and' : 'but on this runtime only'} unencrypted`;
   return `  ${device.padEnd(20)}${reason === undefined ? usable : `not usable: ${reason}`}`;
 }
 

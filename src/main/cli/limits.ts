@@ -1,4 +1,5 @@
 import { readFileSync } from 'node:fs';
+import { hasAddon } from '../../shared/native/addon.js';
 
 /** One of the system's limits, as this process finds it. */
 export interface Limit {
@@ -13,6 +14,14 @@ export interface Limit {
 const SOCKET_BUFFER_BYTES = 16 * 2 ** 20;
 
 export function readLimits(): Limit[] {
+  const descriptors = judge(16_384, {
+    name: 'descriptors',
+    value: valueIn('/proc/self/limits', /^Max open files +(\w+)/m),
+    unit: 'open files',
+    matters: 'A connection takes one or two.',
+    command: 'ulimit -n 1048576 (may need root; Docker: --ulimit nofile=1048576)',
+  });
+  if (!hasAddon) return [descriptors];
   const socketBuffer = (name: string, matters: string): Limit =>
     judge(SOCKET_BUFFER_BYTES, {
       name: `net.core.${name}`,
@@ -31,13 +40,7 @@ export function readLimits(): Limit[] {
     }),
     socketBuffer('rmem_max', "It caps what a peer's udp link has in flight."),
     socketBuffer('wmem_max', 'It caps what udp and sctp hand to the kernel at once.'),
-    judge(16_384, {
-      name: 'descriptors',
-      value: valueIn('/proc/self/limits', /^Max open files +(\w+)/m),
-      unit: 'open files',
-      matters: 'A connection takes one or two.',
-      command: 'ulimit -n 1048576 (may need root; Docker: --ulimit nofile=1048576)',
-    }),
+    descriptors,
   ];
 }
 

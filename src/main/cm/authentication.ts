@@ -6,9 +6,9 @@ import { type Credentials, hasCredentials } from '../credentials.js';
 import type { ControlChannel } from './control-channel.js';
 import { requireOwnClient, requireOwnServer, type UserRule } from './peer-user.js';
 import { startTlsWithCertificates, startTlsWithSecret } from './tls-client.js';
-import { mismatchError } from './tls-errors.js';
+import { HANDSHAKE_FAILURE_ALERT, mismatchError } from './tls-errors.js';
 import { type Admitted, TlsServer } from './tls-server.js';
-import type { TlsSession } from './tls-session.js';
+import { hasTls, type TlsSession } from './tls-session.js';
 import { answerChallenge } from './user-token.js';
 
 const TLS_HANDSHAKE_RECORD = 22;
@@ -59,6 +59,7 @@ export class Authenticator {
 
   async authenticate(control: ControlChannel): Promise<Admitted> {
     const start = await control.peek();
+    if (start[0] === TLS_HANDSHAKE_RECORD && !hasTls) throw refuse(control, HANDSHAKE_FAILURE_ALERT, mismatchError());
     if (start[0] === TLS_HANDSHAKE_RECORD)
       return await (this.tlsServer ??= new TlsServer(this.credentials, this.findRailSecret)).accept(control);
     if (HTTP_REQUEST.test(start.toString('latin1', 0, 8))) throw refuseHttp(control);
@@ -80,7 +81,12 @@ export class Authenticator {
 function refuseHttp(control: ControlChannel): ShardwireError {
   const head = `HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Type: text/plain\r\nContent-Length: ${HTTP_REFUSAL.length + 1}`;
   const error = new ShardwireError('ERR_PROTOCOL', `The client speaks HTTP. ${HTTP_REFUSAL}`);
-  control.socket.write(`${head}\r\n\r\n${HTTP_REFUSAL}\n`);
+  return refuse(control, `${head}\r\n\r\n${HTTP_REFUSAL}\n`, error);
+}
+
+/** Answers in the client's own protocol. */
+function refuse(control: ControlChannel, answer: string | Uint8Array, error: ShardwireError): ShardwireError {
+  control.socket.write(answer);
   control.abort(error);
   return error;
 }

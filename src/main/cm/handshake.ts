@@ -222,9 +222,7 @@ export abstract class Handshake {
         device,
         cipher: this.recordsPerKey === undefined || device.staysOnHost ? undefined : CIPHER_NAME,
         peerCertificate: this.session?.peerCertificate,
-        skipped: hasAddon
-          ? skipped.filter((skip) => skip.device !== device.reportedAs)
-          : skippedWithoutAddon(skipped, device),
+        skipped: reportedSkips(skipped, device),
       });
       onConnected(connection);
       return connection;
@@ -242,8 +240,11 @@ export abstract class Handshake {
   }
 }
 
-/** Whatever else stood in a device's way, it needs the addon. So does tcp in a shard. */
-function skippedWithoutAddon(skipped: readonly Skip[], { kind }: Device): Skip[] {
-  const labels = [...skipped.map(({ device }) => device), `native ${kind}`];
-  return labels.map((device) => ({ device, reason: needsAddon(device).message }));
+/** One for each device. Without the addon, that is the reason for all others, and for tcp in a shard. */
+function reportedSkips(skipped: readonly Skip[], { kind, reportedAs }: Device): Skip[] {
+  const firsts = skipped.filter(({ device }, index) => skipped.findIndex((skip) => skip.device === device) === index);
+  if (hasAddon) return firsts.filter(({ device }) => device !== reportedAs);
+  const lacking = (device: string): Skip => ({ device, reason: needsAddon(device).message });
+  const others = firsts.map((skip) => (skip.device.split(':')[0] === kind ? skip : lacking(skip.device)));
+  return [...others, lacking(`native ${kind}`)];
 }

@@ -10,6 +10,8 @@ export type Offered = 'secret' | 'certificate' | 'rail';
 
 /** A fatal TLS alert, by which a listener that is out of descriptors refuses a client before reading from it. */
 export const INTERNAL_ERROR_ALERT = Uint8Array.of(21, 3, 3, 0, 2, 2, 80);
+/** What OpenSSL answers when it has no credentials. */
+export const HANDSHAKE_FAILURE_ALERT = Uint8Array.of(21, 3, 3, 0, 2, 2, 40);
 
 const WRONG_SECRET =
   'The two sides have different secrets. White space at the ends counts in one given as bytes, and not in text.';

@@ -1,6 +1,8 @@
 import { constants, hkdfSync, type X509Certificate } from 'node:crypto';
 import type * as Tls from 'node:tls';
+import { ShardwireError } from '../../shared/base/errors.js';
 import type { LinkSecrets } from '../../shared/devices/device.js';
+import { OTHER_RUNTIME } from '../../shared/native/system.js';
 import { CipherSize } from '../../shared/wire/cipher-record.js';
 
 /** For both sides. With stateful tickets, which Node keeps no cache for, no session can be resumed. */
@@ -16,6 +18,16 @@ export const TLS_OPTIONS = {
 export const SECRET_IDENTITY = 'shardwire';
 
 const EXPORTER_LABEL = 'EXPERIMENTAL shardwire';
+
+/** Bun and Deno ignore pre-shared keys, so this cannot be found out by trying. */
+export const hasTls = OTHER_RUNTIME === undefined;
+
+/** `what` begins the sentence "... needs TLS". */
+export function requireTls(what: string): void {
+  if (hasTls) return;
+  const problem = `${what} needs TLS with pre-shared keys and exported keys, which ${OTHER_RUNTIME}'s node:tls lacks.`;
+  throw new ShardwireError('ERR_UNSUPPORTED', `${problem} Run this program on Node.`);
+}
 
 /** On first use, so that a program without credentials does not pay for loading it. */
 export function loadTls(): typeof Tls {

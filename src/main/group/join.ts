@@ -14,6 +14,7 @@ import { pmiError } from '../../shared/wire/pmi.js';
 import { PORT_TOKEN_BYTES, type PortName, readPortName, writePortName } from '../../shared/wire/port-name.js';
 import type { Engine } from '../api.js';
 import { isLoopback } from '../cm/address.js';
+import { requireTls } from '../cm/tls-session.js';
 import { type Credentials, hasCredentials } from '../credentials.js';
 import { ShardedEngine } from '../engine.js';
 import type { Group } from './api.js';
@@ -44,6 +45,7 @@ const bootstrapServers = new Map<number, BootstrapServer>();
 export async function joinGroup(engine: Engine, options?: Deadline): Promise<Group> {
   if (!(engine instanceof ShardedEngine)) throw invalidArgument('engine', 'the result of createEngine()', engine);
   checkDeadline(options);
+  requireTls('A group');
   const groupContext = ShardedEngine.groupContext(engine);
   const env = { ...process.env };
   const formed = await new Join(groupContext, env).run(options);

@@ -86,7 +86,7 @@ export interface StreamSocket extends Duplex {
  * on an 8-byte boundary, and what has arrived stays readable after the close.
  *
  * A stream has one receiver at a time (a handler, an iterator or a Duplex, in any thread); a second gets ERR_BUSY.
- * Until there is one, messages wait within the stream's credit: 1 to 32 MiB, unless the connection's own limit on
+ * Until there is one, messages wait within the stream's credit: 8 MiB, unless the connection's own limit on
  * waiting data is reached first. Leaving a `for await` early frees the role and loses nothing. A stream ends cleanly
  * only if the peer's application finished it. Otherwise the iterator throws, after the whole messages that arrived. A
  * handler runs in the async context in which it was set. What a handler throws is an uncaught exception, as with any
@@ -99,7 +99,7 @@ export interface Stream extends AsyncIterable<Buffer> {
    * Copies or writes `data` before it returns, so `data` is always yours again. False asks you to wait for `drain`;
    * the message is still sent. Past `maxQueuedBytes` the stream fails with ERR_QUEUE_FULL. When the stream has failed
    * or the peer has closed, it sends nothing, returns false, aborts `signal`, and `drain` rejects with the cause. It throws only for a
-   * bad argument, ERR_TOO_LARGE, or ERR_CLOSED after your own `end` or `close`.
+   * bad argument, ERR_TOO_LARGE, ERR_BUSY on a publisher's stream, or ERR_CLOSED after your own `end` or `close`.
    */
   send(data: Data): boolean;
   /**

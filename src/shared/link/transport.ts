@@ -45,7 +45,7 @@ export interface TxQueue {
    */
   claim(payloadBytes: number, wishBytes: number, isControl?: boolean): Claim | undefined;
   hasRoom(payloadBytes: number): boolean;
-  /** What has been committed leaves even if this thread then blocks. */
+  /** What has been committed leaves even if this thread then blocks, unless the link is on node:net. */
   commit(payloadBytes: number, how: Commit): void;
   sealed(payloadBytes: number): void;
   /** In place of a claim and its commit. False if it has to go that way after all. */
@@ -57,7 +57,7 @@ export interface TxTransport extends TxQueue {
   readonly peerMemory: PeerMemory | undefined;
   /** How many fragments of other streams may arrive ahead of one that was sent before them. */
   readonly maxOvertaking: number;
-  /** Asks for one `onTurnEnd`, when the code now running and its promises have finished. */
+  /** Asks for one `onTurnEnd`, once the code now running and its promises have finished. */
   requestTurnEnd(): void;
 }
 

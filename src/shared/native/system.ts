@@ -11,7 +11,7 @@ export const OTHER_RUNTIME = ['Bun', 'Deno'].find((name) => name.toLowerCase() i
 export function loadMainAddon(): object | string {
   const { platform, arch, version } = process;
   const [major, minor] = process.versions.node.split('.').map(Number);
-  if (major < 20 || (major === 20 && minor < 19))
+  if (!(major > 22 || (major === 22 && minor >= 12) || (major === 20 && minor >= 19)))
     throw unsupported(`shardwire needs Node 20.19, 22.12 or later, and this is ${version}.`);
   try {
     packageFile('.');

@@ -1,7 +1,6 @@
 import type { Socket } from 'node:net';
 import { outsideCallersContext } from '../../base/async-context.js';
 import { asShardwireError, type ShardwireError } from '../../base/errors.js';
-import { beginSlice, isSliceOver, mayReadInbox } from '../../base/time-slice.js';
 import { setImmediate } from '../../base/timers.js';
 import { LinkFailure } from '../../link/link.js';
 import { type Claim, type Commit, NO_LISTENER, type Transport } from '../../link/transport.js';
@@ -21,6 +20,7 @@ import type { LinkSecrets } from '../device.js';
 import { StreamCiphers } from '../encryption/stream-ciphers.js';
 import { HEARTBEAT_ASKS } from '../sockets/protocol.js';
 import { NetReader } from './reader.js';
+import { deliverLater, mayDeliver } from './turns.js';
 import { NetWriter } from './writer.js';
 
 /** What a net link needs of the set that it is in. */
@@ -151,14 +151,11 @@ export class NetLink implements Transport {
     const { reader, socket } = this;
     const wasBehind = this.isBehind;
     let mayHaveMore = true;
-    if (mayReadInbox()) {
-      beginSlice();
-      while (mayHaveMore && !isSliceOver() && !this.isLost) mayHaveMore = reader.next(this.onFragment);
-    }
+    while (mayHaveMore && mayDeliver() && !this.isLost) mayHaveMore = reader.next(this.onFragment);
     this.isBehind = mayHaveMore;
     if (mayHaveMore) {
       socket.pause();
-      setImmediate(() => this.run(this.deliver));
+      deliverLater(() => this.run(this.deliver));
     } else if (reader.failure || this.hasHungUp) {
       this.lose(reader.failure || LinkFailure.HungUp);
     } else if (wasBehind) {

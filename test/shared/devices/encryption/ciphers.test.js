@@ -6,6 +6,7 @@ import { StreamCiphers } from '../../../../dist/shared/devices/encryption/stream
 import { Block } from '../../../../dist/shared/memory/block.js';
 import { Layout } from '../../../../dist/shared/memory/layout.js';
 import { addon } from '../../../../dist/shared/native/addon.js';
+import { portable } from '../../../../dist/shared/native/portable.js';
 import { startEngine } from '../../../support/peer.js';
 import { fragment, KIND, PARAMETERS, RawSocket, record, u32, u64 } from '../../../support/raw-peer.js';
 import { echo } from '../../../support/tools.js';
@@ -38,27 +39,32 @@ describe('known answers', () => {
     record: '24825602bd12a984e0092d3e448eda5f 93fe7d9e9bfd10348a5606e5cafa7354 0032a1dc85f1c9786925a2e71d8272dd',
   };
 
-  test.each([0, 1, 2 ** 52 + 0x0102_0304])("NIST's, with the counter %i taken out of the IV", (counter) => {
-    const key = hex(NIST.key);
-    key.writeBigUInt64BE(key.readBigUInt64BE(20) ^ BigInt(counter), 20);
-    const made = hex(NIST.record).fill(0, 16);
-    addon.encrypt(key, 0, counter, made, 0, hex(NIST.plaintext), 0, 16);
-    expect(made).toEqual(hex(NIST.record));
-    expect([addon.decrypt(key, 0, counter, made, 0, made, 16, 16), made.subarray(16, 32)]).toEqual([
-      true,
-      hex(NIST.plaintext),
-    ]);
-  });
-
-  test('a change to any bit is found, and leaves no plaintext', () => {
-    for (let bit = 0; bit < 8 * 48; bit++) {
-      const [changed, plaintext] = [hex(NIST.record), Buffer.alloc(16, 1)];
-      changed[bit >> 3] ^= 1 << (bit & 7);
-      expect([addon.decrypt(hex(NIST.key), 0, 0, changed, 0, plaintext, 0, 16), plaintext]).toEqual([
-        false,
-        Buffer.alloc(16),
+  describe.each([
+    ['the addon', addon],
+    ['node:crypto', portable],
+  ])('by %s', (_, { encrypt, decrypt }) => {
+    test.each([0, 1, 2 ** 52 + 0x0102_0304])("NIST's, with the counter %i taken out of the IV", (counter) => {
+      const key = hex(NIST.key);
+      key.writeBigUInt64BE(key.readBigUInt64BE(20) ^ BigInt(counter), 20);
+      const made = hex(NIST.record).fill(0, 16);
+      encrypt(key, 0, counter, made, 0, hex(NIST.plaintext), 0, 16);
+      expect(made).toEqual(hex(NIST.record));
+      expect([decrypt(key, 0, counter, made, 0, made, 16, 16), made.subarray(16, 32)]).toEqual([
+        true,
+        hex(NIST.plaintext),
       ]);
-    }
+    });
+
+    test('a change to any bit is found, and leaves no plaintext', () => {
+      for (let bit = 0; bit < 8 * 48; bit++) {
+        const [changed, plaintext] = [hex(NIST.record), Buffer.alloc(16, 1)];
+        changed[bit >> 3] ^= 1 << (bit & 7);
+        expect([decrypt(hex(NIST.key), 0, 0, changed, 0, plaintext, 0, 16), plaintext]).toEqual([
+          false,
+          Buffer.alloc(16),
+        ]);
+      }
+    });
   });
 
   test('the addon checks every range', () => {
