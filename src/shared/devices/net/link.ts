@@ -19,6 +19,7 @@ import {
 import type { LinkSecrets } from '../device.js';
 import { StreamCiphers } from '../encryption/stream-ciphers.js';
 import { HEARTBEAT_ASKS } from '../sockets/protocol.js';
+import { readSocket } from './read-socket.js';
 import { NetReader } from './reader.js';
 import { deliverLater, mayDeliver } from './turns.js';
 import { NetWriter } from './writer.js';
@@ -39,6 +40,7 @@ export class NetLink implements Transport {
   readonly metrics = undefined;
   /** Fragments wait for the application's turn, so the peer's silence cannot be judged. */
   isBehind = false;
+  private readonly socket: Socket;
   private readonly reader: NetReader;
   private readonly writer: NetWriter;
   private readonly closed: Promise<void>;
@@ -55,10 +57,11 @@ export class NetLink implements Transport {
   private readonly owedDenials = new Set<number>();
 
   constructor(
-    private readonly socket: Socket,
+    given: Socket,
     secrets: LinkSecrets | undefined,
     private readonly owner: NetLinkOwner,
   ) {
+    const socket = (this.socket = readSocket(given, (chunk) => this.run(() => this.onData(chunk))));
     const ciphers = secrets && ciphersFor(secrets);
     this.reader = new NetReader(ciphers);
     this.writer = new NetWriter(socket, ciphers, (hasMadeRoom) => this.run(() => this.onWritten(hasMadeRoom)));
@@ -69,7 +72,6 @@ export class NetLink implements Transport {
     this.closed = new Promise((resolve) => (socket.destroyed ? setImmediate(resolve) : socket.once('close', resolve)));
     void this.closed.then(onHangUp);
     socket.on('error', () => undefined).on('end', onHangUp);
-    socket.on('data', (chunk) => this.run(() => this.onData(chunk))).resume();
   }
 
   get isUp(): boolean {
