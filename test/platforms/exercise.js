@@ -3,29 +3,30 @@
 import assert from 'node:assert/strict';
 import { execSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { readFileSync, writeFileSync } from 'node:fs';
-import { createInterface } from 'node:readline';
+import { closeSync, existsSync, openSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { createEngine } from 'shardwire';
+import { until } from '../support/tools.js';
 import { ask, reduce, serve } from './side.js';
 
 const [command, ...args] = process.argv.slice(2);
 
-/** Resolves with the side's first line, and how it has exited. */
+/** Gives the side's report, and its exit. It talks through files, since Windows' Node cannot use wine's pipes. */
 function startSide(role, options, more) {
   writeFileSync('order.json', JSON.stringify({ role, options, ...more }));
-  const child = spawn(command, [...args, 'test/platforms/side.js', 'order.json'], {
-    stdio: ['ignore', 'pipe', 'inherit'],
-    timeout: 120_000,
-  });
-  const exited = once(child, 'close');
-  const line = Promise.race([once(createInterface(child.stdout), 'line'), exited.then(() => ['null'])]);
-  return { line: line.then(([text]) => JSON.parse(text)), exited };
+  rmSync('report.json', { force: true });
+  const log = openSync('side.log', 'w');
+  const stdio = ['ignore', log, log];
+  const child = spawn(command, [...args, 'test/platforms/side.js', 'order.json'], { stdio, timeout: 120_000 });
+  closeSync(log);
+  const exited = once(child, 'close').then((how) => assert.deepEqual(how, [0, null], readFileSync('side.log', 'utf8')));
+  const report = until(() => existsSync('report.json')).then(() => JSON.parse(readFileSync('report.json', 'utf8')));
+  return { report, exited };
 }
 
 const ROLES = {
   async listener(engine, options) {
     const side = startSide('listener', options);
-    const { address, unsupported } = await side.line;
+    const { address, unsupported } = await side.report;
     if (!unsupported) await ask(engine, address);
     return side;
   },
@@ -40,7 +41,7 @@ const ROLES = {
     const own = reduce(engine, { ...variables, RANK: '0' });
     own.catch(() => {});
     const side = startSide('rank', options, { variables: { ...variables, RANK: '1' } });
-    if (!(await side.line).unsupported) await own;
+    if (!(await side.report).unsupported) await own;
     return side;
   },
 };
@@ -53,9 +54,9 @@ const CREDENTIALS = { 'no secret': {}, secret: { secret: 'a secret for both runt
 for (const [name, options] of Object.entries(CREDENTIALS)) {
   for (const [role, run] of Object.entries(ROLES)) {
     const engine = await createEngine(options);
-    const { line, exited } = await run(engine, options);
-    assert.deepEqual(await exited, [0, null]);
-    console.log(`${name}, as a ${role}: ${(await line).unsupported ?? 'works'}`);
+    const { report, exited } = await run(engine, options);
+    await exited;
+    console.log(`${name}, as a ${role}: ${(await report).unsupported ?? 'works'}`);
     await engine.close();
   }
 }

@@ -1,7 +1,7 @@
 // What exercise.js has each of two runtimes do. As a program, it does what the file in its argument says.
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
-import { readFileSync } from 'node:fs';
+import { readFileSync, renameSync, writeFileSync } from 'node:fs';
 import { createEngine, joinGroup } from 'shardwire';
 import { collect, countPatterns, echo, MiB, pattern } from '../support/tools.js';
 
@@ -53,18 +53,18 @@ export async function reduce(engine, variables) {
 
 if (process.argv.at(-1) === 'order.json') {
   const { role, options, address, variables } = JSON.parse(readFileSync('order.json', 'utf8'));
-  const report = (fields) => console.log(JSON.stringify(fields));
+  const report = (fields) => {
+    writeFileSync('draft.json', JSON.stringify(fields));
+    renameSync('draft.json', 'report.json');
+  };
   let engine;
   try {
     engine = await createEngine(options);
     if (role === 'listener') report({ address: (await serve(engine, () => engine.close())).address });
-    else await (role === 'client' ? ask(engine, address) : reduce(engine, variables));
+    else await (role === 'client' ? ask(engine, address) : reduce(engine, variables)).then(() => report({}));
   } catch (error) {
     if (error.code !== 'ERR_UNSUPPORTED') throw error;
     report({ unsupported: error.message });
   }
-  if (role !== 'listener') {
-    report({});
-    await engine?.close();
-  }
+  if (role !== 'listener') await engine?.close();
 }

@@ -85,3 +85,10 @@ export function throwLater(thrown: unknown): void {
     throw thrown;
   });
 }
+
+/** Marking a buffer untransferable does not stop a byte ReadableStream, or `transfer()`, before Node 24. */
+export function viewWasDetached(): ShardwireError {
+  const problem =
+    "An onView handler has detached its view's buffer, which held other messages too. Copy the view first.";
+  return new ShardwireError('ERR_INVALID_ARGUMENT', problem);
+}

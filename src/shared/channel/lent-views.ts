@@ -1,6 +1,5 @@
 // The views that `onView` lends lie in memory that the engine uses again, for any connection, once the handler returns.
 import { markAsUntransferable } from '../base/untransferable.js';
-import { ShardwireError } from '../base/errors.js';
 import type { Block } from '../memory/block.js';
 import type { Message } from './payload.js';
 
@@ -47,11 +46,4 @@ export function lentBytesOf(message: Message): number {
 
 export function keepableMessage(message: Message): Message {
   return message instanceof Uint8Array ? keepable(message) : message.map(keepable);
-}
-
-/** Marking a buffer untransferable does not stop a byte ReadableStream, or `transfer()`, before Node 24. */
-export function viewWasDetached(): ShardwireError {
-  const problem =
-    "An onView handler has detached its view's buffer, which held other messages too. Copy the view first.";
-  return new ShardwireError('ERR_INVALID_ARGUMENT', problem);
 }

@@ -1,4 +1,4 @@
-import { asShardwireError, messageOf, protocolError, ShardwireError } from '../base/errors.js';
+import { asShardwireError, messageOf, protocolError, ShardwireError, viewWasDetached } from '../base/errors.js';
 import { countUnfinished } from '../base/time-slice.js';
 import { Block } from '../memory/block.js';
 import { Kind } from '../wire/fragment.js';
@@ -9,7 +9,7 @@ import type { Assembler } from './assembly-budget.js';
 import { type Backlog, HeapBacklog, type Outcome } from './backlog.js';
 import type { StreamContext, StreamEvents } from './context.js';
 import { StreamCredit, type InboundCredit } from './inbound-credit.js';
-import { lend, setLentBuffer, viewWasDetached } from './lent-views.js';
+import { lend, setLentBuffer } from './lent-views.js';
 import { MessageCopier } from './message-memory.js';
 import { payloadOfPairs, type Pull, PULL_SLICE_BYTES } from './pull.js';
 import { type Consumer, countHandlers, callHandler, type MessageSource, ReceiverRole } from './receiver-role.js';

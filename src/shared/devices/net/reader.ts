@@ -1,3 +1,4 @@
+import { viewWasDetached } from '../../base/errors.js';
 import { LinkFailure } from '../../link/link.js';
 import type { Block } from '../../memory/block.js';
 import { CipherSize } from '../../wire/cipher-record.js';
@@ -34,6 +35,7 @@ export class NetReader {
     if (!isValidLength(length) || fragments.length < HEADER_BYTES + length) return false;
     fragments.start += HEADER_BYTES + length;
     take(block, start, length);
+    if (block.bytes.length === 0 && fragments.length > 0) throw viewWasDetached();
     fragments.trim();
     return true;
   }
