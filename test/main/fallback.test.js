@@ -74,7 +74,10 @@ test('the event loop turns while handlers work through the messages of many conn
   const peer = await startBarePeer().listen();
   await peer.run((context) => {
     const state = Object.assign(context.state, { total: 0, inTurn: 0, most: 0 });
-    const tick = () => ([state.most, state.inTurn] = [Math.max(state.most, state.inTurn), 0]) && setImmediate(tick);
+    const tick = () => {
+      Object.assign(state, { most: Math.max(state.most, state.inTurn), inTurn: 0 });
+      setImmediate(tick);
+    };
     tick();
     const handle = () => void [context.block(0.5), state.total++, state.inTurn++];
     state.onConnection = (connection) => connection.stream().onMessage(handle);

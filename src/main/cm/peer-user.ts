@@ -74,7 +74,10 @@ export async function requireOwnClient(control: ControlChannel, rule: UserRule, 
 /** The same for the listener. `exchange` is always called, since its socket has no user until it has been accepted. */
 export async function requireOwnServer(control: ControlChannel, rule: UserRule, exchange: Exchange): Promise<void> {
   const early = findRefusal(control.fd);
-  if (early?.isUnknown) return await requireToken(control, rule, early, exchange);
+  if (early?.isUnknown) {
+    await requireToken(control, rule, early, exchange);
+    return;
+  }
   await exchange({});
   const refusal = findRefusal(control.fd);
   // A socket that was found a moment ago has gone.

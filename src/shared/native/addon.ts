@@ -1,7 +1,7 @@
 import { constants } from 'node:os';
 import util from 'node:util';
 import { ShardwireError } from '../base/errors.js';
-import { portable } from './portable.js';
+import { type AeadArguments, portable } from './portable.js';
 import { loadMainAddon } from './system.js';
 
 /** A descriptor, count or id if it is not negative, else -errno. */
@@ -61,16 +61,7 @@ export interface SharedHeap {
  * AES-128-GCM. At `keyAt` lie a key and an IV, and at `at` a header, `length` bytes of ciphertext and a tag. The plaintext
  * lies in the ciphertext's place, or apart from the record.
  */
-type Aead = (
-  keys: Uint8Array,
-  keyAt: number,
-  counter: number,
-  record: Uint8Array,
-  at: number,
-  plaintext: Uint8Array,
-  plaintextAt: number,
-  length: number,
-) => boolean;
+type Aead = (...args: AeadArguments) => boolean;
 
 /** Descriptors and mappings serve every thread. Only the thread that made one may free it, and its exit does. */
 interface Addon {

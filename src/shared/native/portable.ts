@@ -3,7 +3,7 @@ import { type CipherGCM, createCipheriv, createDecipheriv } from 'node:crypto';
 
 const [KEY_BYTES, IV_BYTES, HEADER_BYTES, TAG_BYTES] = [16, 12, 16, 16];
 
-type AeadArguments = [
+export type AeadArguments = [
   keys: Uint8Array,
   keyAt: number,
   counter: number,

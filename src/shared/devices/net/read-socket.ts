@@ -1,4 +1,4 @@
-import { Socket, type SocketConstructorOpts } from 'node:net';
+import { Socket } from 'node:net';
 import { OTHER_RUNTIME } from '../../native/system.js';
 
 /** For all sockets of a thread. */
@@ -22,5 +22,5 @@ export function readSocket(socket: Socket, onChunk: (chunk: Uint8Array) => void)
   const options = { handle: former._handle, allowHalfOpen: socket.allowHalfOpen, onread };
   former._handle = null;
   socket.destroy();
-  return new Socket(options as SocketConstructorOpts);
+  return new Socket(options);
 }
