@@ -1,3 +1,4 @@
+// @module-tag slow
 import { expect, test } from 'vitest';
 import { runStress } from '../support/peer.js';
 import { SEEDED } from '../support/seed.js';

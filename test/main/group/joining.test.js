@@ -1,3 +1,4 @@
+// @module-tag slow
 import { expect, test } from 'vitest';
 import { Authority } from '../../support/certificates.js';
 import { runProgram } from '../../support/peer.js';

@@ -1,3 +1,4 @@
+// @module-tag slow
 import { readFileSync } from 'node:fs';
 import { expect, test } from 'vitest';
 import { startEngine, startPeer } from '../../support/peer.js';
@@ -44,7 +45,7 @@ test.each([false, true])(
   },
 );
 
-test('hundreds of busy connections between two engines share one arena each way', { tags: 'slow' }, async () => {
+test('hundreds of busy connections between two engines share one arena each way', async () => {
   const [server, engine] = await Promise.all([startEchoServer(), startEngine(options)]);
   const connections = await Promise.all(Array.from({ length: 300 }, () => engine.connect(server.address)));
   await Promise.all(connections.map((connection, index) => burst(connection, 64 * KiB, 16 + (index % 5))));

@@ -8,19 +8,19 @@ import { collect, isPattern, pattern } from '../../support/tools.js';
 
 async function runUntilStep(context, { source, step, argument }) {
   const { parentPort, block } = context;
-  let count = 0;
+  const steps = { count: 0 };
   for (const name of ['store', 'add', 'or', 'exchange', 'compareExchange']) {
     const original = Atomics[name];
     Atomics[name] = (...args) => {
-      if (++count === step) {
+      if (++steps.count === step) {
         parentPort.postMessage('stopped');
         block(Infinity);
       }
       return original(...args);
     };
   }
-  await (0, eval)(`(${source})`)(context, argument);
-  count = Infinity;
+  await (0, eval)(`(${source})`)({ ...context, steps }, argument);
+  steps.count = Infinity;
   return 'finished';
 }
 
@@ -132,23 +132,27 @@ describe.each(DEVICES)('over %s, a thread that is terminated at any step', (devi
 
   test('of accepting streams leaves those that its handler has not seen to another', options, async () => {
     const { peer, engine } = await connect();
-    const accept = ({ attach }, { handle, seen }) =>
-      new Promise((resolve) =>
+    const accept = ({ attach, steps }, { handle, seen, from }) =>
+      new Promise((resolve) => {
+        if (from > 0) steps.count = -Infinity;
         attach(handle).onStream(() => {
-          if (++seen[0] === 3) resolve();
-        }),
-      );
+          if (++seen[0] === from) steps.count = 0;
+          if (seen[0] === 3) resolve();
+        });
+      });
     const seenCounts = new Set();
-    for (let step = 1, goesOn = true; goesOn; step++) {
+    // How many steps the thread spends waiting for a stream varies, so they are counted from the last that it has seen.
+    for (let from = 0, step = 1, goesOn = true; goesOn; step++) {
       const [connection, seen] = [await peer.connectFrom(engine), sharedWords(1)];
       const outcomes = peer.run(({ connection, outcomeOf }) =>
         Promise.all([0, 1, 2].map(() => outcomeOf(connection.openStream()))),
       );
-      goesOn = await terminateAt(step, accept, { handle: connection.share(), seen });
+      goesOn = (await terminateAt(step, accept, { handle: connection.share(), seen, from })) || from < 3;
       connection.onStream((stream) => stream.end());
       expect((await outcomes).flat()).toEqual([0, 1, 2].map((index) => (index < seen[0] ? 'ERR_RESET' : undefined)));
       await connection.close();
       seenCounts.add(seen[0]);
+      if (seen[0] > from) [from, step] = [from + 1, 0];
     }
     expect(seenCounts).toEqual(new Set([0, 1, 2, 3]));
   });

@@ -1,4 +1,5 @@
 // One side's system calls fail. KERNEL_DEVICES=sctp runs it on that device instead.
+// @module-tag slow
 import { createEngine } from 'shardwire';
 import { afterAll, afterEach, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
 import { Peer, startEngine } from '../../support/peer.js';

@@ -1,4 +1,5 @@
 // A tcp link that has brought several small messages in a row is read without asking the poller.
+// @module-tag slow
 import { describe, expect, test } from 'vitest';
 import { startEngine, startPair, withCode } from '../../../support/peer.js';
 import { fragment, KIND, RawSocket, record } from '../../../support/raw-peer.js';
