@@ -1,4 +1,5 @@
 // Terminates a thread at each of its atomic writes in turn: every step by which it shows anything to another thread.
+// @module-tag slow
 import { once } from 'node:events';
 import { describe, expect, test } from 'vitest';
 import { DEVICES, sharePair } from '../../support/peer.js';
@@ -36,9 +37,8 @@ const sharedWords = (count) => new Int32Array(new SharedArrayBuffer(4 * count));
 
 describe.each(DEVICES)('over %s, a thread that is terminated at any step', (device) => {
   const connect = sharePair({ device, options: { devices: [device] } });
-  const options = device === DEVICES[0] ? {} : { tags: 'slow' };
 
-  test('of publishing loses nothing that was confirmed, and leaves whole messages', options, async () => {
+  test('of publishing loses nothing that was confirmed, and leaves whole messages', async () => {
     const { peer, connection } = await connect(countBySender);
     const publish = ({ attach, pattern }, { handle, sender, confirmed }) => {
       const channel = attach(handle);
@@ -63,7 +63,7 @@ describe.each(DEVICES)('over %s, a thread that is terminated at any step', (devi
   });
 
   // Apart from the above, whose count of steps varies from run to run by more than these have.
-  test('of opening and ending a stream leaves it whole or reset', options, async () => {
+  test('of opening and ending a stream leaves it whole or reset', async () => {
     const { peer, connection } = await connect();
     await peer.run(({ connection, state, outcomeOf }) => {
       state.outcomes = [];
@@ -87,50 +87,46 @@ describe.each(DEVICES)('over %s, a thread that is terminated at any step', (devi
     expect(new Set(outcomes.map(String))).toEqual(new Set(['own,', 'ERR_RESET', 'sent,ERR_RESET', 'sent,']));
   });
 
-  test(
-    'of taking, using and freeing the receiver role leaves the next receiver neither a gap nor a repeat',
-    options,
-    async () => {
-      const { peer, connection } = await connect();
-      const handle = connection.share();
-      const sizes = [10, 700, 10, 3000, 10, 20_000, 10, 10];
-      const receive = async ({ attach, isPattern }, { handle, id, sizes, count }) => {
-        const channel = attach(handle);
-        await new Promise((resolve) =>
-          channel.stream(id).onView((view) => {
-            count[0] = isPattern(view, sizes[count[0]], count[0]) ? count[0] + 1 : -1;
-            if (count[0] === sizes.length - 2) resolve(channel.stream(id).pause());
-          }),
-        );
-        await channel[Symbol.asyncDispose]();
-      };
-      const counts = new Set();
-      for (let id = 1, goesOn = true; goesOn; id++) {
-        const count = sharedWords(1);
-        await peer.run(
-          async ({ connection, pattern }, [id, sizes]) => {
-            // One at a time, so that the backlog grows by several extents.
-            for (const [index, size] of sizes.entries()) {
-              connection.stream(id).send(pattern(size, index));
-              await connection.stream(id).flush();
-            }
-            connection.stream(id).end();
-          },
-          [id, sizes],
-        );
-        goesOn = await terminateAt(id, receive, { handle, id, sizes, count });
-        const rest = await collect(connection.stream(id));
-        const [seen] = count;
-        expect(rest.map((message, index) => isPattern(message, sizes[seen + index], seen + index))).toEqual(
-          sizes.slice(seen).map(() => true),
-        );
-        counts.add(seen);
-      }
-      expect(counts.size).toBeGreaterThan(3);
-    },
-  );
+  test('of taking, using and freeing the receiver role leaves the next receiver neither a gap nor a repeat', async () => {
+    const { peer, connection } = await connect();
+    const handle = connection.share();
+    const sizes = [10, 700, 10, 3000, 10, 20_000, 10, 10];
+    const receive = async ({ attach, isPattern }, { handle, id, sizes, count }) => {
+      const channel = attach(handle);
+      await new Promise((resolve) =>
+        channel.stream(id).onView((view) => {
+          count[0] = isPattern(view, sizes[count[0]], count[0]) ? count[0] + 1 : -1;
+          if (count[0] === sizes.length - 2) resolve(channel.stream(id).pause());
+        }),
+      );
+      await channel[Symbol.asyncDispose]();
+    };
+    const counts = new Set();
+    for (let id = 1, goesOn = true; goesOn; id++) {
+      const count = sharedWords(1);
+      await peer.run(
+        async ({ connection, pattern }, [id, sizes]) => {
+          // One at a time, so that the backlog grows by several extents.
+          for (const [index, size] of sizes.entries()) {
+            connection.stream(id).send(pattern(size, index));
+            await connection.stream(id).flush();
+          }
+          connection.stream(id).end();
+        },
+        [id, sizes],
+      );
+      goesOn = await terminateAt(id, receive, { handle, id, sizes, count });
+      const rest = await collect(connection.stream(id));
+      const [seen] = count;
+      expect(rest.map((message, index) => isPattern(message, sizes[seen + index], seen + index))).toEqual(
+        sizes.slice(seen).map(() => true),
+      );
+      counts.add(seen);
+    }
+    expect(counts.size).toBeGreaterThan(3);
+  });
 
-  test('of accepting streams leaves those that its handler has not seen to another', options, async () => {
+  test('of accepting streams leaves those that its handler has not seen to another', async () => {
     const { peer, engine } = await connect();
     const accept = ({ attach, steps }, { handle, seen, from }) =>
       new Promise((resolve) => {
