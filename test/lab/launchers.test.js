@@ -4,7 +4,7 @@ import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import { expect, test } from 'vitest';
 import { signalFile } from '../support/peer.js';
-import { expectFailures, freePort, startJob } from '../support/ranks.js';
+import { expectFailures, freePort, join, startJob, variablesFor } from '../support/ranks.js';
 import { until } from '../support/tools.js';
 import { layCable, SECRET } from './cable.js';
 
@@ -68,7 +68,7 @@ test('four ranks train the model that one process does', async () => {
 test('a wrapper that does not pass PMI_FD on is named, and works with -pmi-port', async () => {
   // As npm exec does, it passes on only the standard descriptors.
   const wrapper = "child_process.spawnSync(process.argv[1], process.argv.slice(2), { stdio: 'inherit' })";
-  const join = async ({ createEngine, joinGroup }) => {
+  const printSize = async ({ createEngine, joinGroup }) => {
     const engine = await createEngine();
     console.log(
       await joinGroup(engine).then(
@@ -78,7 +78,7 @@ test('a wrapper that does not pass PMI_FD on is named, and works with -pmi-port'
     );
     await engine.close();
   };
-  const parts = [[2, process.execPath, '-e', wrapper, '--', ...programOf(join)]];
+  const parts = [[2, process.execPath, '-e', wrapper, '--', ...programOf(printSize)]];
   expect(await launch('mpich', parts)).toMatch(/^Cannot use PMI_FD.*wrapper.*mpiexec -pmi-port/);
   expect(await launch('mpich -pmi-port', parts)).toBe('2\n2');
 });
@@ -112,6 +112,26 @@ test.each(['mpich', 'openmpi'])(
     );
   },
 );
+
+test('a rank that came to rank 0 by IPv4 finds the interface to one that came by a link-local address', async () => {
+  const { a, b } = layCable();
+  const run = ({ prefix }, script) => String(execFileSync(prefix[0], [...prefix.slice(1), 'sh', '-ec', script]));
+  run(a, 'ip address add fe80::1/64 dev eth0 nodad');
+  // The right interface is neither the first, nor named as on rank 0's host.
+  run(
+    b,
+    `ip link set eth0 down && ip link set eth0 name lan0 && ip link set lan0 up
+    ip address add fe80::2/64 dev lan0 nodad && ip address add fe80::3/64 dev docker0 nodad`,
+  );
+  await until(() => /eth0.*state UP/.test(run(a, 'ip link')) && /lan0.*state UP/.test(run(b, 'ip link')));
+  const job = startJob(3, (rank) => (rank === 0 ? a : b).prefix);
+  const variables = await variablesFor(3, { MASTER_ADDR: a.address });
+  variables[2].MASTER_ADDR = 'fe80::1%lan0';
+  const options = { engineOptions: { secret: SECRET }, timeoutMs: 20_000 };
+  await Promise.all(job.ranks.map((peer, rank) => peer.run(join, { ...options, variables: variables[rank] })));
+  const ranks = await job.run(async ({ group }) => (await group.allGather(`${group.rank}`)).join());
+  expect(ranks).toEqual(Array(3).fill('0,1,2'));
+});
 
 test('two jobs on two hosts meet by a port name, in the second group of each', async () => {
   const meet = async ({ createEngine, joinGroup }, fs, verb, file) => {

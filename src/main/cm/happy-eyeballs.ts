@@ -4,7 +4,7 @@ import dns from 'node:dns';
 import { connect, isIP, isIPv6, type Socket } from 'node:net';
 import { onAbort } from '../../shared/base/abort.js';
 import { unlessAborted } from '../../shared/base/deadline.js';
-import { clearTimeout, setTimeout } from '../../shared/base/timers.js';
+import { clearTimeout, setTimeout, sleep } from '../../shared/base/timers.js';
 
 /** The RFC's Connection Attempt Delay, and its minimum. */
 const ATTEMPT_DELAY_MS = 250;
@@ -17,6 +17,8 @@ export interface Target {
   readonly host: string;
   readonly port: number;
   readonly localAddress?: string;
+  /** The IP addresses to try for `host`, if the caller knows them. */
+  readonly hosts?: readonly string[];
 }
 
 /**
@@ -32,7 +34,8 @@ export async function connectToAny(
     const attempt = (path: string, lost: AbortSignal): Promise<Socket> => connectTo({ path }, lost);
     return await raceAttempts([target.path], attempt, { signal, isInformative: () => true });
   }
-  const hosts = isIP(target.host) ? [target.host] : interleave(await unlessAborted(signal, lookUp(target.host)));
+  const hosts =
+    target.hosts ?? (isIP(target.host) ? [target.host] : interleave(await unlessAborted(signal, lookUp(target.host))));
   const delayMs = Math.max(Math.min(ATTEMPT_DELAY_MS, timeoutMs / 2 / hosts.length), MIN_ATTEMPT_DELAY_MS);
   const attempt = (host: string, lost: AbortSignal): Promise<Socket> => connectTo({ ...target, host }, lost);
   return await raceAttempts(hosts, attempt, { signal, delayMs, isInformative: ({ code }) => !NO_ROUTE.includes(code) });
@@ -43,6 +46,8 @@ interface RaceOptions {
   readonly delayMs?: number;
   /** If all attempts fail, the race rejects with the first error that passes this, or else with the first error. */
   readonly isInformative: (error: NodeJS.ErrnoException) => boolean;
+  /** An attempt whose error passes this is repeated after each delay, until every host has failed once. */
+  readonly isTransient?: (error: unknown) => boolean;
 }
 
 /**
@@ -52,12 +57,13 @@ interface RaceOptions {
 export function raceAttempts<T>(
   hosts: readonly string[],
   attempt: (host: string, lost: AbortSignal) => Promise<T>,
-  { signal, delayMs = ATTEMPT_DELAY_MS, isInformative }: RaceOptions,
+  { signal, delayMs = ATTEMPT_DELAY_MS, isInformative, isTransient }: RaceOptions,
 ): Promise<T> {
   return new Promise((resolve, reject) => {
     signal.throwIfAborted();
     const started: AbortController[] = [];
-    const failures: { index: number; error: Error }[] = [];
+    /** The latest of each host, by index. */
+    const failures = new Map<number, Error>();
     let timer: NodeJS.Timeout | undefined;
     let isOver = false;
 
@@ -72,28 +78,43 @@ export function raceAttempts<T>(
       finish();
       reject(error);
     };
-    const startNext = (): void => {
-      clearTimeout(timer);
-      const index = started.length;
-      if (isOver || index === hosts.length) return;
-      const own = new AbortController();
-      started.push(own);
-      if (index + 1 < hosts.length) timer = setTimeout(startNext, delayMs);
+    const run = (index: number, own: AbortController): void => {
       attempt(hosts[index], own.signal).then(
         (result) => {
           finish(own);
           resolve(result);
         },
         (error: unknown) => {
-          if (failures.push({ index, error: error as Error }) < hosts.length) return startNext();
-          const errors = failures.sort((a, b) => a.index - b.index).map((each) => each.error);
-          fail(errors.find(isInformative) ?? errors[0]);
+          if (!failures.has(index)) startNext();
+          failures.set(index, error as Error);
+          if (failures.size === hosts.length) {
+            const errors = hosts.map((_, each) => failures.get(each) as Error);
+            fail(errors.find(isInformative) ?? errors[0]);
+          } else if (isTransient?.(error)) {
+            sleep(delayMs, undefined, { signal: own.signal }).then(
+              () => run(index, own),
+              () => undefined,
+            );
+          }
         },
       );
+    };
+    const startNext = (): void => {
+      clearTimeout(timer);
+      const index = started.length;
+      if (isOver || index === hosts.length) return;
+      started.push(new AbortController());
+      if (index + 1 < hosts.length) timer = setTimeout(startNext, delayMs);
+      run(index, started[index]);
     };
     const stopListening = onAbort(signal, () => fail(signal.reason as Error));
     startNext();
   });
+}
+
+/** Whether the ShardwireError of a connect says that nothing listens there. */
+export function isRefusal(error: unknown): boolean {
+  return ((error as Error).cause as NodeJS.ErrnoException | undefined)?.code === 'ECONNREFUSED';
 }
 
 /** Calls `dns.lookup` as node:net does, so that hooks on it apply to these sockets too. */

@@ -42,8 +42,13 @@ export class PendingConnect extends ClientHandshake {
   private resolve!: (connection: Connection) => void;
   private reject!: (cause: unknown) => void;
 
-  constructor(context: HandshakeContext, address: string, options: ConnectOptions | undefined) {
-    const target = parseAddress(address);
+  constructor(
+    context: HandshakeContext,
+    address: string,
+    options: ConnectOptions | undefined,
+    hosts?: readonly string[],
+  ) {
+    const target = { ...parseAddress(address), hosts };
     checkDeadline(options, CONNECT_KEYS);
     const privateData = checkPrivateData(options?.privateData);
     const servername =

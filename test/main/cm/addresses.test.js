@@ -1,9 +1,12 @@
 // A name with several addresses. All of them are on loopback.
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import dns from 'node:dns';
 import { once } from 'node:events';
-import { connect, isIP } from 'node:net';
+import { connect, createServer, isIP } from 'node:net';
+import { pipeline } from 'node:stream';
 import { joinGroup } from 'shardwire';
 import { expect, onTestFinished, test, vi } from 'vitest';
+import { connectToControlServer, ControlServer } from '../../../dist/main/group/bootstrap/control-server.js';
 import { freeze } from '../../support/freeze.js';
 import { startEngine, startPeer, withCode } from '../../support/peer.js';
 import { freePort } from '../../support/ranks.js';
@@ -67,6 +70,46 @@ test("and so it does for a group's rank", async () => {
     return joinGroup(engines[rank]);
   });
   expect(await Promise.all(joins)).toMatchObject([{ rank: 0 }, { rank: 1 }]);
+});
+
+test('a rank takes the first address, though rank 0 began to listen only after that had refused', async () => {
+  const [port, credentials] = [await freePort(), { secret: Buffer.alloc(32, 1) }];
+  const server = new ControlServer(credentials, async () => {});
+  const sockets = [];
+  const secondAddress = createServer(async (socket) => {
+    await server.open('127.0.0.1', port);
+    sockets.push(socket, connect(port, '127.0.0.1'));
+    pipeline(socket, sockets.at(-1), socket, () => {});
+  });
+  onTestFinished(() => {
+    for (const each of [server, secondAddress]) each.close();
+    for (const socket of sockets) socket.destroy();
+  });
+  await once(secondAddress.listen(port, '127.0.0.2'), 'listening');
+  const target = { hosts: ['127.0.0.1', '127.0.0.2'], port };
+  const { tcp } = await connectToControlServer(target, credentials, new AbortController().signal);
+  sockets.push(tcp);
+  expect(tcp.remoteAddress).toBe('127.0.0.1');
+  expect(sockets).toHaveLength(3);
+});
+
+test('a silent address does not keep a rank from one where rank 0 begins to listen late', async () => {
+  const [port, credentials] = [await freePort(), { secret: Buffer.alloc(32, 1) }];
+  const server = new ControlServer(credentials, async () => {});
+  onTestFinished(() => server.close());
+  await startSilentServer('127.0.0.2', port);
+  let hasRefused = false;
+  const onSocket = ({ socket }) => socket.once('error', () => (hasRefused = true));
+  subscribe('net.client.socket', onSocket);
+  onTestFinished(() => void unsubscribe('net.client.socket', onSocket));
+  const target = { hosts: ['127.0.0.1', '127.0.0.2'], port };
+  const connecting = connectToControlServer(target, credentials, new AbortController().signal);
+  await until(() => hasRefused);
+  await server.open('127.0.0.1', port);
+  const { tcp } = await connecting;
+  onTestFinished(() => void tcp.destroy());
+  expect(tcp.remoteAddress).toBe('127.0.0.1');
+  await until(() => attemptsUnderWay() === 0);
 });
 
 test('addresses that are silent or refuse give way, and no attempt outlives the call', async () => {

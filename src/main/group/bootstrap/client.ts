@@ -12,7 +12,7 @@ import { deriveSecret } from '../context.js';
 import { RankMap } from '../rank-map.js';
 import { readFailure, writeFailure } from './failure.js';
 import type { Bootstrap } from './form.js';
-import { firstRemote, hostOfPeer, readHost, withOwnZone } from './hosts.js';
+import { firstRemote, hostOfPeer, readHost } from './hosts.js';
 import type { RankInfo } from './launcher.js';
 
 const MAX_PAUSE_MS = 250;
@@ -93,7 +93,7 @@ export class BootstrapClient {
       listenHost: readHost(welcome, 'listenHost'),
       ownHost: readHost(welcome, 'host'),
       signal,
-      locate: (_, host) => withOwnZone(firstRemote(host, rootHost), rootHost),
+      locate: (_, host) => firstRemote(host, rootHost),
       exchange: async (entry) => {
         signal.throwIfAborted();
         void control.send('card', entry);

@@ -11,7 +11,7 @@ import { MAX_RANKS } from '../../../shared/wire/group.js';
 import { formatAddress } from '../../cm/address.js';
 import { ControlChannel } from '../../cm/control-channel.js';
 import { authenticateServer, Authenticator } from '../../cm/authentication.js';
-import { connectToAny, raceAttempts } from '../../cm/happy-eyeballs.js';
+import { connectToAny, isRefusal, raceAttempts } from '../../cm/happy-eyeballs.js';
 import { RANK_RULE } from '../../cm/peer-user.js';
 import type { Credentials } from '../../credentials.js';
 
@@ -89,20 +89,39 @@ export class ControlServer {
   }
 }
 
-/** Tries the hosts in order, overlapping, and keeps the first that shows `credentials`. */
-export function connectToControlServer(
+/**
+ * Tries the hosts in order, overlapping, and keeps the first that shows `credentials`. One that refuses may be about to
+ * listen, so it is tried again while others are silent.
+ */
+export async function connectToControlServer(
   { hosts, port }: { hosts: readonly string[]; port: number },
   credentials: Credentials,
   signal: AbortSignal,
 ): Promise<ControlChannel> {
+  const refusing = new Set<string>();
   const attempt = async (host: string, lost: AbortSignal): Promise<ControlChannel> => {
-    const control = openControlChannel(await connectSocket(host, port, lost), formatAddress(host, port));
+    const socket = await connectSocket(host, port, lost).catch((error: unknown) => {
+      if (isRefusal(error)) refusing.add(host);
+      throw error;
+    });
+    const control = openControlChannel(socket, formatAddress(host, port));
     onAbort(lost, () => control.socket.destroy());
     // Any user could have taken the port before rank 0.
     await authenticateServer(control, credentials, host, RANK_RULE);
     return configureAuthenticated(control);
   };
-  return raceAttempts(hosts, attempt, { signal, isInformative: ({ code }) => code !== 'ERR_UNREACHABLE' });
+  const race = (): Promise<ControlChannel> =>
+    raceAttempts(hosts, attempt, {
+      signal,
+      isInformative: ({ code }) => code !== 'ERR_UNREACHABLE',
+      isTransient: isRefusal,
+    });
+  const winner = await race();
+  if (refusing.size === 0) return winner;
+  // The server may have begun to listen between two attempts. The address decides which network a rank's traffic takes,
+  // so it must not be left to that chance.
+  winner.socket.destroy();
+  return await race();
 }
 
 async function connectSocket(host: string, port: number, signal: AbortSignal): Promise<Socket> {

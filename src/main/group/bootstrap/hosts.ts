@@ -54,16 +54,13 @@ export function targetOf({ hosts, port }: PortName): { hosts: string[]; port: nu
   return { hosts: [...(mayBeHere ? [LOOPBACK] : []), ...foreign.flatMap(inEveryZone)], port };
 }
 
-/** A zone such as `%eth0` means something on one host only, so a link-local address is tried on each interface. */
+/**
+ * A zone such as `%eth0` means something on one host only, so a link-local address is tried on each interface. Hosts tend
+ * to name theirs alike, so the one that is named goes first.
+ */
 export function inEveryZone(host: string): string[] {
-  const zones = isLinkLocal(host) ? ownZones() : [];
-  return zones.length > 0 ? zones.map((zone) => `${withoutZone(host)}%${zone}`) : [host];
-}
-
-/** Puts a link-local `host` in the zone through which this rank reached `via`, whose host gave it another. */
-export function withOwnZone(host: string, via: string): string {
-  if (!isLinkLocal(host) || via === LOOPBACK) return host;
-  return isLinkLocal(via) ? `${withoutZone(host)}${via.slice(withoutZone(via).length)}` : inEveryZone(host)[0];
+  const hosts = isLinkLocal(host) ? ownZones().map((zone) => `${withoutZone(host)}%${zone}`) : [];
+  return hosts.length === 0 || hosts.includes(host) ? [...new Set([host, ...hosts])] : hosts;
 }
 
 function isLinkLocal(host: string): boolean {

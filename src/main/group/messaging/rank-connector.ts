@@ -9,6 +9,7 @@ import { PendingConnect } from '../../cm/pending-connect.js';
 import { SocketListener } from '../../cm/listener.js';
 import { EngineConnection } from '../../connection.js';
 import { readFailure, readWhole } from '../bootstrap/failure.js';
+import { inEveryZone } from '../bootstrap/hosts.js';
 import type { RankMap } from '../rank-map.js';
 
 const ATTEMPTS = 3;
@@ -71,9 +72,15 @@ export class RankConnector {
   async connect(member: number, request: FieldValues): Promise<EngineConnection> {
     if (this.closeCause) throw this.closeCause;
     const { host, port } = this.addresses[member];
+    const hosts = inEveryZone(host);
     const privateData = encodeFrame('request', { ...request, member: this.rankMap.own, to: member });
     const context = 'generation' in request ? this.userContext : this.linkContext;
-    const attempt = new PendingConnect(context, formatAddress(host, port), { privateData, timeoutMs: Infinity });
+    const attempt = new PendingConnect(
+      context,
+      formatAddress(hosts[0], port),
+      { privateData, timeoutMs: Infinity },
+      hosts,
+    );
     this.pendingConnects.add(attempt);
     void attempt.finished.then(() => this.pendingConnects.delete(attempt));
     try {
