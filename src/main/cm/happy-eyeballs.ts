@@ -17,7 +17,7 @@ export interface Target {
   readonly host: string;
   readonly port: number;
   readonly localAddress?: string;
-  /** The IP addresses to try for `host`, if the caller knows them. */
+  /** IP addresses to try in place of `host`. Only one leads to it, so a refusal says more than any other failure. */
   readonly hosts?: readonly string[];
 }
 
@@ -35,10 +35,12 @@ export async function connectToAny(
     return await raceAttempts([target.path], attempt, { signal, isInformative: () => true });
   }
   const hosts =
-    target.hosts ?? (isIP(target.host) ? [target.host] : interleave(await unlessAborted(signal, lookUp(target.host))));
+    target.hosts ?? (isIP(target.host) ? [target.host] : await unlessAborted(signal, addressesOf(target.host)));
   const delayMs = Math.max(Math.min(ATTEMPT_DELAY_MS, timeoutMs / 2 / hosts.length), MIN_ATTEMPT_DELAY_MS);
   const attempt = (host: string, lost: AbortSignal): Promise<Socket> => connectTo({ ...target, host }, lost);
-  return await raceAttempts(hosts, attempt, { signal, delayMs, isInformative: ({ code }) => !NO_ROUTE.includes(code) });
+  const isInformative = ({ code }: NodeJS.ErrnoException): boolean =>
+    target.hosts ? code === 'ECONNREFUSED' : !NO_ROUTE.includes(code);
+  return await raceAttempts(hosts, attempt, { signal, delayMs, isInformative });
 }
 
 interface RaceOptions {
@@ -47,7 +49,7 @@ interface RaceOptions {
   /** If all attempts fail, the race rejects with the first error that passes this, or else with the first error. */
   readonly isInformative: (error: NodeJS.ErrnoException) => boolean;
   /** An attempt whose error passes this is repeated after each delay, until every host has failed once. */
-  readonly isTransient?: (error: unknown) => boolean;
+  readonly isTransient?: (error: NodeJS.ErrnoException) => boolean;
 }
 
 /**
@@ -90,7 +92,7 @@ export function raceAttempts<T>(
           if (failures.size === hosts.length) {
             const errors = hosts.map((_, each) => failures.get(each) as Error);
             fail(errors.find(isInformative) ?? errors[0]);
-          } else if (isTransient?.(error)) {
+          } else if (isTransient?.(error as Error)) {
             sleep(delayMs, undefined, { signal: own.signal }).then(
               () => run(index, own),
               () => undefined,
@@ -112,9 +114,9 @@ export function raceAttempts<T>(
   });
 }
 
-/** Whether the ShardwireError of a connect says that nothing listens there. */
-export function isRefusal(error: unknown): boolean {
-  return ((error as Error).cause as NodeJS.ErrnoException | undefined)?.code === 'ECONNREFUSED';
+/** In the order in which to try them. */
+export async function addressesOf(name: string): Promise<string[]> {
+  return interleave(await lookUp(name));
 }
 
 /** Calls `dns.lookup` as node:net does, so that hooks on it apply to these sockets too. */

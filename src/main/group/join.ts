@@ -14,6 +14,7 @@ import { pmiError } from '../../shared/wire/pmi.js';
 import { PORT_TOKEN_BYTES, type PortName, readPortName, writePortName } from '../../shared/wire/port-name.js';
 import type { Engine } from '../api.js';
 import { isLoopback } from '../cm/address.js';
+import { addressesOf } from '../cm/happy-eyeballs.js';
 import { requireTls } from '../cm/tls-session.js';
 import { type Credentials, hasCredentials } from '../credentials.js';
 import { ShardedEngine } from '../engine.js';
@@ -108,7 +109,7 @@ class Join {
       side?.close();
       if (side instanceof BootstrapServer) this.keepServer(side, mesh);
       const { listenHost, ownHost } = bootstrap;
-      return { mesh, listenHost, ownHost, rootHost: bootstrap.locate(0, LOOPBACK) };
+      return { mesh, listenHost, ownHost, rootHost: bootstrap.locate(0, LOOPBACK)[0] };
     } catch (error) {
       joining.abort(error);
       throw error;
@@ -127,10 +128,13 @@ class Join {
   private async atMaster({ host, port, spansHosts }: NonNullable<Launch['master']>): Promise<Bootstrap> {
     const { credentials, launch } = this;
     const isGuarded = hasCredentials(credentials);
-    const resolve = (): Promise<string[]> =>
-      isGuarded ? Promise.resolve(inEveryZone(host)) : resolveToLoopback(host, spansHosts);
+    const resolve = (): Promise<string[]> => (isGuarded ? resolveMaster(host) : resolveToLoopback(host, spansHosts));
     if (launch.rank > 0)
-      return await this.createClient(credentials).join(async () => ({ hosts: await resolve(), port }));
+      return await this.createClient(credentials).join(async () => ({
+        hosts: await resolve(),
+        port,
+        servername: host,
+      }));
     // A name may be loopback here and not elsewhere, and an address may be a NAT's, which this host cannot bind.
     const isWide = isGuarded && host !== 'localhost' && !(isIP(host) && isLoopback(host));
     const bootstrapServer = await this.openServer(credentials, isWide ? undefined : (await resolve())[0], port);
@@ -198,11 +202,17 @@ class Join {
   }
 }
 
+async function resolveMaster(host: string): Promise<string[]> {
+  return isIP(host) ? inEveryZone(host) : await addressesOf(host).catch((cause: unknown) => cannotFind(host, cause));
+}
+
+function cannotFind(host: string, cause: unknown): never {
+  throw new ShardwireError('ERR_UNREACHABLE', `Cannot find MASTER_ADDR ${host}: ${messageOf(cause)}.`, { cause });
+}
+
 /** Rank 0 listens on the first. The other ranks' resolvers may give another order. */
 async function resolveToLoopback(host: string, spansHosts: boolean): Promise<string[]> {
-  const found = await lookup(host, { all: true }).catch((cause: unknown) => {
-    throw new ShardwireError('ERR_UNREACHABLE', `Cannot find MASTER_ADDR ${host}: ${messageOf(cause)}.`, { cause });
-  });
+  const found = await lookup(host, { all: true }).catch((cause: unknown) => cannotFind(host, cause));
   const addresses = found.map(({ address }) => address);
   if (isLoopback(addresses[0])) return addresses.filter(isLoopback);
   // torchrun gives this host's name even if all ranks are here.

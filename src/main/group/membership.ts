@@ -3,7 +3,6 @@ import { asShardwireError, messageOf, protocolError } from '../../shared/base/er
 import { setImmediate, sleep } from '../../shared/base/timers.js';
 import { encodeFrame, type Frame } from '../../shared/wire/handshake.js';
 import { MAX_REASON_LENGTH, readReason } from '../cm/control-channel.js';
-import { isRefusal } from '../cm/happy-eyeballs.js';
 import type { RankLink } from './messaging/rank-link.js';
 import type { RankMap } from './rank-map.js';
 
@@ -129,7 +128,9 @@ export class Membership {
         await this.context.linkTo(member).connect();
         break;
       } catch (error) {
-        if (isRefusal(error) || ['ERR_AUTH', 'ERR_PROTOCOL'].includes(asShardwireError(error).code)) return false;
+        const { code, cause } = asShardwireError(error);
+        const isClosed = (cause as NodeJS.ErrnoException | undefined)?.code === 'ECONNREFUSED';
+        if (isClosed || code === 'ERR_AUTH' || code === 'ERR_PROTOCOL') return false;
       }
       await sleep(REPAIR_AFTER_MS, undefined, { signal: this.stopping.signal });
     }

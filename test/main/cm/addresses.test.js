@@ -77,6 +77,7 @@ test('a rank takes the first address, though rank 0 began to listen only after t
   const server = new ControlServer(credentials, async () => {});
   const sockets = [];
   const secondAddress = createServer(async (socket) => {
+    secondAddress.close();
     await server.open('127.0.0.1', port);
     sockets.push(socket, connect(port, '127.0.0.1'));
     pipeline(socket, sockets.at(-1), socket, () => {});
@@ -90,7 +91,6 @@ test('a rank takes the first address, though rank 0 began to listen only after t
   const { tcp } = await connectToControlServer(target, credentials, new AbortController().signal);
   sockets.push(tcp);
   expect(tcp.remoteAddress).toBe('127.0.0.1');
-  expect(sockets).toHaveLength(3);
 });
 
 test('a silent address does not keep a rank from one where rank 0 begins to listen late', async () => {

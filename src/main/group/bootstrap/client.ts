@@ -6,13 +6,13 @@ import { sleep } from '../../../shared/base/timers.js';
 import type { Frame } from '../../../shared/wire/handshake.js';
 import { PORT_TOKEN_BYTES } from '../../../shared/wire/port-name.js';
 import { type ControlChannel, MAX_REASON_LENGTH } from '../../cm/control-channel.js';
-import { connectToControlServer, closeGracefully } from './control-server.js';
+import { connectToControlServer, closeGracefully, type ServerAddress } from './control-server.js';
 import type { Credentials } from '../../credentials.js';
 import { deriveSecret } from '../context.js';
 import { RankMap } from '../rank-map.js';
 import { readFailure, writeFailure } from './failure.js';
 import type { Bootstrap } from './form.js';
-import { firstRemote, hostOfPeer, readHost } from './hosts.js';
+import { firstRemote, hostOfPeer, readHost, withOwnZones } from './hosts.js';
 import type { RankInfo } from './launcher.js';
 
 const MAX_PAUSE_MS = 250;
@@ -39,7 +39,7 @@ export class BootstrapClient {
   }
 
   /** Rank 0 may not have started yet, so this retries until the join is aborted. */
-  async join(findTarget: () => Promise<{ hosts: string[]; port: number }>): Promise<Bootstrap> {
+  async join(findTarget: () => Promise<ServerAddress>): Promise<Bootstrap> {
     const { signal } = this.joining;
     for (let pauseMs = 1; ; pauseMs = Math.min(2 * pauseMs, MAX_PAUSE_MS)) {
       try {
@@ -93,7 +93,7 @@ export class BootstrapClient {
       listenHost: readHost(welcome, 'listenHost'),
       ownHost: readHost(welcome, 'host'),
       signal,
-      locate: (_, host) => firstRemote(host, rootHost),
+      locate: (_, host) => withOwnZones(firstRemote(host, rootHost), rootHost),
       exchange: async (entry) => {
         signal.throwIfAborted();
         void control.send('card', entry);

@@ -11,7 +11,7 @@ import { MAX_RANKS } from '../../../shared/wire/group.js';
 import { formatAddress } from '../../cm/address.js';
 import { ControlChannel } from '../../cm/control-channel.js';
 import { authenticateServer, Authenticator } from '../../cm/authentication.js';
-import { connectToAny, isRefusal, raceAttempts } from '../../cm/happy-eyeballs.js';
+import { connectToAny, raceAttempts } from '../../cm/happy-eyeballs.js';
 import { RANK_RULE } from '../../cm/peer-user.js';
 import type { Credentials } from '../../credentials.js';
 
@@ -89,35 +89,35 @@ export class ControlServer {
   }
 }
 
+export interface ServerAddress {
+  /** IP addresses, in order of preference. */
+  readonly hosts: readonly string[];
+  readonly port: number;
+  /** What its certificate must name, if not the address. */
+  readonly servername?: string;
+}
+
 /**
- * Tries the hosts in order, overlapping, and keeps the first that shows `credentials`. One that refuses may be about to
- * listen, so it is tried again while others are silent.
+ * Tries the hosts in order, overlapping, and keeps the first that shows `credentials`. The server may be about to listen,
+ * so a host that fails is tried again while others are silent.
  */
 export async function connectToControlServer(
-  { hosts, port }: { hosts: readonly string[]; port: number },
+  { hosts, port, servername }: ServerAddress,
   credentials: Credentials,
   signal: AbortSignal,
 ): Promise<ControlChannel> {
-  const refusing = new Set<string>();
   const attempt = async (host: string, lost: AbortSignal): Promise<ControlChannel> => {
-    const socket = await connectSocket(host, port, lost).catch((error: unknown) => {
-      if (isRefusal(error)) refusing.add(host);
-      throw error;
-    });
-    const control = openControlChannel(socket, formatAddress(host, port));
+    const control = openControlChannel(await connectSocket(host, port, lost), formatAddress(host, port));
     onAbort(lost, () => control.socket.destroy());
     // Any user could have taken the port before rank 0.
-    await authenticateServer(control, credentials, host, RANK_RULE);
+    await authenticateServer(control, credentials, servername ?? host, RANK_RULE);
     return configureAuthenticated(control);
   };
+  const isTransient = ({ code }: NodeJS.ErrnoException): boolean => code === 'ERR_UNREACHABLE';
   const race = (): Promise<ControlChannel> =>
-    raceAttempts(hosts, attempt, {
-      signal,
-      isInformative: ({ code }) => code !== 'ERR_UNREACHABLE',
-      isTransient: isRefusal,
-    });
+    raceAttempts(hosts, attempt, { signal, isTransient, isInformative: (error) => !isTransient(error) });
   const winner = await race();
-  if (refusing.size === 0) return winner;
+  if (hosts.length === 1 || winner.tcp.remoteAddress === hosts[0]) return winner;
   // The server may have begun to listen between two attempts. The address decides which network a rank's traffic takes,
   // so it must not be left to that chance.
   winner.socket.destroy();

@@ -17,8 +17,8 @@ export interface Bootstrap {
   readonly ownHost: string;
   /** Aborts when the bootstrap has failed. */
   readonly signal: AbortSignal;
-  /** The address by which this member reaches the `host` that `member` advertised. */
-  locate(member: number, host: string): string;
+  /** The addresses at which this member tries the `host` that `member` advertised. */
+  locate(member: number, host: string): string[];
   /** An all-gather: every member contributes one entry, and gets all of them in member order. */
   exchange(entry: FieldValues): Promise<Frame[]>;
 }
@@ -47,7 +47,7 @@ export async function form(groupContext: GroupContext, bootstrap: Bootstrap): Pr
     await agree(bootstrap, async () => {
       await formed.links.connect(
         entries.map((entry, member) => ({
-          host: bootstrap.locate(member, readHost(entry, 'host')),
+          hosts: bootstrap.locate(member, readHost(entry, 'host')),
           port: entry.integer('port', 1, LAST_PORT),
         })),
       );

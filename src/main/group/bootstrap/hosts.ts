@@ -59,8 +59,18 @@ export function targetOf({ hosts, port }: PortName): { hosts: string[]; port: nu
  * to name theirs alike, so the one that is named goes first.
  */
 export function inEveryZone(host: string): string[] {
-  const hosts = isLinkLocal(host) ? ownZones().map((zone) => `${withoutZone(host)}%${zone}`) : [];
+  const hosts = isLinkLocal(host)
+    ? ownZones()
+        .map((zone) => `${withoutZone(host)}%${zone}`)
+        .filter(isIPv6)
+    : [];
   return hosts.length === 0 || hosts.includes(host) ? [...new Set([host, ...hosts])] : hosts;
+}
+
+/** The addresses to try for `host`, as another host saw it. This rank reaches that one at `via`. */
+export function withOwnZones(host: string, via: string): string[] {
+  if (!isLinkLocal(host) || via === LOOPBACK) return [host];
+  return isLinkLocal(via) ? [`${withoutZone(host)}${via.slice(withoutZone(via).length)}`] : inEveryZone(host);
 }
 
 function isLinkLocal(host: string): boolean {

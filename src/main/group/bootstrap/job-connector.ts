@@ -14,7 +14,7 @@ import { deriveSecret, type GroupContext } from '../context.js';
 import { RankMap } from '../rank-map.js';
 import { readWhole, unlessFailure, writeFailure } from './failure.js';
 import { form, type Formed } from './form.js';
-import { firstRemote, hostOfPeer, listenHostFor, LOOPBACK, targetOf, readHost } from './hosts.js';
+import { firstRemote, hostOfPeer, listenHostFor, LOOPBACK, targetOf, readHost, withOwnZones } from './hosts.js';
 import { JobListener } from './job-listener.js';
 
 const MAX_OPEN_PORTS = 64;
@@ -88,7 +88,11 @@ export class JobConnector {
         listenHost: readHost(parameters, 'listenHost'),
         ownHost,
         signal,
-        locate: (member, host) => firstRemote(host, rankMap.isAddressable(member) ? otherHost : LOOPBACK, rootHost),
+        locate: (member, host) =>
+          withOwnZones(
+            firstRemote(host, rankMap.isAddressable(member) ? otherHost : LOOPBACK, rootHost),
+            firstRemote(rootHost, otherHost),
+          ),
         exchange: async (entry) => {
           const own = (await allGather(exchange, encodeFrame('card', entry))).map(readWhole);
           const received = await this.fromRoot(exchange, async () => {

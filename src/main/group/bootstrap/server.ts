@@ -75,7 +75,7 @@ export class BootstrapServer {
       listenHost,
       ownHost: LOOPBACK,
       signal: this.joining.signal,
-      locate: (_, host) => host,
+      locate: (_, host) => [host],
       exchange: async (entry) => {
         const entries = await this.collect(entry);
         const frame = encodeFrame('cards', { cards: entries });

@@ -9,7 +9,6 @@ import { PendingConnect } from '../../cm/pending-connect.js';
 import { SocketListener } from '../../cm/listener.js';
 import { EngineConnection } from '../../connection.js';
 import { readFailure, readWhole } from '../bootstrap/failure.js';
-import { inEveryZone } from '../bootstrap/hosts.js';
 import type { RankMap } from '../rank-map.js';
 
 const ATTEMPTS = 3;
@@ -21,7 +20,8 @@ const SLOW_ATTEMPTS = 30;
 
 /** Where a member listens. */
 export interface RankAddress {
-  readonly host: string;
+  /** Several if its address is link-local, and the interface unknown. */
+  readonly hosts: readonly string[];
   readonly port: number;
 }
 
@@ -71,8 +71,7 @@ export class RankConnector {
   /** It has no deadline: the member answers when its event loop next turns. */
   async connect(member: number, request: FieldValues): Promise<EngineConnection> {
     if (this.closeCause) throw this.closeCause;
-    const { host, port } = this.addresses[member];
-    const hosts = inEveryZone(host);
+    const { hosts, port } = this.addresses[member];
     const privateData = encodeFrame('request', { ...request, member: this.rankMap.own, to: member });
     const context = 'generation' in request ? this.userContext : this.linkContext;
     const attempt = new PendingConnect(
