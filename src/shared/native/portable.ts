@@ -35,7 +35,7 @@ export const portable = {
   },
 
   decrypt(...[keys, keyAt, counter, record, at, plaintext, plaintextAt, length]: AeadArguments): boolean {
-    const decipher = createDecipheriv(...cipherArguments(keys, keyAt, counter));
+    const decipher = createDecipheriv(...cipherArguments(keys, keyAt, counter), { authTagLength: TAG_BYTES });
     const [bodyAt, tagAt] = [at + HEADER_BYTES, at + HEADER_BYTES + length];
     decipher.setAAD(record.subarray(at, bodyAt)).setAuthTag(record.subarray(tagAt, tagAt + TAG_BYTES));
     const unchecked = decipher.update(record.subarray(bodyAt, tagAt));

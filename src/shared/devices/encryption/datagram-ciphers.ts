@@ -26,6 +26,8 @@ export class DatagramCiphers {
   private readonly ciphers: LinkCiphers;
   private readonly windows: ReplayWindows;
   private readonly forgeries: Float64Array;
+  /** The highest counter from the peer's engine thread. */
+  private readonly setupCounters: Float64Array;
   private readonly outbound = {
     block: new Block(new ArrayBuffer(BATCH_BYTES + MAX_TRAINS * MAX_TRAIN_SEGMENTS * DATAGRAM_OVERHEAD_BYTES)),
     trains: new Int32Array(MAX_TRAINS * Train.Words),
@@ -39,13 +41,14 @@ export class DatagramCiphers {
     this.ciphers = new LinkCiphers(layout, MAX_LINKS);
     this.windows = new ReplayWindows(layout);
     this.forgeries = layout.doubles(MAX_LINKS);
+    this.setupCounters = layout.doubles(MAX_LINKS);
   }
 
   attach(link: LinkId, secrets: LinkSecrets | undefined): void {
     if (!secrets) return;
     this.ciphers.attach(link, secrets);
     this.windows.reset(link);
-    this.forgeries[link] = 0;
+    this.forgeries[link] = this.setupCounters[link] = 0;
   }
 
   detach(link: LinkId): void {
@@ -114,7 +117,10 @@ export class DatagramCiphers {
       this.forgeries[link]++;
       return Drop.BadTag;
     }
-    // The engine thread's are Syns, SynAcks and Challenges, which carry nothing and are repeated anyway.
-    return counter >= FIRST_SETUP_COUNTER || this.windows.tryAdd(link, counter) ? undefined : Drop.Replayed;
+    if (counter < FIRST_SETUP_COUNTER) return this.windows.tryAdd(link, counter) ? undefined : Drop.Replayed;
+    // A Syn, SynAck or Challenge is sent until it is answered, so one that was overtaken needs no window.
+    if (counter <= this.setupCounters[link]) return Drop.Replayed;
+    this.setupCounters[link] = counter;
+    return undefined;
   }
 }

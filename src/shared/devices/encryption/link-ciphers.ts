@@ -77,16 +77,18 @@ export class LinkCiphers {
     addon.encrypt(this.keys, keyOf(link, Direction.Send), counter, record.bytes, at, source, from, length);
   }
 
-  /** False if the record is not the peer's. Only one that is changes the key in use. */
+  /** False if the record is not the peer's. Only one that is changes the key in use, and only to a later one. */
   decrypt(link: LinkId, record: RecordViews, at: number, target: Uint8Array, to: number, length: number): boolean {
     const counter = counterOf(record.words, at);
     if (counter > Number.MAX_SAFE_INTEGER) return false;
     const epoch = this.epochOf(link, counter);
-    if (epoch === this.links.get(link, Field.Epoch + Direction.Receive))
+    const latestEpoch = this.links.get(link, Field.Epoch + Direction.Receive);
+    if (epoch === latestEpoch)
       return addon.decrypt(this.keys, keyOf(link, Direction.Receive), counter, record.bytes, at, target, to, length);
     const key = this.derive(link, Direction.Receive, epoch);
     const isAuthentic = addon.decrypt(key, 0, counter, record.bytes, at, target, to, length);
-    if (isAuthentic && counter < FIRST_SETUP_COUNTER) this.install(link, Direction.Receive, epoch, key);
+    if (isAuthentic && epoch > latestEpoch && counter < FIRST_SETUP_COUNTER)
+      this.install(link, Direction.Receive, epoch, key);
     return isAuthentic;
   }
 

@@ -78,18 +78,14 @@ export class NetWriter implements TxQueue {
   write(): void {
     const { block, filled, ciphers } = this;
     if (filled === 0 || this.isOpen) return;
+    // This may fail to allocate, and must then leave the fragments where they are.
+    const records = ciphers && takeBlock(encryptedBytes(filled));
+    if (records) encrypt(ciphers, records, block.bytes.subarray(0, filled));
     this.block = this.claimed.block = EMPTY_BLOCK;
     this.filled = 0;
-    if (!ciphers) return this.send(block, filled);
-    const records = takeBlock(filled + Math.ceil(filled / CipherSize.MaxPlaintext) * CipherSize.Overhead);
-    let at = 0;
-    for (let from = 0; from < filled; from += CipherSize.MaxPlaintext) {
-      const length = Math.min(filled - from, CipherSize.MaxPlaintext);
-      ciphers.encrypt(0, records, at, block.bytes, from, length);
-      at += length + CipherSize.Overhead;
-    }
+    if (!records) return this.send(block, filled);
     releaseBlock(block);
-    this.send(records, at);
+    this.send(records, encryptedBytes(filled));
   }
 
   private send(block: Block, byteCount: number): void {
@@ -105,5 +101,16 @@ export class NetWriter implements TxQueue {
       if (hasMadeRoom) this.wantsRoom = false;
       this.onWritten(hasMadeRoom);
     });
+  }
+}
+
+function encryptedBytes(plaintextBytes: number): number {
+  return plaintextBytes + Math.ceil(plaintextBytes / CipherSize.MaxPlaintext) * CipherSize.Overhead;
+}
+
+function encrypt(ciphers: StreamCiphers, records: Block, plaintext: Uint8Array): void {
+  for (let from = 0; from < plaintext.length; from += CipherSize.MaxPlaintext) {
+    const length = Math.min(plaintext.length - from, CipherSize.MaxPlaintext);
+    ciphers.encrypt(0, records, encryptedBytes(from), plaintext, from, length);
   }
 }

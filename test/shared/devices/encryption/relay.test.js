@@ -229,6 +229,19 @@ describe('on udp', () => {
     expect(server.stats().drops).toMatchObject({ badTag: 0, replayed: 0, malformed: 0, [cause]: 1 });
   });
 
+  test('a recorded Syn is not taken over and over', async () => {
+    const { toListener, server, connection, accepted } = await connectThrough(startMiddlebox, UDP);
+    const syn = toListener.seen.findLast((datagram) => counterOf(datagram) >= 2n ** 52n);
+    toListener.edit = (datagram) => {
+      toListener.edit = (later) => [later];
+      return [syn, syn, syn, datagram];
+    };
+    connection.stream().send('after');
+    expect(String(await first(accepted.stream()))).toBe('after');
+    // The shard sees the first for the first time, unless the connector had sent it more than one.
+    expect(server.stats().drops.replayed).toBeOneOf([2, 3]);
+  });
+
   test('keys change under loss, repeats and reordering, and what is sent again has a new counter', async () => {
     changeKeysOften();
     const { toListener, toConnector, server, connection, accepted } = await connectThrough(startMiddlebox, UDP);
