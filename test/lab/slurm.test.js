@@ -1,6 +1,6 @@
 // @module-tag thorough
 // Needs root, and Debian's slurmctld, slurmd and slurm-client. The cluster is one node, in a network namespace.
-import { execFile, spawn } from 'node:child_process';
+import { execFile, execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { hostname, tmpdir } from 'node:os';
@@ -13,6 +13,8 @@ import { layCable } from './cable.js';
 const TRAINING = [process.execPath, 'examples/training.js'];
 
 async function startCluster() {
+  // A missing program would otherwise show only as a timeout.
+  for (const program of ['slurmctld', 'slurmd', 'sinfo']) execFileSync('which', [program]);
   // `ip netns exec` would hide the cgroups, which slurmd looks for.
   const [enter, ...namespace] = ['nsenter', `--net=/run/netns/${layCable().a.prefix.at(-1)}`];
   const folder = mkdtempSync(join(tmpdir(), 'shardwire-'));
