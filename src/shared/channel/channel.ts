@@ -6,17 +6,9 @@ import { DeferredDeliveries } from '../base/time-slice.js';
 import type { PeerMemory } from '../link/peer-memory.js';
 import type { Transport, TransportListener } from '../link/transport.js';
 import type { Block } from '../memory/block.js';
-import { CloseKind, readAbort } from '../wire/abort.js';
-import {
-  ENDED_STREAMS,
-  GRANT_BYTES,
-  GRANT_STEP_BYTES,
-  grantedBytes,
-  grantedStream,
-  LINK_WINDOWS,
-} from '../wire/credit.js';
-import { Kind, readU53 } from '../wire/fragment.js';
-import { PAIR_BYTES, readPair } from '../wire/pull.js';
+import { CloseKind } from '../wire/abort.js';
+import { LINK_WINDOWS } from '../wire/credit.js';
+import { Kind } from '../wire/fragment.js';
 import type { RemoteRegion, Stream, Traffic } from './api.js';
 import { AssemblyBudget } from './assembly-budget.js';
 import { type ChannelContext, type Limits, noTraffic } from './context.js';
@@ -26,8 +18,9 @@ import { DeliveryFailures, WHOLE_CONNECTION } from './delivery-failures.js';
 import { type Flusher, FlushTracker } from './flush-tracker.js';
 import { MessageMemory } from './message-memory.js';
 import { Outbound } from './outbound.js';
+import { dispatchPayload } from './payload-dispatch.js';
 import { RingTable } from './publishing/ring-table.js';
-import { Pull, Pulls } from './pull.js';
+import { Pulls } from './pull.js';
 import { RegionClient } from './regions/region-client.js';
 import { OneSided } from './regions/one-sided.js';
 import type { ChannelStream } from './stream.js';
@@ -267,12 +260,12 @@ export class StreamChannel implements ChannelContext, TransportListener, TableEv
 
   onFragment(kind: Kind, subject: number, block: Block, offset: number, length: number): number {
     if (kind === Kind.Data) {
-      const messages = this.receiving(subject).receiver.onData(block, offset, length);
+      const messages = this.streams.receiving(subject).receiver.onData(block, offset, length);
       this.observer?.onTraffic();
       return messages;
     }
     if (length === 0) this.onControl(kind, subject);
-    else this.onPayload(kind, subject, block, offset, length);
+    else dispatchPayload(this, kind, subject, block, offset, length);
     this.observer?.onTraffic();
     return 0;
   }
@@ -325,61 +318,12 @@ export class StreamChannel implements ChannelContext, TransportListener, TableEv
     this.advanceClose();
   }
 
-  private onPayload(kind: Kind, subject: number, block: Block, offset: number, length: number): void {
-    switch (kind) {
-      case Kind.Credit:
-        return this.onGrants(block, offset, length);
-      case Kind.Abort:
-        return this.streams.find(subject)?.onPeerAbort(readAbort(block.words, offset, length));
-      case Kind.Pull:
-        if (!this.peerMemory) throw protocolError('it offered its memory on a device that cannot read it');
-        return this.receiving(subject).receiver.onPull(new Pull(block, offset, length));
-      case Kind.Pulled:
-        return this.onPulled(subject, block, offset, length);
-      case Kind.GrantStep:
-        return this.onGrantStep(subject, block, offset, length);
-      case Kind.Ring:
-        return this.requireRings().onStep(subject, block, offset, length);
-      case Kind.SharedData:
-        return this.requireRings().onReference(block, offset, length, (copy, byteCount) =>
-          this.receiving(subject).receiver.onData(copy, 0, byteCount),
-        );
-      case Kind.GetData:
-        return this.operations.onGetData(subject, block, offset, length);
-      case Kind.Reply:
-        return this.operations.onReply(subject, block, offset, length);
-      case Kind.Request:
-        // The shard has answered it.
-        return;
-      default:
-        throw protocolError(`a fragment of kind ${kind} has a payload`);
-    }
-  }
-
-  private requireRings(): RingTable {
-    if (!this.rings) throw protocolError("it named a publisher's ring on a device that cannot map it");
-    return this.rings;
-  }
-
-  private onGrantStep(id: number, { words }: Block, offset: number, length: number): void {
-    if (length !== GRANT_STEP_BYTES) throw protocolError('a step for grants is malformed');
-    const stream = this.streams.find(id);
-    if (stream) this.credit.setStep(stream.receiver.account, readU53(words, offset >> 2));
-  }
-
-  private onPulled(id: number, { words }: Block, offset: number, length: number): void {
-    if (length !== PAIR_BYTES) throw protocolError('its answer to an offer is malformed');
-    const [pulledBytes, refused] = readPair(words, offset);
-    this.pulls.refused ||= refused !== 0;
-    this.streams.findUsed(id)?.sender.onPulled(pulledBytes);
-  }
-
   private onControl(kind: Kind, subject: number): void {
     switch (kind) {
       case Kind.Open:
         return this.streams.onPeerOpen(subject);
       case Kind.Cancel:
-        return this.receiving(subject).receiver.onCancel();
+        return this.streams.receiving(subject).receiver.onCancel();
       case Kind.End:
         return this.streams.find(subject)?.onPeerEnd();
       case Kind.Reset:
@@ -397,24 +341,6 @@ export class StreamChannel implements ChannelContext, TransportListener, TableEv
       default:
         throw protocolError(`an empty fragment has the unknown kind ${kind}`);
     }
-  }
-
-  private receiving(id: number): ChannelStream {
-    const stream = this.streams.find(id);
-    if (!stream?.isReceiving) throw protocolError(`it sent on stream ${id} after ending it`);
-    return stream;
-  }
-
-  private onGrants({ words }: Block, offset: number, length: number): void {
-    if (length % GRANT_BYTES !== 0) throw protocolError('a list of grants is cut short');
-    for (let at = offset; at < offset + length; at += GRANT_BYTES) {
-      const id = grantedStream(words, at);
-      this.outbound.grant(
-        id === ENDED_STREAMS ? undefined : this.streams.findUsed(id)?.sender,
-        grantedBytes(words, at),
-      );
-    }
-    this.onRoom();
   }
 
   private onPeerClose(kind: CloseKind): void {

@@ -98,6 +98,13 @@ export class StreamTable implements StreamOwner {
     return stream;
   }
 
+  /** The stream, if the peer may still send on it. */
+  receiving(id: number): ChannelStream {
+    const stream = this.find(id);
+    if (!stream?.isReceiving) throw protocolError(`it sent on stream ${id} after ending it`);
+    return stream;
+  }
+
   /** As `find`, for a fragment that answers what this side has sent. So it makes no stream. */
   findUsed(id: number): ChannelStream | undefined {
     if (id > LAST_FIXED_STREAM || this.streams.has(id)) return this.find(id);
