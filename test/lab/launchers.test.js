@@ -29,6 +29,8 @@ async function launch(launcher, parts, variables) {
   return (stdout + stderr).trim();
 }
 
+const run = ({ prefix }, script) => String(execFileSync(prefix[0], [...prefix.slice(1), 'sh', '-ec', script]));
+
 const programOf = (body, ...args) => [
   process.execPath,
   '--input-type=module',
@@ -90,7 +92,7 @@ test("without a secret, a MASTER_ADDR that is this host's own means loopback, un
     message: expect.stringMatching(/beyond loopback/),
   });
   await job.join({ MASTER_ADDR: a.address, LOCAL_WORLD_SIZE: 2 });
-  const listening = String(execFileSync(a.prefix[0], [...a.prefix.slice(1), 'ss', '-Hltn']));
+  const listening = run(a, 'ss -Hltn');
   expect(new Set(listening.match(/\S+(?=:\d+\s)/g))).toEqual(new Set(['127.0.0.1']));
 });
 
@@ -98,13 +100,13 @@ test.each(['mpich', 'openmpi'])(
   'under %s, hosts that share only link-local addresses form a group',
   async (launcher) => {
     const { a, b } = layCable();
-    for (const [index, { prefix }] of [a, b].entries()) {
+    for (const [index, host] of [a, b].entries()) {
       const script = `for link in docker0 container0 eth0; do ip link set $link down; ip address flush $link; done
       ip link set eth0 name only${index} addrgenmode none
       ip address add fe80::${index + 1}/64 dev only${index} nodad && ip link set only${index} up`;
-      execFileSync(prefix[0], [...prefix.slice(1), 'sh', '-ec', script]);
+      run(host, script);
     }
-    const isUp = ({ prefix }) => /only.*state UP/.test(execFileSync(prefix[0], [...prefix.slice(1), 'ip', 'link']));
+    const isUp = (host) => /only.*state UP/.test(run(host, 'ip link'));
     await until(() => [a, b].every(isUp));
     const parts = [a, b].map(({ prefix }) => [2, ...prefix, ...HALO]);
     expect(await launch(launcher, parts, { MASTER_ADDR: 'fe80::1%only0', SHARDWIRE_SECRET: SECRET })).toBe(
@@ -115,7 +117,6 @@ test.each(['mpich', 'openmpi'])(
 
 test('a rank that came to rank 0 by IPv4 finds the interface to one that came by a link-local address', async () => {
   const { a, b } = layCable();
-  const run = ({ prefix }, script) => String(execFileSync(prefix[0], [...prefix.slice(1), 'sh', '-ec', script]));
   run(a, 'ip address add fe80::1/64 dev eth0 nodad');
   // The right interface is neither the first, nor named as on rank 0's host.
   run(

@@ -59,12 +59,13 @@ export function targetOf({ hosts, port }: PortName): { hosts: string[]; port: nu
  * to name theirs alike, so the one that is named goes first.
  */
 export function inEveryZone(host: string): string[] {
-  const hosts = isLinkLocal(host)
-    ? ownZones()
-        .map((zone) => `${withoutZone(host)}%${zone}`)
-        .filter(isIPv6)
-    : [];
-  return hosts.length === 0 || hosts.includes(host) ? [...new Set([host, ...hosts])] : hosts;
+  if (!isLinkLocal(host)) return [host];
+  // node:net takes no zone with an underscore.
+  const hosts = ownZones()
+    .map((zone) => `${withoutZone(host)}%${zone}`)
+    .filter(isIPv6);
+  if (hosts.includes(host)) return [host, ...hosts.filter((other) => other !== host)];
+  return hosts.length > 0 ? hosts : [host];
 }
 
 /** The addresses to try for `host`, as another host saw it. This rank reaches that one at `via`. */
